@@ -1,0 +1,61 @@
+# What the back ends share.
+
+# Declares a switch that is auto, on or off, read from -D or from the environment, and lowers it.
+function(jax_mta_switch name)
+  set(value "${${name}}")
+  if(value STREQUAL "")
+    set(value "$ENV{${name}}")
+  endif()
+  if(value STREQUAL "")
+    set(value auto)
+  endif()
+  string(TOLOWER "${value}" lowered)
+  if(NOT lowered MATCHES "^(auto|on|off)$")
+    message(FATAL_ERROR "${name} must be auto, on or off, not '${value}'")
+  endif()
+  set(${name} ${lowered} PARENT_SCOPE)
+endfunction()
+
+# Adds the extension module _jax_mta.<backend>. Kernels go into the object libraries
+# <backend>_kSmallArgBytes and, with LARGE, <backend>_kLargeArgBytes.
+function(jax_mta_add_backend backend)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "LARGE" "LANGUAGE;SOURCE;DESCRIPTION" "OPTIONS")
+  set(folder ${PROJECT_BINARY_DIR}/generated/${backend})
+  jax_mta_generate(${backend} ${folder} "${arg_DESCRIPTION}" ${arg_LARGE})
+  set_source_files_properties(${arg_SOURCE} ${units} PROPERTIES LANGUAGE ${arg_LANGUAGE})
+
+  nanobind_add_module(${backend} STABLE_ABI NOMINSIZE ffi/module.cc ffi/handler.cc ${arg_SOURCE})
+  target_include_directories(${backend} PRIVATE ${folder})
+  target_include_directories(${backend} SYSTEM PRIVATE ${JAXLIB_INCLUDE})
+  target_link_libraries(${backend} PRIVATE core Threads::Threads)
+  target_compile_options(${backend} PRIVATE "$<$<COMPILE_LANGUAGE:${arg_LANGUAGE}>:${arg_OPTIONS}>")
+
+  set(sizes kSmallArgBytes)
+  if(arg_LARGE)
+    list(APPEND sizes kLargeArgBytes)
+  endif()
+  if(units)
+    foreach(size ${sizes})
+      add_library(${backend}_${size} OBJECT ${units})
+      target_compile_definitions(${backend}_${size} PRIVATE JAX_MTA_ARG_BYTES=${size})
+      target_compile_options(${backend}_${size} PRIVATE ${arg_OPTIONS})
+      target_link_libraries(${backend}_${size} PRIVATE core)
+      target_link_libraries(${backend} PRIVATE ${backend}_${size})
+    endforeach()
+  endif()
+
+  # Every module has the same interface, and only the CPU one is sure to load at build time.
+  install(TARGETS ${backend} LIBRARY DESTINATION _jax_mta)
+  install(FILES ${PROJECT_BINARY_DIR}/cpu.pyi DESTINATION _jax_mta RENAME ${backend}.pyi)
+  set_property(GLOBAL APPEND PROPERTY jax_mta_summary "${backend}: ${arg_DESCRIPTION}")
+endfunction()
+
+# Records a back end that is not built. If the user asked for it, that is an error.
+function(jax_mta_skip_backend backend switch cure)
+  if(${switch} STREQUAL "on")
+    message(FATAL_ERROR "${switch}=on, but ${cure}")
+  elseif(${switch} STREQUAL "off")
+    set(cure "${switch}=off")
+  endif()
+  set_property(GLOBAL APPEND PROPERTY jax_mta_summary "${backend}: not built: ${cure}")
+endfunction()

@@ -1,0 +1,77 @@
+jax_mta_switch(JAX_MTA_CUDA)
+
+if(NOT JAX_MTA_CUDA STREQUAL "off" AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  # A system toolkit wins over the one in jax[cuda13]'s wheels. An isolated build cannot import
+  # those, so look in the folders of the environment that is being installed into.
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep=';', end='')"
+    OUTPUT_VARIABLE site_folders)
+  file(GLOB active_site_folders "$ENV{VIRTUAL_ENV}/lib/python3*/site-packages")
+  if(DEFINED ENV{VIRTUAL_ENV})
+    list(APPEND site_folders ${active_site_folders})
+  endif()
+  list(TRANSFORM site_folders APPEND /nvidia/cu13/bin)
+  find_program(nvcc nvcc NO_CACHE
+    HINTS $ENV{CUDA_HOME} $ENV{CUDA_PATH} PATH_SUFFIXES bin
+    PATHS /usr/local/cuda ${site_folders})
+  if(nvcc)
+    set(CMAKE_CUDA_COMPILER ${nvcc})
+  endif()
+endif()
+
+if(JAX_MTA_CUDA STREQUAL "off" OR NOT (CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX}))
+  jax_mta_skip_backend(cuda JAX_MTA_CUDA
+    "no nvcc was found. Run pip install \"jax[cuda13]\" first, or set CUDACXX to your nvcc.")
+  return()
+endif()
+
+# The wheels keep their libraries in lib, where nvcc 13.0 looks in lib64.
+if(CMAKE_CUDA_COMPILER MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
+  set(CMAKE_CUDA_FLAGS_INIT "-L${CMAKE_MATCH_1}/lib")
+endif()
+
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
+endif()
+set(architectures "${CMAKE_CUDA_ARCHITECTURES}")
+if(NOT architectures)
+  unset(CMAKE_CUDA_ARCHITECTURES)
+endif()
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+
+if(NOT architectures)
+  # Code for x.0 runs on every x.y. The newest also gets PTX, for GPUs that are yet to come.
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+  foreach(architecture 80 90 100 110 120)
+    if(known MATCHES "sm_${architecture}\n")
+      list(APPEND architectures ${architecture}-real)
+      set(newest ${architecture})
+    endif()
+  endforeach()
+  list(APPEND architectures ${newest}-virtual)
+elseif(architectures MATCHES "^(all|all-major|native)$")
+  string(TOUPPER "CMAKE_CUDA_ARCHITECTURES_${architectures}" expansion)
+  string(REPLACE "-" "_" expansion ${expansion})
+  set(architectures "${${expansion}}")
+endif()
+set(CMAKE_CUDA_ARCHITECTURES "${architectures}")
+
+# A 32KB kernel does not compile below sm_70, or with a toolkit before 12.1.
+set(large_architectures "${architectures}")
+list(FILTER large_architectures EXCLUDE REGEX "^[1-6][0-9]($|[^0-9])")
+set(large "")
+if(large_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.1)
+  set(large LARGE)
+endif()
+
+list(JOIN architectures " " listed)
+jax_mta_add_backend(cuda ${large}
+  LANGUAGE CUDA
+  SOURCE ffi/gpu/backend.cu
+  DESCRIPTION "nvcc ${CMAKE_CUDA_COMPILER_VERSION} for ${listed}"
+  OPTIONS --fmad=false)
+if(TARGET cuda_kLargeArgBytes)
+  set_target_properties(cuda_kLargeArgBytes PROPERTIES CUDA_ARCHITECTURES "${large_architectures}")
+endif()

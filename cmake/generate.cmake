@@ -1,0 +1,65 @@
+# Turns the op table into sources.
+
+set(JAX_MTA_DISABLE_OPS "$ENV{JAX_MTA_DISABLE_OPS}" CACHE STRING
+    "Ops to leave out: <op> for every back end, or <op>:<back end>")
+string(REPLACE "," ";" disabled_ops "${JAX_MTA_DISABLE_OPS}")
+set(unknown_ops ${disabled_ops})
+
+macro(jax_mta_op op functor)
+  set(functor_of_${op} ${functor})
+  string(STRIP "${all_ops} ${op}" all_ops)
+  foreach(backend ${ARGN})
+    list(REMOVE_ITEM unknown_ops ${op} ${op}:${backend})
+    if(NOT "${op}" IN_LIST disabled_ops AND NOT "${op}:${backend}" IN_LIST disabled_ops)
+      list(APPEND ops_of_${backend} ${op})
+    endif()
+  endforeach()
+endmacro()
+
+include(${CMAKE_CURRENT_LIST_DIR}/op_table.cmake)
+if(unknown_ops)
+  message(FATAL_ERROR "JAX_MTA_DISABLE_OPS: ${unknown_ops} is not in cmake/op_table.cmake")
+endif()
+
+# Writes registry.h, and one unit per op that the back end supports, into `folder`. Sets `units`.
+# An unsupported op must get no file at all: a compiler cache gives identical empty units the same
+# object, and HIP then fails to link on a duplicate __hip_cuid.
+function(jax_mta_generate backend folder description has_large)
+  if(backend STREQUAL "cpu")
+    set(is_gpu 0)
+    set(family cpu)
+    set(skeleton cpu/skeleton.h)
+    set(extension cc)
+  else()
+    set(is_gpu 1)
+    set(family gpu)
+    set(skeleton gpu/skeleton.cuh)
+    set(extension cu)
+  endif()
+
+  set(units "")
+  foreach(op ${ops_of_${backend}})
+    set(functor ${functor_of_${op}})
+    configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/unit.in ${folder}/${op}.${extension} @ONLY)
+    list(APPEND units ${folder}/${op}.${extension})
+
+    set(small "kernels_of<ops::${functor}, kSmallArgBytes>()")
+    set(large "{}")
+    string(APPEND includes "#include \"ops/${op}.h\"\n")
+    string(APPEND declarations "template <> Kernels ${small};\n")
+    if(has_large)
+      set(large "kernels_of<ops::${functor}, kLargeArgBytes>()")
+      string(APPEND declarations "template <> Kernels ${large};\n")
+    endif()
+    string(APPEND entries "      {spec_of<ops::${functor}>(\"${op}\"), ${small}, ${large}},\n")
+  endforeach()
+  list(LENGTH units count)
+  configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/registry.h.in ${folder}/registry.h @ONLY)
+
+  file(GLOB stale ${folder}/*.${extension})
+  list(REMOVE_ITEM stale "" ${units})
+  if(stale)
+    file(REMOVE ${stale})
+  endif()
+  set(units ${units} PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,34 @@
+// Chooses between 4KB and 32KB kernel arguments. The rules are explained in docs/kernel-args.md.
+#pragma once
+
+#include <cstddef>
+
+namespace mta {
+
+enum class ArgMode { kAuto, k4K, kNoCapture };
+enum class Vendor { kHost, kCuda, kHip };
+
+// Versions are in CUDA's form: 12010 is 12.1. A compute capability of 90 is 9.0.
+struct DeviceFacts {
+  Vendor vendor = Vendor::kHost;
+  bool windows = false;
+  int toolkit_version = 0;
+  int driver_version = 0;
+  int compute_capability = 0;
+  bool has_large_kernels = true;
+};
+
+struct CallFacts {
+  ArgMode mode = ArgMode::kAuto;
+  bool capturing = false;
+  bool fits_small_table = false;
+};
+
+struct ArgSize {
+  size_t bytes;
+  const char* reason;
+};
+
+ArgSize choose_arg_size(const DeviceFacts& device, const CallFacts& call);
+
+}  // namespace mta

@@ -1,0 +1,70 @@
+// Storage types as run-time codes, and the conversions of the 16-bit ones.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.h"
+
+namespace mta {
+
+// The codes are part of the call format: see DTYPE_CODES in jax_mta/runtime/custom_call.py.
+enum class DType : uint8_t { kF32, kBF16, kF16, kF64 };
+constexpr int kDTypeBits = 2;
+constexpr int kDTypeCount = 4;
+
+// One nibble per code: a shift is cheaper on a GPU than three comparisons.
+MTA_INLINE int byte_width(DType dtype) { return (0x8224 >> (4 * static_cast<int>(dtype))) & 0xf; }
+
+// The codecs round to nearest even and have no branches, so that host loops vectorize. Bits travel
+// in the low half of a word.
+struct BF16 {
+  static MTA_INLINE float decode(uint32_t bits) { return bit_cast<float>(bits << 16); }
+
+  static MTA_INLINE uint32_t encode(float value) {
+    const uint32_t bits = bit_cast<uint32_t>(value);
+    const uint32_t rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    return value != value ? 0x7fc0 : rounded;
+  }
+};
+
+struct SoftwareF16 {
+  static constexpr uint32_t kBiasGap = (127 - 15) << 23;
+  static constexpr uint32_t kInfinity = 0x7c00;
+
+  static MTA_INLINE float decode(uint32_t bits) {
+    const int32_t magnitude = bits & 0x7fff;
+    const uint32_t subnormal = bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
+    const uint32_t rebias = magnitude >= int32_t{kInfinity} ? 2 * kBiasGap : kBiasGap;
+    const uint32_t wide = magnitude < 0x400 ? subnormal : (magnitude << 13) + rebias;
+    return bit_cast<float>(wide | ((bits & 0x8000) << 16));
+  }
+
+  static MTA_INLINE uint32_t encode(float value) {
+    const uint32_t bits = bit_cast<uint32_t>(value);
+    const uint32_t magnitude = bits & 0x7fffffff;
+    // Floats just above 0.5 are 2^-24 apart, like f16 subnormals, so the addition rounds for us.
+    const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) - 0x3f000000;
+    const uint32_t normal = (magnitude - kBiasGap + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    uint32_t narrow = normal < kInfinity ? normal : kInfinity;
+    narrow = magnitude < kBiasGap + (1 << 23) ? subnormal : narrow;
+    narrow = magnitude > 0x7f800000 ? 0x7e00 : narrow;
+    return narrow | ((bits >> 16) & 0x8000);
+  }
+};
+
+// Gives each value what it would read back as after a store in `dtype`.
+template <class F16, class T, int N>
+MTA_INLINE void round_to(DType dtype, T (&values)[N]) {
+  if (dtype == DType::kBF16) {
+    MTA_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = BF16::decode(BF16::encode(values[i]));
+  } else if (dtype == DType::kF16) {
+    MTA_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = F16::decode(F16::encode(values[i]));
+  } else if (dtype == DType::kF32) {
+    MTA_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = static_cast<float>(values[i]);
+  }
+}
+
+}  // namespace mta

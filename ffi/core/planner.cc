@@ -1,0 +1,87 @@
+#include "core/planner.h"
+
+#include <algorithm>
+
+namespace mta {
+namespace {
+
+// Worked out here once, so that no GPU thread has to.
+Codes with_layout_facts(const Leaf& leaf) {
+  Codes codes = leaf.codes;
+  codes.bits |= Codes::kAligned | Codes::kAllHalf;
+  for (int slot = 0; slot < kMaxSlots; ++slot) {
+    if (!leaf.data[slot]) continue;
+    if (reinterpret_cast<uintptr_t>(leaf.data[slot]) % kVectorBytes) codes.bits &= ~Codes::kAligned;
+    if (byte_width(codes.dtype(slot)) != 2) codes.bits &= ~Codes::kAllHalf;
+  }
+  return codes;
+}
+
+}  // namespace
+
+Planner::Planner(const Call& call, int chunk, uint32_t max_blocks)
+    : call_(call), chunk_(chunk), max_blocks_(max_blocks) {
+  const uint64_t max_size = uint64_t{max_blocks} * chunk;
+  pieces_.reserve(call.leaves.size());
+  for (const Leaf& leaf : call.leaves) {
+    total_blocks_ += blocks_for(leaf.size, chunk);
+    for (uint64_t begin = 0; begin < leaf.size; begin += max_size) {
+      pieces_.push_back({&leaf, begin, std::min(max_size, leaf.size - begin)});
+    }
+  }
+  assign_columns();
+}
+
+void Planner::assign_columns() {
+  for (int array = 0; array < kMaxArrays; ++array) {
+    const int in = input_slot(array), out = output_slot(array);
+    bool read = false, written = false, in_place = true;
+    for (const Piece& piece : pieces_) {
+      const Leaf& leaf = *piece.leaf;
+      read |= leaf.data[in] != nullptr;
+      written |= leaf.data[out] != nullptr;
+      in_place &= leaf.data[in] == leaf.data[out];
+    }
+    if (read) columns_.of_slot[in] = ++columns_.pointers;
+    if (written) columns_.of_slot[out] = in_place ? columns_.of_slot[in] : ++columns_.pointers;
+  }
+}
+
+bool Planner::fits_one_table(size_t arg_bytes) const {
+  return pieces_.size() <= table_capacity(arg_bytes, columns_.pointers);
+}
+
+uint32_t Planner::fill(TableHeader& header, uint64_t* words, size_t capacity) {
+  const Piece* pieces = pieces_.data() + planned_pieces_;
+  const size_t available = std::min(capacity, pieces_.size() - planned_pieces_);
+  uint32_t blocks = 0;
+  size_t leaves = 0;
+  for (; leaves < available; ++leaves) {
+    const uint64_t through = blocks + blocks_for(pieces[leaves].size, chunk_);
+    if (through > max_blocks_) break;
+    blocks = static_cast<uint32_t>(through);
+    words[leaves] = uint64_t{with_layout_facts(*pieces[leaves].leaf).bits} << 32 | blocks;
+  }
+  for (size_t i = 0; i < leaves; ++i) {
+    write_record(pieces[i], words + leaves + i * (1 + columns_.pointers));
+  }
+
+  char* partials = static_cast<char*>(call_.partials);
+  if (partials) partials += planned_blocks_ * byte_width(call_.math);
+  header = {call_.scalars, partials, columns_, static_cast<uint16_t>(leaves)};
+  planned_pieces_ += leaves;
+  planned_blocks_ += blocks;
+  return blocks;
+}
+
+void Planner::write_record(const Piece& piece, uint64_t* record) const {
+  record[0] = piece.size;
+  for (int slot = 0; slot < kMaxSlots; ++slot) {
+    if (!columns_.of_slot[slot]) continue;
+    const auto base = reinterpret_cast<uint64_t>(piece.leaf->data[slot]);
+    const uint64_t offset = piece.begin * byte_width(piece.leaf->codes.dtype(slot));
+    record[columns_.of_slot[slot]] = base ? base + offset : 0;
+  }
+}
+
+}  // namespace mta

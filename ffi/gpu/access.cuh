@@ -1,0 +1,172 @@
+// The one load and store family. Loading is apart from decoding, so that a thread has all of its
+// arrays in flight before it waits for any.
+#pragma once
+
+#include "core/dtype.h"
+#include "gpu/tuning.h"
+#include "gpu/vendor.h"
+
+namespace mta::gpu {
+
+// Undecoded elements, with room for the widest dtype that math in T can meet.
+template <class T, int N>
+struct Raw {
+  uint32_t words[N * sizeof(T) / 4] = {};
+};
+
+struct Load {
+  template <class Word>
+  static MTA_DEVICE void move(char* memory, uint32_t* words) {
+    assume_global(memory);
+    const Word word = *reinterpret_cast<const Word*>(memory);
+    if constexpr (sizeof(Word) == 16) {
+      words[0] = word.x, words[1] = word.y, words[2] = word.z, words[3] = word.w;
+    } else if constexpr (sizeof(Word) == 8) {
+      words[0] = word.x, words[1] = word.y;
+    } else {
+      words[0] = word;
+    }
+  }
+};
+
+struct Store {
+  template <class Word>
+  static MTA_DEVICE void move(char* memory, uint32_t* words) {
+    assume_global(memory);
+    Word& word = *reinterpret_cast<Word*>(memory);
+    if constexpr (sizeof(Word) == 16) {
+      word = make_uint4(words[0], words[1], words[2], words[3]);
+    } else if constexpr (sizeof(Word) == 8) {
+      word = make_uint2(words[0], words[1]);
+    } else {
+      word = static_cast<Word>(words[0]);
+    }
+  }
+};
+
+// A lane is a thread's share of a chunk. The two vector lanes cover up to a sweep of the `count`
+// elements from `begin`, where `count` is a multiple of kVector.
+MTA_DEVICE bool has_vector_work(int count) { return static_cast<int>(threadIdx.x) * kVector < count; }
+
+// Eight adjacent elements, for leaves whose arrays are all of half types.
+class HalfLane {
+ public:
+  static constexpr int kCount = kVector;
+
+  MTA_DEVICE HalfLane(uint64_t begin, int) : first_(begin + threadIdx.x * kVector) {}
+
+  template <class Direction, class T>
+  MTA_DEVICE void transfer(char* data, DType, Raw<T, kCount>& raw) const {
+    Direction::template move<uint4>(data + 2 * first_, raw.words);
+  }
+
+ private:
+  uint64_t first_;
+};
+
+// Two runs of four elements, one in each half of what 32 threads cover together, so that their
+// 128-bit accesses to f32 are contiguous.
+class WideLane {
+ public:
+  static constexpr int kCount = kVector;
+
+  MTA_DEVICE WideLane(uint64_t begin, int count) {
+    const int thread = threadIdx.x, lane = thread % kShuffleWidth;
+    const int group_begin = (thread - lane) * kVector;
+    first_ = begin + (group_begin + lane * (kVector / 2));
+    gap_ = min(count - group_begin, kShuffleWidth * kVector) / 2;
+  }
+
+  template <class Direction, class T>
+  MTA_DEVICE void transfer(char* data, DType dtype, Raw<T, kCount>& raw) const {
+    if (dtype == DType::kF32) {
+      data += 4 * first_;
+      Direction::template move<uint4>(data, raw.words);
+      Direction::template move<uint4>(data + 4 * gap_, raw.words + 4);
+    } else if (sizeof(T) == 4 || dtype != DType::kF64) {
+      data += 2 * first_;
+      Direction::template move<uint2>(data, raw.words);
+      Direction::template move<uint2>(data + 2 * gap_, raw.words + 2);
+    } else if constexpr (sizeof(T) == 8) {
+      data += 8 * first_;
+      MTA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        Direction::template move<uint4>(data + i / 2 * 8 * gap_ + i % 2 * 16, raw.words + 4 * i);
+      }
+    }
+  }
+
+ private:
+  uint64_t first_;
+  uint32_t gap_;
+};
+
+// One element: for the end of a leaf, and for pointers that are not 16-byte aligned.
+struct ScalarLane {
+  static constexpr int kCount = 1;
+
+  uint64_t at;
+
+  template <class Direction, class T>
+  MTA_DEVICE void transfer(char* data, DType dtype, Raw<T, kCount>& raw) const {
+    if (dtype == DType::kF32) {
+      Direction::template move<uint32_t>(data + 4 * at, raw.words);
+    } else if (sizeof(T) == 4 || dtype != DType::kF64) {
+      Direction::template move<uint16_t>(data + 2 * at, raw.words);
+    } else if constexpr (sizeof(T) == 8) {
+      Direction::template move<uint2>(data + 8 * at, raw.words);
+    }
+  }
+};
+
+template <class Codec, class T, int N>
+MTA_DEVICE void decode_halves(const Raw<T, N>& raw, T (&values)[N]) {
+  MTA_UNROLL
+  for (int i = 0; i < N; ++i) values[i] = Codec::decode((raw.words[i / 2] >> (i % 2 * 16)) & 0xffff);
+}
+
+template <class T, int N>
+MTA_DEVICE void decode(const Raw<T, N>& raw, DType dtype, T (&values)[N]) {
+  if (dtype == DType::kBF16) {
+    decode_halves<BF16>(raw, values);
+  } else if (dtype == DType::kF16) {
+    decode_halves<F16>(raw, values);
+  } else if (sizeof(T) == 4 || dtype == DType::kF32) {
+    MTA_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = bit_cast<float>(raw.words[i]);
+  } else if constexpr (sizeof(T) == 8) {
+    MTA_UNROLL
+    for (int i = 0; i < N; ++i) {
+      values[i] = bit_cast<double>(uint64_t{raw.words[2 * i + 1]} << 32 | raw.words[2 * i]);
+    }
+  }
+}
+
+template <class Codec, class T, int N>
+MTA_DEVICE void encode_halves(const T (&values)[N], Raw<T, N>& raw) {
+  MTA_UNROLL
+  for (int i = 0; i < N; ++i) raw.words[i / 2] |= Codec::encode(values[i]) << (i % 2 * 16);
+}
+
+template <class T, int N>
+MTA_DEVICE Raw<T, N> encode(const T (&values)[N], DType dtype) {
+  Raw<T, N> raw;
+  if (dtype == DType::kBF16) {
+    encode_halves<BF16>(values, raw);
+  } else if (dtype == DType::kF16) {
+    encode_halves<F16>(values, raw);
+  } else if (sizeof(T) == 4 || dtype == DType::kF32) {
+    MTA_UNROLL
+    for (int i = 0; i < N; ++i) raw.words[i] = bit_cast<uint32_t>(static_cast<float>(values[i]));
+  } else if constexpr (sizeof(T) == 8) {
+    MTA_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const auto bits = bit_cast<uint64_t>(values[i]);
+      raw.words[2 * i] = static_cast<uint32_t>(bits);
+      raw.words[2 * i + 1] = static_cast<uint32_t>(bits >> 32);
+    }
+  }
+  return raw;
+}
+
+}  // namespace mta::gpu

@@ -1,0 +1,86 @@
+// Every difference between CUDA and HIP.
+#pragma once
+
+#if defined(__HIP__)
+#include <hip/hip_runtime.h>
+#define MTA_GPU(name) hip##name
+#else
+#include <cuda_runtime.h>
+#define MTA_GPU(name) cuda##name
+#endif
+
+#include "core/arg_size.h"
+#include "core/portable.h"
+
+#define MTA_DEVICE __device__ __forceinline__
+
+// Lets a kernel index its argument where it lies, instead of copying it to each thread.
+#if defined(__HIP__) || (defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700)
+#define MTA_GRID_CONSTANT
+#else
+#define MTA_GRID_CONSTANT __grid_constant__
+#endif
+
+namespace mta::gpu {
+
+using Error = MTA_GPU(Error_t);
+using Stream = MTA_GPU(Stream_t);
+constexpr Error kSuccess = MTA_GPU(Success);
+
+// Reductions shuffle within 32 lanes: a warp, a narrow wavefront or half of a wide one. That gives
+// one order of additions on all of them.
+constexpr int kShuffleWidth = 32;
+
+#if defined(__HIP__)
+
+using DeviceProperties = hipDeviceProp_t;
+constexpr Vendor kVendor = Vendor::kHip;
+constexpr int kToolkitVersion = HIP_VERSION_MAJOR * 1000 + HIP_VERSION_MINOR * 10;
+
+template <class T>
+MTA_DEVICE T shuffle_down(T value, int distance) {
+  return __shfl_down(value, distance, kShuffleWidth);
+}
+
+MTA_DEVICE void assume_global(const void*) {}
+
+struct F16 {
+  static MTA_INLINE float decode(uint32_t bits) {
+    return bit_cast<_Float16>(static_cast<uint16_t>(bits));
+  }
+  static MTA_INLINE uint32_t encode(float value) {
+    return bit_cast<uint16_t>(static_cast<_Float16>(value));
+  }
+};
+
+#else
+
+using DeviceProperties = cudaDeviceProp;
+constexpr Vendor kVendor = Vendor::kCuda;
+constexpr int kToolkitVersion = CUDART_VERSION;
+
+template <class T>
+MTA_DEVICE T shuffle_down(T value, int distance) {
+  return __shfl_down_sync(0xffffffff, value, distance, kShuffleWidth);
+}
+
+// Pointers come out of the table as integers, which hides their address space.
+MTA_DEVICE void assume_global(const void* pointer) { __builtin_assume(__isGlobal(pointer)); }
+
+// Plain PTX, because cuda_fp16.h needs headers that the pip toolkit may lack.
+struct F16 {
+  static MTA_DEVICE float decode(uint32_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(bits)));
+    return value;
+  }
+  static MTA_DEVICE uint32_t encode(float value) {
+    uint16_t bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+  }
+};
+
+#endif
+
+}  // namespace mta::gpu

@@ -1,0 +1,76 @@
+// The Python face of one back end: handler capsules, and facts about the build and the devices.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+
+#include "handler.h"
+#include "registry.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace mta {
+namespace {
+
+std::map<std::string, nb::capsule> registrations() {
+  std::map<std::string, nb::capsule> handlers;
+  for (size_t i = 0; i < kOpCount; ++i) {
+    handlers.emplace(registry()[i].spec.name, nb::capsule(handler_of(i)));
+  }
+  return handlers;
+}
+
+void set_kernel_args(const std::string& mode) {
+  static const std::map<std::string, ArgMode> modes{
+      {"auto", ArgMode::kAuto}, {"4k", ArgMode::k4K}, {"no-capture", ArgMode::kNoCapture}};
+  const auto found = modes.find(mode);
+  if (found == modes.end()) {
+    throw std::invalid_argument("JAX_MTA_KERNEL_ARGS must be auto, 4k or no-capture, not '" + mode +
+                                "'");
+  }
+  arg_mode = found->second;
+}
+
+std::pair<size_t, std::string> arg_size(int ordinal, bool capturing) {
+  const ArgSize size = choose_arg_size(describe_device(ordinal).facts, {arg_mode, capturing});
+  return {size.bytes, size.reason};
+}
+
+}  // namespace
+}  // namespace mta
+
+NB_MODULE(JAX_MTA_MODULE, m) {
+  using namespace mta;
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+
+  m.attr("JAXLIB_VERSION") = JAX_MTA_JAXLIB_VERSION;
+  m.attr("BUILD") = JAX_MTA_BUILD;
+  m.attr("ALL_OPS") = JAX_MTA_ALL_OPS;
+  m.attr("REDUCTION_CHUNK") = kReductionChunk;
+
+  m.def("registrations", registrations, "The FFI handler of each op, by the op's name.");
+  m.def("set_kernel_args", set_kernel_args, "mode"_a);
+  m.def("arg_size", arg_size, "ordinal"_a, "capturing"_a, unlocked,
+        "The argument bytes for a call of many leaves, and the reason.");
+  m.def(
+      "table_capacity",
+      [](size_t pointers, bool large) {
+        return table_capacity(large ? kLargeArgBytes : kSmallArgBytes, pointers);
+      },
+      "pointers"_a, "large"_a, "How many leaves of that many pointers one table holds.");
+  m.def(
+      "device_description", [](int ordinal) { return describe_device(ordinal).description; },
+      "ordinal"_a, unlocked);
+  m.def(
+      "device_problem", [](int ordinal) { return describe_device(ordinal).problem; }, "ordinal"_a,
+      unlocked, "Why the kernels cannot run on a device; empty if they can.");
+  m.def(
+      "counters",
+      [] {
+        return std::tuple<uint64_t, uint64_t, uint64_t>(counters.small_launches,
+                                                        counters.large_launches, counters.captures);
+      },
+      "4KB launches, 32KB launches and captured calls so far.");
+}

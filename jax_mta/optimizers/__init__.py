@@ -1,0 +1,1 @@
+"""Optax's signatures, state and scalars. Import the public names from `jax_mta`."""

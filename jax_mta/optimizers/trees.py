@@ -1,0 +1,79 @@
+"""Flattens the trees of an update side by side, with errors that name the leaf."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _paths(tree: Any) -> list[str]:
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_none)
+    return [jax.tree_util.keystr(path) for path, _ in leaves]
+
+
+class FlatTree:
+    """A tree's leaves, with None as one of them, as Optax treats it."""
+
+    def __init__(self, caller: str, role: str, tree: Any) -> None:
+        self._caller, self._role, self._tree = caller, role, tree
+        self.leaves, self.structure = jax.tree.flatten(tree, is_leaf=_is_none)
+
+    def describe(self, index: int) -> str:
+        return f"jax_mta.{self._caller}: leaf {_paths(self._tree)[index] or '(the root)'}"
+
+    def array(self, index: int, role: str, leaf: Any) -> jax.Array:
+        if isinstance(leaf, jax.Array):  # The very object, as notes go by identity.
+            return leaf
+        problem = TypeError(f"{self.describe(index)} of {role} is {type(leaf)}, not an array")
+        if leaf is None or isinstance(leaf, list | tuple | str):
+            raise problem
+        try:
+            return jnp.asarray(leaf)
+        except (TypeError, ValueError) as error:
+            raise problem from error
+
+    def arrays(self) -> list[Any]:
+        """The leaves as arrays. None stays None."""
+        return [
+            None if leaf is None else self.array(index, self._role, leaf)
+            for index, leaf in enumerate(self.leaves)
+        ]
+
+    def beside(self, role: str, other: Any) -> list[Any]:
+        """What `other` holds at each of this tree's leaves."""
+        try:
+            return self.structure.flatten_up_to(other)
+        except ValueError as error:
+            ours, theirs = set(_paths(self._tree)), set(_paths(other))
+            odd = min(ours ^ theirs, key=lambda path: (not path, path), default=None)
+            where = f"leaf {odd} is in only one of them" if odd else error
+            raise ValueError(
+                f"jax_mta.{self._caller}: {self._role} and {role} have different structures: {where}"
+            ) from error
+
+    def check_shapes(self, index: int, **arrays: Any) -> None:
+        shapes = {role: array.shape for role, array in arrays.items() if array is not None}
+        if len(set(shapes.values())) > 1:
+            try:
+                jnp.broadcast_shapes(*shapes.values())
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    f"{self.describe(index)} has incompatible shapes: {shapes}"
+                ) from error
+
+    def mask(self, mask: Any) -> list[bool]:
+        """Spreads an Optax mask, a prefix of the tree or a function that gives one, over leaves."""
+        # A tree can be callable too, as an Equinox model is; it then holds leaves that are not.
+        if (leaves := jax.tree.leaves(mask)) and all(map(callable, leaves)):
+            mask = mask(self._tree)
+        prefix = FlatTree(self._caller, "mask", mask)
+        subtrees = prefix.beside(self._role, self._tree)
+        return [
+            bool(selected)
+            for selected, subtree in zip(prefix.leaves, subtrees, strict=True)
+            for _ in jax.tree.leaves(subtree, is_leaf=_is_none)
+        ]

@@ -1,0 +1,116 @@
+"""Loads the extension modules and registers their handlers, without starting any JAX back end."""
+
+import dataclasses
+import importlib
+import os
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jaxlib
+from packaging.version import Version
+
+TARGET_PREFIX = "jax_mta_"
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """One platform's extension module, or the reason that there is none."""
+
+    platform: str
+    module_name: str
+    module: ModuleType | None = None
+    ops: frozenset[str] = frozenset()
+    load_problem: str | None = None
+
+    @property
+    def native(self) -> ModuleType:
+        assert self.module is not None, self.load_problem
+        return self.module
+
+    def local_devices(self) -> list[Any]:
+        try:
+            return jax.local_devices(backend=self.platform)
+        except RuntimeError:  # No such device here, as when lowering for another machine.
+            return []
+
+    def device_problem(self, device: Any) -> str | None:
+        if self.module is None:
+            return self.load_problem
+        cause = self.module.device_problem(device.local_hardware_id)
+        if not cause:
+            return None
+        return (
+            f"the {self.module_name} module ({self.module.BUILD}) cannot run on "
+            f"{device.device_kind}: {cause}. Reinstall jax_mta on this machine with a toolkit that "
+            f"its driver supports, and with CMAKE_{self.module_name.upper()}_ARCHITECTURES set to "
+            "this GPU's in CMAKE_ARGS"
+        )
+
+    def problem(self, op: str) -> str | None:
+        """Why `op` cannot take this back end's kernel, with the cure; None if it can."""
+        if self.module is None:
+            return self.load_problem
+        if op not in self.ops:
+            return (
+                f"the {self.module_name} module was built without {op}. "
+                "Reinstall jax_mta without JAX_MTA_DISABLE_OPS"
+            )
+        return next(filter(None, map(self.device_problem, self.local_devices())), None)
+
+
+def _check_jaxlib(module: ModuleType) -> None:
+    # Registering a handler that is newer than jaxlib would stop JAX's whole back end from starting.
+    if Version(jaxlib.__version__).release < Version(module.JAXLIB_VERSION).release:
+        raise ImportError(
+            f"This build of jax_mta needs jaxlib {module.JAXLIB_VERSION} or newer, but "
+            f'{jaxlib.__version__} is installed. Run: pip install "jax>={module.JAXLIB_VERSION}"'
+        )
+
+
+def _load(platform: str, module_name: str, xla_platform: str) -> Backend:
+    try:
+        module = importlib.import_module(f"_jax_mta.{module_name}")
+    except ImportError as error:
+        if platform == "cpu":
+            raise ImportError(
+                f"jax_mta's CPU module did not load ({error}). Run `pip install .` in its source."
+            ) from error
+        if isinstance(error, ModuleNotFoundError):
+            cause = f"the {module_name} module was not built"
+        else:
+            cause = f"the {module_name} module did not load ({error})"
+        cure = f"Reinstall jax_mta on this machine with JAX_MTA_{module_name.upper()}=on"
+        return Backend(platform, module_name, load_problem=f"{cause}. {cure}")
+
+    _check_jaxlib(module)
+    module.set_kernel_args(os.environ.get("JAX_MTA_KERNEL_ARGS", "auto"))
+    handlers = module.registrations()
+    for op, handler in handlers.items():
+        jax.ffi.register_ffi_target(TARGET_PREFIX + op, handler, platform=xla_platform)
+    return Backend(platform, module_name, module, frozenset(handlers))
+
+
+BACKENDS = {
+    "cpu": _load("cpu", "cpu", "cpu"),
+    "cuda": _load("cuda", "cuda", "CUDA"),
+    "rocm": _load("rocm", "hip", "ROCM"),
+}
+
+
+class LaunchCounts(NamedTuple):
+    """Kernel launches by table size, and calls that ran while their stream was being captured."""
+
+    launches_4k: int
+    launches_32k: int
+    captures: int
+
+
+def launch_counts() -> LaunchCounts:
+    """Returns the counts since the process started, over all back ends.
+
+    JAX runs asynchronously, so wait for a result before reading them. A replayed command buffer
+    does not pass through jax_mta, and counts nothing.
+    """
+    counts = [backend.module.counters() for backend in BACKENDS.values() if backend.module]
+    return LaunchCounts(*map(sum, zip(*counts, strict=True)))
