@@ -24,8 +24,13 @@ target_include_directories(core PUBLIC ffi)
 
 include(cmake/generate.cmake)
 include(cmake/backend.cmake)
+option(JAX_MTA_NATIVE_TESTS "Add the test programs of tests/native" OFF)
+if(JAX_MTA_NATIVE_TESTS)
+  include(tests/native/targets.cmake)
+endif()
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
+include(cmake/hip.cmake)
 
 get_property(summary GLOBAL PROPERTY jax_mta_summary)
 foreach(line IN LISTS summary)

@@ -16,19 +16,21 @@ function(jax_mta_switch name)
   set(${name} ${lowered} PARENT_SCOPE)
 endfunction()
 
-# Adds the extension module _jax_mta.<backend>. Kernels go into the object libraries
+# Adds the extension module _jax_mta.<backend>. Its kernels are in the object libraries
 # <backend>_kSmallArgBytes and, with LARGE, <backend>_kLargeArgBytes.
 function(jax_mta_add_backend backend)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "LARGE" "LANGUAGE;SOURCE;DESCRIPTION" "OPTIONS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "LARGE" "LANGUAGE;SOURCE;DESCRIPTION" "")
   set(folder ${PROJECT_BINARY_DIR}/generated/${backend})
   jax_mta_generate(${backend} ${folder} "${arg_DESCRIPTION}" ${arg_LARGE})
-  set_source_files_properties(${arg_SOURCE} ${units} PROPERTIES LANGUAGE ${arg_LANGUAGE})
+  # CUDA and HIP compile the same file, and a file has one language, so each includes it.
+  file(CONFIGURE OUTPUT ${folder}_backend.cc CONTENT
+    "// The ${backend} back end.\n#include \"${arg_SOURCE}\"\n")
+  set_source_files_properties(${folder}_backend.cc ${units} PROPERTIES LANGUAGE ${arg_LANGUAGE})
 
-  nanobind_add_module(${backend} STABLE_ABI NOMINSIZE ffi/module.cc ffi/handler.cc ${arg_SOURCE})
-  target_include_directories(${backend} PRIVATE ${folder})
-  target_include_directories(${backend} SYSTEM PRIVATE ${JAXLIB_INCLUDE})
-  target_link_libraries(${backend} PRIVATE core Threads::Threads)
-  target_compile_options(${backend} PRIVATE "$<$<COMPILE_LANGUAGE:${arg_LANGUAGE}>:${arg_OPTIONS}>")
+  add_library(${backend}_launcher OBJECT ${folder}_backend.cc ${folder}_registry.cc)
+  target_include_directories(${backend}_launcher PUBLIC ${folder})
+  target_link_libraries(${backend}_launcher PUBLIC core Threads::Threads)
+  set(parts ${backend}_launcher)
 
   set(sizes kSmallArgBytes)
   if(arg_LARGE)
@@ -38,14 +40,22 @@ function(jax_mta_add_backend backend)
     foreach(size ${sizes})
       add_library(${backend}_${size} OBJECT ${units})
       target_compile_definitions(${backend}_${size} PRIVATE JAX_MTA_ARG_BYTES=${size})
-      target_compile_options(${backend}_${size} PRIVATE ${arg_OPTIONS})
       target_link_libraries(${backend}_${size} PRIVATE core)
-      target_link_libraries(${backend} PRIVATE ${backend}_${size})
+      list(APPEND parts ${backend}_${size})
     endforeach()
   endif()
 
+  set(module ${backend}_module)
+  nanobind_add_module(${module} STABLE_ABI NOMINSIZE ffi/module.cc ffi/handler.cc)
+  set_target_properties(${module} PROPERTIES OUTPUT_NAME ${backend})
+  target_include_directories(${module} SYSTEM PRIVATE ${JAXLIB_INCLUDE})
+  target_link_libraries(${module} PRIVATE ${parts})
+  if(JAX_MTA_NATIVE_TESTS)
+    jax_mta_add_engine_test(${backend} ${arg_LANGUAGE} ${parts})
+  endif()
+
   # Every module has the same interface, and only the CPU one is sure to load at build time.
-  install(TARGETS ${backend} LIBRARY DESTINATION _jax_mta)
+  install(TARGETS ${module} LIBRARY DESTINATION _jax_mta)
   install(FILES ${PROJECT_BINARY_DIR}/cpu.pyi DESTINATION _jax_mta RENAME ${backend}.pyi)
   set_property(GLOBAL APPEND PROPERTY jax_mta_summary "${backend}: ${arg_DESCRIPTION}")
 endfunction()

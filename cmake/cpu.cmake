@@ -1,12 +1,13 @@
 # With no contraction into FMAs, every vector width and every back end rounds alike. The other two
-# flags let square roots and selections vectorize, and change no value.
+# flags let square roots and selections vectorize, and change no value. The user's flags come last.
+string(PREPEND CMAKE_CXX_FLAGS "-ffp-contract=off -fno-math-errno -fno-trapping-math ")
+
 jax_mta_add_backend(cpu LARGE
   LANGUAGE CXX
-  SOURCE ffi/cpu/backend.cc
-  DESCRIPTION "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
-  OPTIONS -ffp-contract=off -fno-math-errno -fno-trapping-math)
+  SOURCE cpu/backend.cc
+  DESCRIPTION "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 
 nanobind_add_stub(stub MODULE cpu OUTPUT cpu.pyi MARKER_FILE py.typed
-  PYTHON_PATH $<TARGET_FILE_DIR:cpu> DEPENDS cpu)
+  PYTHON_PATH $<TARGET_FILE_DIR:cpu_module> DEPENDS cpu_module)
 file(CONFIGURE OUTPUT __init__.py CONTENT "\"\"\"The extension modules of jax_mta.\"\"\"\n")
 install(FILES ${PROJECT_BINARY_DIR}/__init__.py ${PROJECT_BINARY_DIR}/py.typed DESTINATION _jax_mta)

@@ -39,7 +39,9 @@ if(NOT architectures)
   unset(CMAKE_CUDA_ARCHITECTURES)
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+message(STATUS "jax_mta: enabling CUDA; set JAX_MTA_CUDA=off to build without it")
 enable_language(CUDA)
+string(PREPEND CMAKE_CUDA_FLAGS "--fmad=false ")
 
 if(NOT architectures)
   # Code for x.0 runs on every x.y. The newest also gets PTX, for GPUs that are yet to come.
@@ -69,9 +71,8 @@ endif()
 list(JOIN architectures " " listed)
 jax_mta_add_backend(cuda ${large}
   LANGUAGE CUDA
-  SOURCE ffi/gpu/backend.cu
-  DESCRIPTION "nvcc ${CMAKE_CUDA_COMPILER_VERSION} for ${listed}"
-  OPTIONS --fmad=false)
+  SOURCE gpu/backend.cu
+  DESCRIPTION "nvcc ${CMAKE_CUDA_COMPILER_VERSION} for ${listed}")
 if(TARGET cuda_kLargeArgBytes)
   set_target_properties(cuda_kLargeArgBytes PROPERTIES CUDA_ARCHITECTURES "${large_architectures}")
 endif()

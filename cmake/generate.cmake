@@ -21,7 +21,7 @@ if(unknown_ops)
   message(FATAL_ERROR "JAX_MTA_DISABLE_OPS: ${unknown_ops} is not in cmake/op_table.cmake")
 endif()
 
-# Writes registry.h, and one unit per op that the back end supports, into `folder`. Sets `units`.
+# Writes the registry, and into `folder` one unit per op that the back end supports. Sets `units`.
 # An unsupported op must get no file at all: a compiler cache gives identical empty units the same
 # object, and HIP then fails to link on a duplicate __hip_cuid.
 function(jax_mta_generate backend folder description has_large)
@@ -45,6 +45,7 @@ function(jax_mta_generate backend folder description has_large)
 
     set(small "kernels_of<ops::${functor}, kSmallArgBytes>()")
     set(large "{}")
+    string(APPEND functors "X(${functor}) ")
     string(APPEND includes "#include \"ops/${op}.h\"\n")
     string(APPEND declarations "template <> Kernels ${small};\n")
     if(has_large)
@@ -55,6 +56,7 @@ function(jax_mta_generate backend folder description has_large)
   endforeach()
   list(LENGTH units count)
   configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/registry.h.in ${folder}/registry.h @ONLY)
+  configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/registry.cc.in ${folder}_registry.cc @ONLY)
 
   file(GLOB stale ${folder}/*.${extension})
   list(REMOVE_ITEM stale "" ${units})

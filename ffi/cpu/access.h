@@ -28,7 +28,8 @@ MTA_INLINE void write_as(char* data, int count, const T (&values)[kTile], Conver
 
 // Elements past `count`, and all of them if `data` is null, read as zero.
 template <class T>
-MTA_INLINE void load(const char* data, DType dtype, uint64_t offset, int count, T (&values)[kTile]) {
+MTA_INLINE void load(const char* data, DType dtype, uint64_t offset, int count,
+                     T (&values)[kTile]) {
   if (!data || count < kTile) {
     for (T& value : values) value = 0;
     if (!data) return;
@@ -47,7 +48,8 @@ MTA_INLINE void load(const char* data, DType dtype, uint64_t offset, int count, 
 }
 
 template <class T>
-MTA_INLINE void store(char* data, DType dtype, uint64_t offset, int count, const T (&values)[kTile]) {
+MTA_INLINE void store(char* data, DType dtype, uint64_t offset, int count,
+                      const T (&values)[kTile]) {
   if (!data) return;
   data += offset * byte_width(dtype);
   const auto same = [](T x) { return x; };

@@ -22,6 +22,9 @@ inline const char* name_of(Isa isa) {
 
 }  // namespace mta::cpu
 
+// Only code that is inlined into a MTA_TARGET function gets its instructions.
+#define MTA_INLINE_LAMBDA __attribute__((always_inline))
+
 #if defined(__x86_64__)
 #define MTA_TARGET(features) __attribute__((target(features), flatten))
 #else

@@ -20,7 +20,7 @@ MTA_INLINE void step_block(const Table<Bytes>& table, uint32_t block) {
   char* data[2 * kArrays];
   for (int slot = 0; slot < 2 * kArrays; ++slot) data[slot] = chunk.array(slot);
 
-  for_each_tile(chunk.begin, chunk.size, [&](uint64_t offset, int count) {
+  for_each_tile(chunk.begin, chunk.size, [&](uint64_t offset, int count) MTA_INLINE_LAMBDA {
     alignas(64) T tile[kArrays][kTile];
     for (int a = 0; a < kArrays; ++a) {
       load(data[input_slot(a)], codes.dtype(input_slot(a)), offset, count, tile[a]);
@@ -38,7 +38,7 @@ MTA_INLINE void reduce_block(const Table<Bytes>& table, uint32_t block) {
   const Chunk<Bytes> chunk(table, block, kReductionChunk);
   const char* data = chunk.array(0);
   alignas(64) T sums[kTile] = {};
-  for_each_tile(chunk.begin, chunk.size, [&](uint64_t offset, int count) {
+  for_each_tile(chunk.begin, chunk.size, [&](uint64_t offset, int count) MTA_INLINE_LAMBDA {
     alignas(64) T values[kTile];
     load(data, chunk.codes.dtype(0), offset, count, values);
     for (int i = 0; i < count; ++i) sums[i] += Op::term(values[i]);

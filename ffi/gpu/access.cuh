@@ -46,7 +46,9 @@ struct Store {
 
 // A lane is a thread's share of a chunk. The two vector lanes cover up to a sweep of the `count`
 // elements from `begin`, where `count` is a multiple of kVector.
-MTA_DEVICE bool has_vector_work(int count) { return static_cast<int>(threadIdx.x) * kVector < count; }
+MTA_DEVICE bool has_vector_work(int count) {
+  return static_cast<int>(threadIdx.x) * kVector < count;
+}
 
 // Eight adjacent elements, for leaves whose arrays are all of half types.
 class HalfLane {
@@ -122,7 +124,8 @@ struct ScalarLane {
 template <class Codec, class T, int N>
 MTA_DEVICE void decode_halves(const Raw<T, N>& raw, T (&values)[N]) {
   MTA_UNROLL
-  for (int i = 0; i < N; ++i) values[i] = Codec::decode((raw.words[i / 2] >> (i % 2 * 16)) & 0xffff);
+  for (int i = 0; i < N; ++i)
+    values[i] = Codec::decode((raw.words[i / 2] >> (i % 2 * 16)) & 0xffff);
 }
 
 template <class T, int N>

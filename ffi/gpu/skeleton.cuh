@@ -17,7 +17,8 @@ MTA_DEVICE int vector_count(const Chunk<Bytes>& chunk) {
 template <size_t Bytes, class Visit>
 MTA_DEVICE void for_each_scalar(const Chunk<Bytes>& chunk, Visit visit) {
 #pragma unroll 1
-  for (int at = vector_count(chunk) + (kThreads - 1 - threadIdx.x); at < chunk.size; at += kThreads) {
+  for (int at = vector_count(chunk) + (kThreads - 1 - threadIdx.x); at < chunk.size;
+       at += kThreads) {
     visit(ScalarLane{chunk.begin + at});
   }
 }

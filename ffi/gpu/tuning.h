@@ -11,7 +11,7 @@ constexpr int kTotalThreads = 1024;         // The one block that adds a reducti
 
 // Blocks of a step that should fit on a multiprocessor. It caps the registers of a thread.
 template <class T>
-constexpr int kResidentBlocks = sizeof(T) == 4 ? 4 : 2;
+constexpr int kResidentBlocks = sizeof(T) == 4 ? 3 : 2;
 
 static_assert(kStepChunk == kSweep);
 static_assert(kReductionChunk % kSweep == 0);

@@ -64,6 +64,9 @@ class _Adam:
         mask: Any = None,
     ) -> tuple[Any, optax.ScaleByAdamState]:
         grads = FlatTree(self.caller, "updates", updates)
+        for index, nu in enumerate(grads.beside("state.nu", state.nu)):
+            if grads.leaves[index] is None and nu is not None:
+                raise ValueError(f"{grads.describe(index)} has moments, but its gradient is None")
         selected = [True] * len(grads.leaves) if mask is None else grads.mask(mask)
         flags = [_DECAY if decays and weight_decay is not None else 0 for decays in selected]
 
@@ -113,10 +116,12 @@ class _Adam:
             jax.eval_shape(lambda leaf: stock.update(leaf, stock.init(leaf)), nu)
 
 
+@functools.partial(jax.jit, inline=True)
 def _bias_correction(decay: Any, count: jax.Array) -> jax.Array:
-    # As an array, as in Optax: in f32 this is what makes the first step 0.9999933 and not 1.
+    # The rounding of this power shows in the result: it makes the first step 0.9999933, not 1. So
+    # take it as Optax does, on traced values. A concrete count would become repeated products.
     with jax.numpy_dtype_promotion("standard"):
-        return 1 - jnp.asarray(decay) ** count
+        return 1 - decay**count
 
 
 def scale_by_adam(

@@ -1,0 +1,81 @@
+"""Measures jax_mta beside the copy limit, Optax and PyTorch. Prints a table and writes JSON."""
+
+import argparse
+import json
+import os
+import pathlib
+import re
+from typing import Any
+
+import jax
+import optax
+
+import jax_mta
+from benchmarks import runner, timing
+from benchmarks.cases import all_cases
+
+COLUMNS = {
+    "device_us": "{:,.0f}",
+    "kernels": "{}",
+    "of_limit": "{:.1%}",
+    "vs_optax": "{:.3f}",
+    "wall_us": "{:,.0f}",
+    "compile_s": "{:.1f}",
+    "temporary_mb": "{:.0f}",
+}
+
+
+def print_line(case: str, contender: str, cells: Any) -> None:
+    print(f"{case:40} {contender:10}", *(f"{cell:>9}" for cell in cells), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="regex for '<case> <contender>'")
+    parser.add_argument("--list", action="store_true", help="name the rows and stop")
+    parser.add_argument("--json", type=pathlib.Path, default="benchmark.json")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="rows compiled at once; above 1, compile_s is inflated"
+    )
+    options = parser.parse_args()
+    rows = {
+        name: (case, contender)
+        for case in all_cases()
+        for contender in case.contenders
+        if re.search(options.pattern, name := f"{case.name} {contender}")
+    }
+    if not rows:
+        parser.error(f"no row matches {options.pattern!r}; see --list")
+    if options.list:
+        print(*rows, sep="\n")
+        return
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the GPU.
+    bandwidth = timing.copy_bytes_per_us()
+    report: dict[str, Any] = {
+        "device": jax.devices()[0].device_kind,
+        "versions": {module.__name__: module.__version__ for module in (jax, optax, jax_mta)},
+        "copy_gb_per_s": bandwidth / 1e3,
+        "compile_jobs": options.jobs,
+        "rows": [],
+    }
+    print(f"{report['device']}: a copy moves {bandwidth / 1e3:,.0f} GB/s. Compiling...")
+    print_line("case", "contender", COLUMNS)
+    optax_times = {}
+    for (case, contender), figures in runner.run(list(rows.values()), options.jobs):
+        time = timing.time_of(figures)
+        if contender == "optax":
+            optax_times[case.name] = time
+        if case.name in optax_times:
+            figures["vs_optax"] = time / optax_times[case.name]
+        if case.least_bytes:
+            figures["limit_us"] = case.least_bytes / bandwidth
+            figures["of_limit"] = figures["limit_us"] / time
+        cells = [form.format(figures[k]) if k in figures else "" for k, form in COLUMNS.items()]
+        print_line(case.name, contender, cells)
+        report["rows"].append({"case": case.name, "contender": contender, **figures})
+        options.json.write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()

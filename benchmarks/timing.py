@@ -1,0 +1,93 @@
+"""Device time and wall time of a repeated step."""
+
+import collections
+import math
+import pathlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+WARM_UP_STEPS = 3
+TIMED_STEPS = 20
+
+
+class Activity(NamedTuple):
+    """A kernel or a copy on the device, in microseconds."""
+
+    name: str
+    start: float
+    end: float
+
+
+def wall_us(step: Callable[[], Any]) -> float:
+    """The median time of a step, which has to wait for its own result."""
+    times = []
+    for _ in range(WARM_UP_STEPS + TIMED_STEPS):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times[WARM_UP_STEPS:])
+
+
+def summarize(activities: Sequence[Activity]) -> dict[str, Any]:
+    """Device time is the time in which at least one kernel or copy runs."""
+    if not activities:
+        raise RuntimeError("the profiler saw nothing on the device")
+    busy, covered_until = 0.0, -math.inf
+    by_name: dict[str, float] = collections.defaultdict(float)
+    for name, start, end in sorted(activities, key=lambda activity: activity.start):
+        busy += max(0.0, end - max(start, covered_until))
+        covered_until = max(covered_until, end)
+        by_name[name[:80]] += (end - start) / TIMED_STEPS
+    return {
+        "device_us": busy / TIMED_STEPS,
+        "kernels": round(len(activities) / TIMED_STEPS),
+        "longest_us": dict(sorted(by_name.items(), key=lambda item: -item[1])[:12]),
+    }
+
+
+def measure(step: Callable[[], Any]) -> dict[str, Any]:
+    figures = {"wall_us": wall_us(step)}
+    if jax.default_backend() == "cpu":
+        return figures
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = options.host_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for _ in range(TIMED_STEPS):
+                step()
+        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        profile = jax.profiler.ProfileData.from_file(str(path))
+    return figures | summarize(
+        [
+            Activity(event.name, event.start_ns / 1e3, (event.start_ns + event.duration_ns) / 1e3)
+            for plane in profile.planes
+            if plane.name.startswith("/device:")
+            for line in plane.lines
+            if line.name.startswith("Stream")
+            for event in line.events
+        ]
+    )
+
+
+def time_of(figures: dict[str, Any]) -> float:
+    """The figure that rows are compared by."""
+    return figures.get("device_us", figures["wall_us"])
+
+
+def copy_bytes_per_us() -> float:
+    """Bytes read plus bytes written, by a copy far larger than any cache."""
+    size = 1 << (26 if jax.default_backend() == "cpu" else 29)
+    source = jax.random.uniform(jax.random.key(0), (size,))
+    target = [jnp.zeros_like(source)]
+    copy = jax.jit(lambda _, source: jnp.copy(source), donate_argnums=0, keep_unused=True)
+
+    def step() -> None:
+        target[0] = copy(target[0], source).block_until_ready()
+
+    return 2 * source.nbytes / time_of(measure(step))

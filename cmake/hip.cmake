@@ -1,0 +1,77 @@
+jax_mta_switch(JAX_MTA_HIP)
+
+if(NOT JAX_MTA_HIP STREQUAL "off")
+  find_program(hipconfig hipconfig NO_CACHE HINTS $ENV{ROCM_PATH} PATHS /opt/rocm PATH_SUFFIXES bin)
+endif()
+
+if(hipconfig)
+  # With nvcc around, HIP's tools would take this for an NVIDIA machine.
+  set(for_amd ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd)
+  execute_process(COMMAND ${for_amd} ${hipconfig} --rocmpath
+    OUTPUT_VARIABLE rocm OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  execute_process(COMMAND ${for_amd} ${hipconfig} --version OUTPUT_VARIABLE hip_version ERROR_QUIET)
+  string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" hip_version "${hip_version}")
+
+  # CMake wants clang itself, so ask hipcc which one it wraps.
+  if(NOT CMAKE_HIP_COMPILER AND NOT DEFINED ENV{HIPCXX})
+    cmake_path(REPLACE_FILENAME hipconfig hipcc OUTPUT_VARIABLE hipcc)
+    execute_process(COMMAND ${for_amd} ${hipcc} --version OUTPUT_VARIABLE about ERROR_QUIET)
+    if(about MATCHES "clang version ([0-9]+).*InstalledDir: ([^\n]+)")
+      find_program(clang NAMES clang++-${CMAKE_MATCH_1} clang++
+        PATHS ${CMAKE_MATCH_2} NO_DEFAULT_PATH NO_CACHE)
+    endif()
+    if(clang)
+      set(CMAKE_HIP_COMPILER ${clang})
+    endif()
+  endif()
+endif()
+
+if(JAX_MTA_HIP STREQUAL "off" OR NOT (CMAKE_HIP_COMPILER OR DEFINED ENV{HIPCXX}))
+  jax_mta_skip_backend(hip JAX_MTA_HIP
+    "no HIP compiler was found. Install ROCm, and set ROCM_PATH to it or HIPCXX to its clang++.")
+  return()
+endif()
+
+set(CMAKE_HIP_PLATFORM amd)
+if(NOT DEFINED CMAKE_HIP_FLAGS)
+  set(CMAKE_HIP_FLAGS "$ENV{HIPFLAGS}")
+endif()
+
+# Defaults go before the user's flags, so that theirs win. CMake passes these to the link too.
+set(defaults -ffp-contract=off)
+if(NOT CMAKE_HIP_FLAGS MATCHES "-fgpu-rdc")
+  list(APPEND defaults -fno-gpu-rdc)
+endif()
+# Clang does not find the parts of a ROCm that a distribution has spread over /usr.
+set(device_libraries ${rocm}/lib/${CMAKE_LIBRARY_ARCHITECTURE}/amdgcn/bitcode)
+if(rocm AND EXISTS ${device_libraries})
+  list(APPEND defaults --rocm-path=${rocm} --hip-version=${hip_version})
+  if(NOT CMAKE_HIP_FLAGS MATCHES "-device-lib-path")
+    list(APPEND defaults --rocm-device-lib-path=${device_libraries})
+  endif()
+endif()
+list(JOIN defaults " " defaults)
+string(PREPEND CMAKE_HIP_FLAGS "${defaults} ")
+
+set(architectures "${CMAKE_HIP_ARCHITECTURES}")
+if(NOT architectures)
+  set(CMAKE_HIP_ARCHITECTURES gfx90a)
+endif()
+message(STATUS "jax_mta: enabling HIP; set JAX_MTA_HIP=off to build without it")
+enable_language(HIP)
+
+if(NOT architectures)
+  execute_process(COMMAND ${CMAKE_HIP_COMPILER} --target=amdgcn-amd-amdhsa -nogpulib
+    --print-supported-cpus OUTPUT_VARIABLE known ERROR_VARIABLE known)
+  foreach(architecture gfx942 gfx950)
+    if(known MATCHES "${architecture}\n")
+      list(APPEND CMAKE_HIP_ARCHITECTURES ${architecture})
+    endif()
+  endforeach()
+endif()
+
+list(JOIN CMAKE_HIP_ARCHITECTURES " " listed)
+jax_mta_add_backend(hip
+  LANGUAGE HIP
+  SOURCE gpu/backend.cu
+  DESCRIPTION "clang ${CMAKE_HIP_COMPILER_VERSION} for ${listed}")

@@ -1,0 +1,58 @@
+"""Runs the project's CMake, as the tests of the build and the native tests need."""
+
+import json
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+# pip's CMake and Ninja, whether or not the environment is activated.
+PATH = os.pathsep.join([str(pathlib.Path(sys.executable).parent), os.environ["PATH"]])
+_SETTINGS = ("JAX_MTA_", "CUDAARCHS", "HIPFLAGS")
+
+
+def require(tool):
+    if not shutil.which(tool):
+        # CI installs every compiler, so there a skip would hide something.
+        (pytest.fail if os.environ.get("JAX_MTA_TEST_ALL_COMPILERS") else pytest.skip)(
+            f"{tool} is not installed"
+        )
+
+
+def cmake(*arguments, check=True, **environment):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)}
+    done = subprocess.run(
+        [shutil.which("cmake", path=PATH), *map(str, arguments)],
+        env=inherited | {"PATH": PATH} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert (done.returncode == 0) == check, done.stdout
+    return " ".join(done.stdout.split())
+
+
+def configure(folder, *options, cuda="off", hip="off", **keywords):
+    """Returns what CMake printed. Other keywords go to `cmake`."""
+    return cmake(
+        *("-S", ROOT, "-B", folder, "-GNinja", "-DCMAKE_BUILD_TYPE=Release"),
+        f"-DPython_EXECUTABLE={sys.executable}",
+        *options,
+        JAX_MTA_CUDA=cuda,
+        JAX_MTA_HIP=hip,
+        **keywords,
+    )
+
+
+def build(folder, *targets):
+    return cmake("--build", folder, "--verbose", "--target", *targets)
+
+
+def compile_commands(folder, target):
+    entries = json.loads((folder / "compile_commands.json").read_text())
+    commands = [e["command"] for e in entries if f"/{target}.dir/" in e["output"]]
+    return [command.split() for command in commands]

@@ -1,0 +1,53 @@
+import logging
+import os
+
+import hypothesis
+import jax
+import pytest
+
+from jax_mta.runtime import reporting
+from jax_mta.runtime.backends import BACKENDS
+
+# Workers and subprocesses share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", 4)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=15,
+    database=None,
+    phases=[hypothesis.Phase.generate],  # Shrinking would compile hundreds of steps.
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("JAX sees no GPU on this machine")
+
+
+@pytest.fixture(autouse=True)
+def forget_warnings():
+    reporting._warned.clear()
+
+
+@pytest.fixture
+def routes(caplog):
+    """What jax_mta has logged about its routes, as `routes.text`."""
+    caplog.set_level(logging.INFO, "jax_mta")
+    return caplog
+
+
+@pytest.fixture
+def kernel_args():
+    """Sets what JAX_MTA_KERNEL_ARGS would, for this test."""
+
+    def set_mode(mode):
+        for backend in BACKENDS.values():
+            if backend.module:
+                backend.module.set_kernel_args(mode)
+
+    yield set_mode
+    set_mode(os.environ.get("JAX_MTA_KERNEL_ARGS", "auto"))

@@ -1,0 +1,175 @@
+"""The table of optimizers that drives the shared tests, and helpers for them."""
+
+import contextlib
+import logging
+import logging.handlers
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jax_mta
+
+ROOT = pathlib.Path(__file__).parent.parent
+SCHEDULE = optax.linear_schedule(0.05, 0.01, 50)
+
+
+def matrices(tree):
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, tree)
+
+
+def clip_adamw(library, **options):
+    adamw = library.adamw(SCHEDULE, weight_decay=0.1, mask=matrices, **options)
+    return optax.chain(library.clip_by_global_norm(1.0), adamw)
+
+
+# Each row makes the same transformation from either library. Optax refuses f16 with the default eps.
+OPTIMIZERS = {
+    "adam": lambda lib: lib.adam(0.01, eps=1e-4),
+    "adamw": lambda lib: lib.adamw(0.01, eps=1e-4, weight_decay=0.1),
+    "nadam": lambda lib: lib.nadam(SCHEDULE, 0.8, 0.99, 1e-4, 1e-3),
+    "nadamw": lambda lib: lib.nadamw(0.01, eps=1e-4, weight_decay=SCHEDULE, mask=matrices),
+    "scale_by_adam": lambda lib: lib.scale_by_adam(eps=1e-4),
+    "sgd": lambda lib: lib.sgd(0.1),
+    "momentum": lambda lib: lib.sgd(SCHEDULE, 0.9),
+    "nesterov": lambda lib: lib.sgd(0.1, 0.9, nesterov=True),
+    "clip+adamw": lambda lib: clip_adamw(lib, eps=1e-4),
+    "clip+momentum": lambda lib: optax.chain(lib.clip_by_global_norm(0.5), lib.sgd(0.1, 0.9)),
+}
+every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+# One row for each functor.
+every_op = pytest.mark.parametrize(
+    "make", [OPTIMIZERS["clip+adamw"], OPTIMIZERS["clip+momentum"]], ids=["adam", "sgd"]
+)
+
+SHAPES = {"kernel": (33, 70), "bias": (70,), "gain": ()}
+
+
+def random_tree(seed, shapes=SHAPES, dtype=jnp.float32):
+    """`dtype` is one dtype, or a tree of them."""
+    generator = np.random.default_rng(seed)
+    shapes, structure = jax.tree.flatten(shapes, is_leaf=lambda node: type(node) is tuple)
+    dtypes = jax.tree.leaves(dtype) if isinstance(dtype, list | dict) else [dtype] * len(shapes)
+    return structure.unflatten(
+        jnp.asarray(np.asarray(generator.normal(size=shape)).astype(leaf_dtype))
+        for shape, leaf_dtype in zip(shapes, dtypes, strict=True)
+    )
+
+
+def make_step(tx, apply=optax.apply_updates):
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return apply(params, updates), state
+
+    return step
+
+
+def first_step(tx, params, grads, apply=optax.apply_updates):
+    return jax.jit(lambda p, g: make_step(tx, apply)(p, tx.init(p), g))(params, grads)
+
+
+def oracle_step(make, params, grads):
+    """Optax's first step, on the CPU, where many leaves compile sooner."""
+    return first_step(make(optax), *jax.device_put((params, grads), jax.devices("cpu")[0]))
+
+
+def launches_since(before):
+    return jax_mta.LaunchCounts(*np.subtract(jax_mta.launch_counts(), before).tolist())
+
+
+def by_kernel(run):
+    """Returns `run()`, and requires that kernels ran and that no leaf took the reference."""
+    before = jax_mta.launch_counts()
+    with _logged() as records:
+        result = jax.block_until_ready(run())
+    assert sum(launches_since(before)[:2]) > 0, "no kernel ran"
+    messages = [record.getMessage() for record in records]
+    assert not [m for m in messages if "reference" in m and "is empty" not in m]
+    return result
+
+
+@contextlib.contextmanager
+def _logged():
+    logger, handler = logging.getLogger("jax_mta"), logging.handlers.BufferingHandler(10**6)
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def distance(actual, expected):
+    """Relative L2 distance between two trees."""
+    actual, expected = (
+        np.concatenate([np.ravel(x).astype(np.complex128) for x in [0, *jax.tree.leaves(tree)]])
+        for tree in (actual, expected)
+    )
+    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-300)
+
+
+def assert_same_types(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, a), e in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        assert (a.shape, a.dtype) == (e.shape, e.dtype), jax.tree_util.keystr(path)
+
+
+def assert_close(actual, expected, tolerance=1e-6):
+    """Leaf by leaf, so that a large leaf cannot hide a small one."""
+    assert_same_types(actual, expected)
+    for (path, a), e in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        # A single element can cancel to almost nothing.
+        loose = tolerance * (1 if np.size(e) > 8 else 50)
+        assert distance(a, e) <= loose, jax.tree_util.keystr(path)
+
+
+def assert_same_bits(actual, expected):
+    assert_same_types(actual, expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.asarray(a).tobytes() == np.asarray(e).tobytes()
+
+
+def our_calls(text):
+    """The ops that lowered or compiled code calls, in order."""
+    return re.findall(r'(?:custom_call @|custom_call_target=")jax_mta_(\w+)', text)
+
+
+def array_work(compiled):
+    """The instructions of a compiled program, other than ours, that write a non-trivial array."""
+    free = {"parameter", "get-tuple-element", "tuple", "bitcast", "constant", "while", "call"}
+    text, work, fused = compiled.as_text(), [], False
+    for line in text.splitlines():
+        if not line.startswith(" "):
+            fused = "fused" in line or "wrapped" in line
+        match = re.match(r"\s+(?:ROOT )?%\S+ = (.*?) ([a-z-]+)\(", line)
+        if not match or fused or match[2] in free or 'target="jax_mta_' in line:
+            continue
+        sizes = [
+            np.prod([int(n) for n in d.split(",")]) for d in re.findall(r"\[([\d,]+)]", match[1])
+        ]
+        if max(sizes, default=0) > 16:
+            work.append(match[2])
+    return work
+
+
+def run_python(*arguments, cwd=ROOT, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )

@@ -1,0 +1,196 @@
+"""What a step compiles to: our calls, no work per leaf, and no copies."""
+
+import gc
+import warnings
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax.training.train_state import TrainState
+from support import (
+    OPTIMIZERS,
+    array_work,
+    assert_close,
+    assert_same_bits,
+    by_kernel,
+    clip_adamw,
+    every_op,
+    first_step,
+    make_step,
+    oracle_step,
+    our_calls,
+    random_tree,
+)
+
+import jax_mta
+from jax_mta.runtime import deferred, step_lowering
+
+SHAPES = [(40, 30), (700,), (600, 500), (20, 3, 5)]
+
+
+def compile_step(tx, step=None, dtype=jnp.float32, grad_dtype=None, donate=(0, 1)):
+    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in SHAPES]
+    grads = [jax.ShapeDtypeStruct(shape, grad_dtype or dtype) for shape in SHAPES]
+    jitted = jax.jit(step or make_step(tx), donate_argnums=donate)
+    return jitted.lower(params, jax.eval_shape(tx.init, params), grads).compile()
+
+
+def assert_one_pass(compiled, calls):
+    assert our_calls(compiled.as_text()) == calls
+    assert array_work(compiled) == []
+    assert compiled.memory_analysis().temp_size_in_bytes < 16_384
+
+
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "scale_by_adam"])
+@pytest.mark.parametrize("donate", [(0, 1), ()], ids=["donated", "undonated"])
+def test_stock_lines_are_one_pass(name, donate):
+    calls = ["sum_squares"] * ("clip" in name) + ["adam" if "adam" in name else "sgd"]
+    assert_one_pass(compile_step(OPTIMIZERS[name](jax_mta), donate=donate), calls)
+
+
+def test_the_inspection_sees_work_per_leaf():
+    assert len(array_work(compile_step(clip_adamw(optax)))) >= 2
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_types_are_one_pass(dtype):
+    tx = clip_adamw(jax_mta, eps=1e-4)
+    assert_one_pass(compile_step(tx, dtype=dtype), ["sum_squares", "adam"])
+
+
+def test_our_apply_updates_is_one_pass_for_wider_updates():
+    tx = jax_mta.adamw(0.1, mu_dtype=jnp.float32)
+    step = make_step(tx, jax_mta.apply_updates)
+    assert_one_pass(compile_step(tx, step, jnp.bfloat16, jnp.float32), ["adam"])
+
+
+def test_either_order_of_the_sum_is_one_pass():
+    tx = jax_mta.adamw(0.1)
+    step = make_step(tx, lambda params, updates: jax.tree.map(lambda p, u: u + p, params, updates))
+    assert_one_pass(compile_step(tx, step), ["adam"])
+
+
+def test_flax_train_state_is_one_pass():
+    params = {"w": random_tree(0, SHAPES)}
+    state = TrainState.create(apply_fn=None, params=params, tx=clip_adamw(jax_mta))
+    step = jax.jit(lambda state, grads: state.apply_gradients(grads=grads), donate_argnums=0)
+    assert_one_pass(step.lower(state, params).compile(), ["sum_squares", "adam"])
+
+
+def test_donated_gradients_hold_the_updates():
+    tx = jax_mta.adam(0.1)
+    grads = random_tree(0, SHAPES[:2])
+    update = jax.jit(lambda g, s, p: tx.update(g, s, p), donate_argnums=(0, 1))
+    assert_one_pass(update.lower(grads, tx.init(grads), grads).compile(), ["adam"])
+
+
+@every_op
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_gradient_upcasts_are_absorbed(make, dtype):
+    tx = make(jax_mta)
+
+    def step(params, state, grads):
+        return make_step(tx)(params, state, optax.tree.cast(grads, jnp.float32))
+
+    compiled = compile_step(tx, step, grad_dtype=dtype)
+    assert array_work(compiled) == []
+    params, grads = random_tree(0, SHAPES), random_tree(1, SHAPES, dtype)
+    expected = oracle_step(make, params, optax.tree.cast(grads, jnp.float32))
+    assert_close(by_kernel(lambda: compiled(params, tx.init(params), grads)), expected)
+
+
+def test_a_downcast_is_not_absorbed():
+    tx = jax_mta.sgd(1.0)
+    step = jax.jit(lambda p, g: make_step(tx)(p, tx.init(p), g.astype(jnp.bfloat16))[0])
+    grad = jnp.full(4, 1 + 2**-10, jnp.float16)
+    assert by_kernel(lambda: step(jnp.ones(4, jnp.bfloat16), grad)).tolist() == [0] * 4
+
+
+def test_live_updates_of_large_leaves_take_the_reference(routes):
+    def make(library):
+        return optax.chain(library.adamw(0.1), optax.scale(0.5))
+
+    shapes = [(step_lowering.LIVE_UPDATE_ELEMENTS + extra,) for extra in (-1, 0)]
+    trees = random_tree(0, shapes), random_tree(1, shapes)
+    assert_close(first_step(make(jax_mta), *trees), oracle_step(make, *trees))
+    assert "reference, leaves: 1, because other code reads the update" in routes.text
+    assert "kernel, leaves: 1" in routes.text
+
+
+def test_multisteps_is_left_to_xla(routes):
+    def make(library):
+        return optax.MultiSteps(library.adamw(0.1), 1)
+
+    trees = random_tree(0), random_tree(1)
+    assert_close(first_step(make(jax_mta), *trees), oracle_step(make, *trees))
+    assert "reference, leaves: 3, because other code computes the gradient" in routes.text
+
+
+def test_liveness_is_per_leaf(routes):
+    tx = jax_mta.adamw(0.1)
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, updates[0]
+
+    assert_one_pass(compile_step(tx, step), ["adam"])
+    assert "reference" not in routes.text
+
+
+@every_op
+def test_any_use_of_an_update_sees_an_ordinary_array(make):
+    def run(library):
+        def step(params, grads):
+            tx = make(library)
+            u, p = tx.update(grads, tx.init(params), params)[0]["bias"], params["bias"]
+            looped = jax.lax.fori_loop(0, 2, lambda _, x: x + u, u)
+            return (
+                p + u,
+                2 * p + u,
+                grads["bias"] + u,
+                u + u,
+                1 + u,
+                p - u,
+                jax.jit(jnp.sin)(u),
+                looped,
+            )
+
+        return jax.jit(step)(random_tree(0), random_tree(1))
+
+    assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
+
+
+def test_a_tracer_that_cannot_be_marked_gives_the_two_pass_result(monkeypatch):
+    trees = random_tree(0), random_tree(1)
+    expected = first_step(jax_mta.adamw(0.1), *trees)
+    monkeypatch.setattr(deferred, "_deferring_subclass", lambda _: int)
+    assert_same_bits(by_kernel(lambda: first_step(jax_mta.adamw(0.1), *trees)), expected)
+    assert array_work(compile_step(jax_mta.adamw(0.1)))
+
+
+def test_notes_keep_no_tracer_alive():
+    gc.collect()
+    before = set(deferred._notes)
+    with jax.checking_leaks():
+        first_step(clip_adamw(jax_mta), random_tree(0), random_tree(1))
+    assert set(deferred._notes) <= before
+
+
+def test_calls_are_bounded_in_bytes():
+    tx, params = jax_mta.adamw(0.1), [jax.ShapeDtypeStruct((1 << 25,), jnp.float32)] * 5
+    lowered = jax.jit(make_step(tx)).lower(params, jax.eval_shape(tx.init, params), params)
+    assert our_calls(lowered.as_text()) == ["adam"] * 3
+
+
+@pytest.mark.parametrize("make", [jax_mta.adam, jax_mta.sgd])
+def test_tracing_without_params_warns_once(make):
+    tx, grads = make(0.1), random_tree(0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tx.update(grads, tx.init(grads))
+        assert not caught
+        for _ in range(2):
+            by_kernel(lambda: jax.jit(lambda g: tx.update(g, tx.init(g)))(grads))
+    assert [w.category for w in caught] == [jax_mta.PerformanceWarning]
+    assert "without params" in str(caught[0].message)

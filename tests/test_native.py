@@ -1,0 +1,32 @@
+"""Builds and runs the C++ tests in tests/native."""
+
+import subprocess
+
+import pytest
+from building import build, configure
+
+from jax_mta.runtime.backends import BACKENDS
+
+pytestmark = pytest.mark.build
+
+
+def run(folder, program):
+    build(folder, program)
+    done = subprocess.run([folder / program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "checks passed" in done.stdout
+
+
+@pytest.mark.parametrize("program", ["core_test", "cpu_engine_test"])
+def test_on_the_host(program, tmp_path):
+    configure(tmp_path, "-DJAX_MTA_NATIVE_TESTS=ON")
+    run(tmp_path, program)
+
+
+@pytest.mark.gpu
+def test_on_the_gpu(tmp_path):
+    name = "cuda" if BACKENDS["cuda"].local_devices() else "hip"
+    architectures = BACKENDS["cuda" if name == "cuda" else "rocm"].native.BUILD.split(" for ")[1]
+    option = f"-DCMAKE_{name.upper()}_ARCHITECTURES={architectures.replace(' ', ';')}"
+    configure(tmp_path, "-DJAX_MTA_NATIVE_TESTS=ON", option, **{name: "on"})
+    run(tmp_path, f"{name}_engine_test")
