@@ -37,7 +37,7 @@ if(NOT DEFINED CMAKE_HIP_FLAGS)
   set(CMAKE_HIP_FLAGS "$ENV{HIPFLAGS}")
 endif()
 
-# Defaults go before the user's flags, so that theirs win. CMake passes these to the link too.
+# Defaults go before the user's flags, so that theirs win. CMake passes them to the link too.
 set(defaults -ffp-contract=off)
 if(NOT CMAKE_HIP_FLAGS MATCHES "-fgpu-rdc")
   list(APPEND defaults -fno-gpu-rdc)
@@ -58,7 +58,11 @@ if(NOT architectures)
   set(CMAKE_HIP_ARCHITECTURES gfx90a)
 endif()
 message(STATUS "jax_mta: enabling HIP; set JAX_MTA_HIP=off to build without it")
+# CMake checks the compiler with a host-only program, which cannot link as relocatable device code.
+set(flags "${CMAKE_HIP_FLAGS}")
+string(REPLACE "-fgpu-rdc" "" CMAKE_HIP_FLAGS "${flags}")
 enable_language(HIP)
+set(CMAKE_HIP_FLAGS "${flags}")
 
 if(NOT architectures)
   execute_process(COMMAND ${CMAKE_HIP_COMPILER} --target=amdgcn-amd-amdhsa -nogpulib
@@ -75,3 +79,5 @@ jax_mta_add_backend(hip
   LANGUAGE HIP
   SOURCE gpu/backend.cu
   DESCRIPTION "clang ${CMAKE_HIP_COMPILER_VERSION} for ${listed}")
+# Relocatable device code is compiled at the link, so clang has to do it.
+set_target_properties(hip_module PROPERTIES LINKER_LANGUAGE HIP)

@@ -17,10 +17,12 @@ _SETTINGS = ("JAX_MTA_", "CUDAARCHS", "HIPFLAGS")
 
 def require(tool):
     if not shutil.which(tool):
-        # CI installs every compiler, so there a skip would hide something.
-        (pytest.fail if os.environ.get("JAX_MTA_TEST_ALL_COMPILERS") else pytest.skip)(
-            f"{tool} is not installed"
-        )
+        skip(f"{tool} is not installed")
+
+
+def skip(reason):
+    # CI builds every back end, so there a skip would hide something.
+    (pytest.fail if os.environ.get("JAX_MTA_TEST_EVERY_BACKEND") else pytest.skip)(reason)
 
 
 def cmake(*arguments, check=True, **environment):
@@ -53,6 +55,11 @@ def build(folder, *targets):
 
 
 def compile_commands(folder, target):
+    """The commands for a target's units and launcher. The host compiler takes the registry."""
     entries = json.loads((folder / "compile_commands.json").read_text())
-    commands = [e["command"] for e in entries if f"/{target}.dir/" in e["output"]]
+    commands = [
+        entry["command"]
+        for entry in entries
+        if f"/{target}.dir/" in entry["output"] and not entry["file"].endswith("_registry.cc")
+    ]
     return [command.split() for command in commands]

@@ -30,7 +30,7 @@ def clip_adamw(library, **options):
     return optax.chain(library.clip_by_global_norm(1.0), adamw)
 
 
-# Each row makes the same transformation from either library. Optax refuses f16 with the default eps.
+# Each row makes one transformation from either library. Optax refuses f16 with the default eps.
 OPTIMIZERS = {
     "adam": lambda lib: lib.adam(0.01, eps=1e-4),
     "adamw": lambda lib: lib.adamw(0.01, eps=1e-4, weight_decay=0.1),

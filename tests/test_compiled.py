@@ -118,6 +118,11 @@ def test_live_updates_of_large_leaves_take_the_reference(routes):
     assert "kernel, leaves: 1" in routes.text
 
 
+def test_eager_updates_of_large_leaves_take_the_kernel():
+    tx, grad = jax_mta.sgd(2.0), jnp.ones(step_lowering.LIVE_UPDATE_ELEMENTS)
+    assert_same_bits(by_kernel(lambda: tx.update(grad, tx.init(grad)))[0], -2 * grad)
+
+
 def test_multisteps_is_left_to_xla(routes):
     def make(library):
         return optax.MultiSteps(library.adamw(0.1), 1)

@@ -34,9 +34,12 @@ def train(tx, options, device=None):
     params, grads = (jax.device_put(random_tree(seed, SHAPES), device) for seed in (0, 1))
     step = jax.jit(make_step(tx), donate_argnums=(0, 1), compiler_options=options)
     state = jax.device_put(tx.init(params), device)
+    # XLA runs a program once the ordinary way before it captures it.
+    params, state = jax.block_until_ready(step(params, state, grads))
+    before = jax_mta.launch_counts()
     for _ in range(STEPS):
         params, state = step(params, state, grads)
-    return jax.block_until_ready((params, state))
+    return jax.block_until_ready((params, state)), launches_since(before)
 
 
 @every_op
@@ -47,10 +50,8 @@ def test_every_mode_gives_the_same_bits_captured_or_not(make, kernel_args):
     for mode in ("auto", "no-capture", "4k"):
         kernel_args(mode)
         for capturing in (False, True):
-            before = jax_mta.launch_counts()
-            results.append(train(make(jax_mta), CAPTURED if capturing else UNCAPTURED))
-            counts = launches_since(before)
-            print(mode, capturing, counts)
+            result, counts = train(make(jax_mta), CAPTURED if capturing else UNCAPTURED)
+            results.append(result)
 
             assert (counts.captures > 0) == capturing
             if mode == "4k" or (mode == "no-capture" and capturing):
@@ -62,7 +63,7 @@ def test_every_mode_gives_the_same_bits_captured_or_not(make, kernel_args):
             assert_same_bits(results[-1], results[0])
 
     # So the replayed steps saw the count and the learning rate advance.
-    assert_close(results[0], train(make(optax), None, jax.devices("cpu")[0]), 1e-5)
+    assert_close(results[0], train(make(optax), None, jax.devices("cpu")[0])[0], 1e-5)
 
 
 def test_leaf_of_more_than_2_to_the_31_elements():
@@ -90,4 +91,4 @@ def test_leaf_of_more_than_2_to_the_31_elements():
             lambda x: [jax.lax.slice(x, (i,), (i + 1,)) for i in (0, size - 2, size - 1)]
         )
         np.testing.assert_array_equal(np.float32(ends(param)).ravel(), expected)
-        del param
+        param = None

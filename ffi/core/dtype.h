@@ -17,7 +17,7 @@ MTA_INLINE int byte_width(DType dtype) { return (0x8224 >> (4 * static_cast<int>
 
 // The codecs round to nearest even and have no branches, so that host loops vectorize. Bits travel
 // in the low half of a word.
-struct BF16 {
+struct SoftwareBF16 {
   static MTA_INLINE float decode(uint32_t bits) { return bit_cast<float>(bits << 16); }
 
   static MTA_INLINE uint32_t encode(float value) {
@@ -53,7 +53,7 @@ struct SoftwareF16 {
 };
 
 // Gives each value what it would read back as after a store in `dtype`.
-template <class F16, class T, int N>
+template <class BF16, class F16, class T, int N>
 MTA_INLINE void round_to(DType dtype, T (&values)[N]) {
   if (dtype == DType::kBF16) {
     MTA_UNROLL

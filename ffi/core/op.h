@@ -58,7 +58,7 @@ constexpr OpSpec spec_of(const char* name) {
 
 // Turns N elements of a step's inputs into its outputs, in place. The update is rounded to its own
 // dtype before it is added, so the new parameter has the bits that `param + update` would have.
-template <class Op, class F16, class Scalars, class T, int Arrays, int N>
+template <class Op, class BF16, class F16, class Scalars, class T, int Arrays, int N>
 MTA_INLINE void step_tile(const Scalars& scalars, uint32_t flags, DType update_dtype,
                           T (&tile)[Arrays][N]) {
   MTA_UNROLL
@@ -71,7 +71,7 @@ MTA_INLINE void step_tile(const Scalars& scalars, uint32_t flags, DType update_d
     MTA_UNROLL
     for (int m = 0; m < Op::kMoments; ++m) tile[kFirstMoment + m][i] = moments[m];
   }
-  round_to<F16>(update_dtype, tile[kGrad]);
+  round_to<BF16, F16>(update_dtype, tile[kGrad]);
   MTA_UNROLL
   for (int i = 0; i < N; ++i) tile[kParam][i] += tile[kGrad][i];
 }

@@ -39,7 +39,7 @@ MTA_INLINE void load(const char* data, DType dtype, uint64_t offset, int count,
   if (dtype == DType::kF32) {
     read_as<float>(data, count, values, same);
   } else if (dtype == DType::kBF16) {
-    read_as<uint16_t>(data, count, values, [](uint16_t x) { return BF16::decode(x); });
+    read_as<uint16_t>(data, count, values, [](uint16_t x) { return SoftwareBF16::decode(x); });
   } else if (dtype == DType::kF16) {
     read_as<uint16_t>(data, count, values, [](uint16_t x) { return SoftwareF16::decode(x); });
   } else if constexpr (sizeof(T) == sizeof(double)) {
@@ -56,7 +56,7 @@ MTA_INLINE void store(char* data, DType dtype, uint64_t offset, int count,
   if (dtype == DType::kF32) {
     write_as<float>(data, count, values, same);
   } else if (dtype == DType::kBF16) {
-    write_as<uint16_t>(data, count, values, [](T x) { return BF16::encode(x); });
+    write_as<uint16_t>(data, count, values, [](T x) { return SoftwareBF16::encode(x); });
   } else if (dtype == DType::kF16) {
     write_as<uint16_t>(data, count, values, [](T x) { return SoftwareF16::encode(x); });
   } else if constexpr (sizeof(T) == sizeof(double)) {

@@ -25,7 +25,8 @@ MTA_INLINE void step_block(const Table<Bytes>& table, uint32_t block) {
     for (int a = 0; a < kArrays; ++a) {
       load(data[input_slot(a)], codes.dtype(input_slot(a)), offset, count, tile[a]);
     }
-    step_tile<Op, SoftwareF16>(scalars, codes.flags(), codes.dtype(output_slot(kGrad)), tile);
+    step_tile<Op, SoftwareBF16, SoftwareF16>(scalars, codes.flags(),
+                                             codes.dtype(output_slot(kGrad)), tile);
     for (int a = 0; a < kArrays; ++a) {
       store(data[output_slot(a)], codes.dtype(output_slot(a)), offset, count, tile[a]);
     }

@@ -80,7 +80,9 @@ class WideLane {
   }
 
   template <class Direction, class T>
-  MTA_DEVICE void transfer(char* data, DType dtype, Raw<T, kCount>& raw) const {
+  MTA_DEVICE void transfer(char* data, DType dtype, Raw<T, kCount>& held) const {
+    // Through the reference, clang merges the branches' writes, and then needs the stack for them.
+    Raw<T, kCount> raw = held;
     if (dtype == DType::kF32) {
       data += 4 * first_;
       Direction::template move<uint4>(data, raw.words);
@@ -96,6 +98,7 @@ class WideLane {
         Direction::template move<uint4>(data + i / 2 * 8 * gap_ + i % 2 * 16, raw.words + 4 * i);
       }
     }
+    held = raw;
   }
 
  private:

@@ -39,7 +39,7 @@ MTA_DEVICE void step_lane(const Table<Bytes>& table, const Chunk<Bytes>& chunk, 
   T tile[kArrays][Lane::kCount];
   MTA_UNROLL
   for (int a = 0; a < kArrays; ++a) decode(raw[a], codes.dtype(input_slot(a)), tile[a]);
-  step_tile<Op, F16>(scalars, codes.flags(), codes.dtype(output_slot(kGrad)), tile);
+  step_tile<Op, BF16, F16>(scalars, codes.flags(), codes.dtype(output_slot(kGrad)), tile);
 
   MTA_UNROLL
   for (int a = 0; a < kArrays; ++a) {
@@ -53,7 +53,8 @@ MTA_DEVICE void step_lane(const Table<Bytes>& table, const Chunk<Bytes>& chunk, 
 
 template <class Op, class T, size_t Bytes>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
-    step_kernel(const MTA_GRID_CONSTANT Table<Bytes> table) {
+    step_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
+  const Table<Bytes>& table = in_place(argument);
   const Chunk<Bytes> chunk(table, blockIdx.x, kStepChunk);
   if (const int count = vector_count(chunk); has_vector_work(count)) {
     if (sizeof(T) == 4 && chunk.codes.all_half()) {
@@ -95,7 +96,8 @@ MTA_DEVICE T sum_vectors(const Chunk<Bytes>& chunk) {
 
 template <class Op, class T, size_t Bytes>
 __global__ void __launch_bounds__(kThreads)
-    reduce_kernel(const MTA_GRID_CONSTANT Table<Bytes> table) {
+    reduce_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
+  const Table<Bytes>& table = in_place(argument);
   // Backwards, so that the step that follows starts on gradients that are still in the L2 cache.
   const uint32_t block = gridDim.x - 1 - blockIdx.x;
   const Chunk<Bytes> chunk(table, block, kReductionChunk);

@@ -10,7 +10,7 @@
 #endif
 
 #include "core/arg_size.h"
-#include "core/portable.h"
+#include "core/dtype.h"
 
 #define MTA_DEVICE __device__ __forceinline__
 
@@ -44,6 +44,15 @@ MTA_DEVICE T shuffle_down(T value, int distance) {
 
 MTA_DEVICE void assume_global(const void*) {}
 
+// A kernel's first argument where it lies. Indexed by name, clang copies it to each thread's stack.
+template <class T>
+MTA_DEVICE const T& in_place(const T&) {
+  return *(const T*)__builtin_amdgcn_kernarg_segment_ptr();
+}
+
+// ROCm 5 and 6 have different bf16 headers, and bit operations need neither.
+using BF16 = SoftwareBF16;
+
 struct F16 {
   static MTA_INLINE float decode(uint32_t bits) {
     return bit_cast<_Float16>(static_cast<uint16_t>(bits));
@@ -67,7 +76,22 @@ MTA_DEVICE T shuffle_down(T value, int distance) {
 // Pointers come out of the table as integers, which hides their address space.
 MTA_DEVICE void assume_global(const void* pointer) { __builtin_assume(__isGlobal(pointer)); }
 
-// Plain PTX, because cuda_fp16.h needs headers that the pip toolkit may lack.
+template <class T>
+MTA_DEVICE const T& in_place(const T& argument) {
+  return argument;
+}
+
+// Plain PTX, because cuda_bf16.h and cuda_fp16.h need headers that the pip toolkit may lack.
+struct BF16 : SoftwareBF16 {
+#if __CUDA_ARCH__ >= 800
+  static MTA_DEVICE uint32_t encode(float value) {
+    uint32_t bits;
+    asm("cvt.rn.bf16x2.f32 %0, 0f00000000, %1;" : "=r"(bits) : "f"(value));
+    return bits;
+  }
+#endif
+};
+
 struct F16 {
   static MTA_DEVICE float decode(uint32_t bits) {
     float value;

@@ -19,7 +19,7 @@ def global_norm(updates: Any) -> jax.Array:
 
     It has the leaves' promoted dtype, but the sum is taken in f32 or f64.
 
-    >>> print(global_norm([jnp.full(2, 300, jnp.float16)]))
+    >>> float(global_norm([jnp.full(2, 300, jnp.float16)]))
     424.25
     """
     leaves = jax.tree.leaves(FlatTree("global_norm", "updates", updates).arrays())

@@ -20,6 +20,7 @@ class FlatTree:
 
     def __init__(self, caller: str, role: str, tree: Any) -> None:
         self._caller, self._role, self._tree = caller, role, tree
+        self.structure: Any
         self.leaves, self.structure = jax.tree.flatten(tree, is_leaf=_is_none)
 
     def describe(self, index: int) -> str:
@@ -52,7 +53,7 @@ class FlatTree:
             odd = min(ours ^ theirs, key=lambda path: (not path, path), default=None)
             where = f"leaf {odd} is in only one of them" if odd else error
             raise ValueError(
-                f"jax_mta.{self._caller}: {self._role} and {role} have different structures: {where}"
+                f"jax_mta.{self._caller}: {self._role} and {role} differ in structure: {where}"
             ) from error
 
     def check_shapes(self, index: int, **arrays: Any) -> None:

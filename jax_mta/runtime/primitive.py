@@ -18,6 +18,8 @@ from jax_mta.runtime.custom_call import Operand, emit_jax
 class Call(Protocol):
     """An op over a list of leaves. It is hashable, and holds no arrays."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def name(self) -> str: ...
 

@@ -59,11 +59,12 @@ def run_step(op: StepOp, scalars: Any, leaves: Sequence[Leaf]) -> list[tuple[Any
 
     results: list[Any] = [None] * len(leaves)
     for group, members in groups.items():
-        call = StepCall(op, group.math, tuple(member.spec for member in members))
         operands = [widen(scalar, group.math) for scalar in scalars]
         for factor in factors_of[group]:
             operands[0] *= factor.astype(group.math)
         operands += [array for member in members for array in member.arrays if array is not None]
+        eager = not any(isinstance(operand, jax.core.Tracer) for operand in operands)
+        call = StepCall(op, group.math, tuple(member.spec for member in members), eager)
         if group.reference_reason:
             reporting.log_reference(op.name, [group.reference_reason] * len(members))
             flat = call.reference(*operands)

@@ -63,6 +63,8 @@ class StepCall:
     op: StepOp
     math: np.dtype
     leaves: tuple[LeafSpec, ...]
+    # An eager call is compiled alone, so XLA has nothing to fuse its updates into.
+    eager: bool = False
 
     def __repr__(self) -> str:
         return f"{self.name}[{self.leaf_count} leaves, {self.math}]"
@@ -106,13 +108,14 @@ class StepCall:
             ]
 
     def _leaf_reference(self, scalars: Any, spec: LeafSpec, arrays: list[Any]) -> Iterator[Any]:
-        grad, param, *moments = (None if a is None else widen(a, self.math) for a in arrays)
+        wide: list[Any] = [None if a is None else widen(a, self.math) for a in arrays]
+        grad, param, *moments = wide
         update, *moments = self.op.reference(
             scalars, spec.flags, grad * scalars.grad_scale, param, *moments
         )
         update = _cast(update, spec.types[0])
         new_param = param + update if spec.wanted[1] else None
-        results = update, new_param, *moments
+        results: tuple[Any, ...] = update, new_param, *moments
         for result, result_type, wanted in zip(results, spec.types, spec.wanted, strict=True):
             if wanted:
                 yield _cast(result, result_type)

@@ -34,7 +34,7 @@ MAX_GRADIENT_BYTES_PER_CALL = 1 << 28
 
 # An update that other code reads costs the kernel an extra pass, where XLA would fuse the reference
 # into the reader. From this many elements on, that costs more than the launch that it saves.
-LIVE_UPDATE_ELEMENTS = 1 << 17
+LIVE_UPDATE_ELEMENTS = 1 << 16
 
 
 @dataclasses.dataclass
@@ -55,7 +55,7 @@ def lower(
 ) -> list[Any]:
     scalars, arrays = call.split_operands(operands)
     leaves = list(map(_Leaf, call.leaves, arrays, call.split_results(ctx.avals_out)))
-    reasons = [_reference_reason(leaf) for leaf in leaves]
+    reasons = [_reference_reason(leaf, call.eager) for leaf in leaves]
     by_reference = [leaf for leaf, reason in zip(leaves, reasons, strict=True) if reason]
     by_kernel = [leaf for leaf, reason in zip(leaves, reasons, strict=True) if not reason]
 
@@ -80,10 +80,10 @@ def lower(
     return [result for leaf in leaves for result in leaf.results]
 
 
-def _reference_reason(leaf: _Leaf) -> str | None:
+def _reference_reason(leaf: _Leaf, eager: bool) -> str | None:
     if leaf.grad.aval.size == 0:
         return "the leaf is empty"
-    if not leaf.spec.wanted[0]:
+    if eager or not leaf.spec.wanted[0]:
         return None
     if leaf.grad.aval.size >= LIVE_UPDATE_ELEMENTS:
         return "other code reads the update of a large leaf"
@@ -127,7 +127,8 @@ def _batches(leaves: Sequence[_Leaf], max_leaves: int) -> Iterator[list[_Leaf]]:
 def _emit_kernel(
     ctx: mlir.LoweringRuleContext, op: str, scalars: Operand, leaves: Sequence[_Leaf]
 ) -> None:
-    operands, results, aliases, slots = [scalars], [], {}, []
+    operands, aliases, slots = [scalars], {}, []
+    results: list[ShapedArray] = []
     for leaf in leaves:
         mask = 0
         for array, (operand, result) in enumerate(

@@ -24,13 +24,13 @@ double read(const char* data, DType dtype) {
   std::memcpy(&bits, data, byte_width(dtype));
   if (dtype == DType::kF64) return bit_cast<double>(bits);
   if (dtype == DType::kF32) return bit_cast<float>(static_cast<uint32_t>(bits));
-  return dtype == DType::kBF16 ? BF16::decode(bits) : SoftwareF16::decode(bits);
+  return dtype == DType::kBF16 ? SoftwareBF16::decode(bits) : SoftwareF16::decode(bits);
 }
 
 void write(char* data, DType dtype, double value) {
   uint64_t bits = bit_cast<uint64_t>(value);
   if (dtype == DType::kF32) bits = bit_cast<uint32_t>(static_cast<float>(value));
-  if (dtype == DType::kBF16) bits = BF16::encode(value);
+  if (dtype == DType::kBF16) bits = SoftwareBF16::encode(value);
   if (dtype == DType::kF16) bits = SoftwareF16::encode(value);
   std::memcpy(data, &bits, byte_width(dtype));
 }
@@ -138,8 +138,8 @@ void test_step(const OpEntry& op, size_t leaves) {
     for (size_t i = 0; i < leaf.size; ++i) {
       T tile[kArrays][1];
       for (int a = 0; a < kArrays; ++a) tile[a][0] = slots[input_slot(a)]->get(i);
-      step_tile<Op, SoftwareF16>(scalars, leaf.codes.flags(), leaf.codes.dtype(output_slot(kGrad)),
-                                 tile);
+      step_tile<Op, SoftwareBF16, SoftwareF16>(scalars, leaf.codes.flags(),
+                                               leaf.codes.dtype(output_slot(kGrad)), tile);
       for (int a = 0; a < kArrays; ++a) {
         if (leaf.data[output_slot(a)]) slots[output_slot(a)]->set(i, tile[a][0]);
       }

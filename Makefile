@@ -1,0 +1,37 @@
+# `make demo` and `make test` set up everything they need, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+
+# CUDA 13 needs driver 580. Its wheels bring nvcc, so no toolkit has to be installed.
+driver := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]\+')
+JAX ?= $(if $(driver),jax[cuda$(shell [ $(driver) -ge 580 ] && echo 13 || echo 12)],jax)
+
+python := $(VENV)/bin/python
+sources := CMakeLists.txt pyproject.toml $(shell find cmake ffi jax_mta -type f -not -name '*.pyc')
+native := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/installed
+	$(python) examples/train_lm.py $(ARGS)
+
+test: $(VENV)/installed
+	$(python) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+benchmark: $(VENV)/installed
+	$(python) -m benchmarks $(ARGS)
+
+lint: $(VENV)/installed
+	$(python) -m ruff check .
+	$(python) -m ruff format --check .
+	$(VENV)/bin/clang-format --dry-run --Werror $(native)
+	$(python) -m mypy
+
+# JAX goes first, so that the build finds the nvcc that comes with it.
+$(VENV)/installed: $(sources)
+	$(PYTHON) -m venv $(VENV)
+	$(python) -m pip install --quiet '$(JAX)'
+	@echo 'Building jax_mta. With GPU back ends this takes a few minutes.'
+	$(python) -m pip install --quiet '.[test,lint]'
+	$(python) -m jax_mta
+	touch $@

@@ -1,0 +1,153 @@
+"""What CMake generates, and the real commands that it runs."""
+
+import re
+import shutil
+import subprocess
+
+import jax
+import pytest
+from building import PATH, build, cmake, compile_commands, configure, require
+from support import ROOT, run_python
+
+pytestmark = pytest.mark.build
+
+ROWS = re.findall(r"jax_mta_op\((\w+) +\w+ +(.*)\)", (ROOT / "cmake/op_table.cmake").read_text())
+PAIRS = {(op, backend) for op, backends in ROWS for backend in backends.split()}
+COMPILERS = {"cuda": "nvcc", "hip": "hipcc"}
+
+ONE_STEP = """
+import jax, jax.numpy as jnp, jax_mta
+for tx in jax_mta.sgd(0.5), jax_mta.adam(0.5):
+    before = jax_mta.launch_counts().launches_4k
+    update, _ = tx.update(jnp.ones(2), tx.init(jnp.ones(2)))
+    print(round(float(update[0]), 3), jax_mta.launch_counts().launches_4k - before)
+"""
+
+
+def install(folder):
+    build(folder, "all")
+    cmake("--install", folder, "--prefix", folder / "site")
+    return {"PYTHONPATH": str(folder / "site")}
+
+
+def flags(command, prefix):
+    return [word for word in command if word.startswith(prefix)]
+
+
+def test_one_distinct_unit_per_supported_pair(tmp_path):
+    switches = {name: "on" if shutil.which(tool) else "off" for name, tool in COMPILERS.items()}
+    built = {pair for pair in PAIRS if switches.get(pair[1]) != "off"}
+    without = {(op, backend) for op, backend in built if op != "sgd"} - {("adam", "hip")}
+    # In one folder, so that a unit left over from the first round would show.
+    for disabled, expected in [("", built), ("sgd,adam:hip", without)]:
+        printed = configure(tmp_path, f"-DJAX_MTA_DISABLE_OPS={disabled}", **switches)
+        units = list(tmp_path.glob("generated/*/*.c[cu]"))
+        assert {(unit.stem, unit.parent.name) for unit in units} == expected
+        texts = [unit.read_text() for unit in units]
+        assert len(set(texts)) == len(texts) and all("kernels_of" in text for text in texts)
+        for name, switch in switches.items():
+            assert (f"back end {name}: not built" in printed) == (switch == "off")
+
+
+def test_an_op_that_is_switched_off_takes_the_reference_and_says_so(tmp_path):
+    configure(tmp_path, "-DJAX_MTA_DISABLE_OPS=sgd")
+    environment = install(tmp_path) | {"JAX_PLATFORMS": "cpu"}
+    done = run_python("-c", ONE_STEP, **environment)
+    assert done.stdout == "-0.5 0\n-0.5 1\n", done.stderr
+    assert "PerformanceWarning" in done.stderr and "built without sgd" in done.stderr
+    assert "through the reference: sgd" in run_python("-m", "jax_mta", **environment).stdout
+
+
+def test_bad_settings_are_errors(tmp_path):
+    assert "auto, on or off, not 'yes'" in configure(tmp_path, cuda="yes", check=False)
+    assert "adan is not in" in configure(tmp_path, "-DJAX_MTA_DISABLE_OPS=adan", check=False)
+
+
+@pytest.mark.parametrize(("name", "cure"), [("cuda", "jax[cuda13]"), ("hip", "ROCM_PATH")])
+def test_with_no_compiler(name, cure, tmp_path):
+    blind = [
+        f"-DCMAKE_FIND_ROOT_PATH={tmp_path}",
+        "-DCMAKE_FIND_ROOT_PATH_MODE_PROGRAM=ONLY",
+        f"-DCMAKE_CXX_COMPILER={shutil.which('c++')}",
+        f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja', path=PATH)}",
+    ]
+    printed = configure(tmp_path, *blind, **{name: "auto"})
+    assert f"back end {name}: not built" in printed and cure in printed
+    printed = configure(tmp_path, *blind, check=False, **{name: "on"})
+    assert f"JAX_MTA_{name.upper()}=on, but" in printed and cure in printed
+
+
+def cuda_codes(folder, target):
+    (codes,) = {
+        tuple(re.findall(r"code=\[(.*?)]", " ".join(command)))
+        for command in compile_commands(folder, target)
+    }
+    return set(",".join(codes).split(","))
+
+
+def test_default_cuda_architectures(tmp_path):
+    require("nvcc")
+    configure(tmp_path, cuda="on")
+    known = subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split()
+    native = [f"sm_{n}" for n in (80, 90, 100, 110, 120) if f"sm_{n}" in known]
+    for target in ("cuda_launcher", "cuda_kSmallArgBytes", "cuda_kLargeArgBytes"):
+        assert cuda_codes(tmp_path, target) == {*native, native[-1].replace("sm", "compute")}
+
+
+@pytest.mark.parametrize(
+    ("options", "environment"),
+    [(["-DCMAKE_CUDA_ARCHITECTURES=86-real"], {}), ([], {"CUDAARCHS": "86-real"})],
+    ids=["option", "environment"],
+)
+def test_a_users_cuda_architectures_and_flags_win(options, environment, tmp_path):
+    require("nvcc")
+    configure(tmp_path, *options, cuda="on", CUDAFLAGS="--fmad=true", **environment)
+    for target in ("cuda_launcher", "cuda_kSmallArgBytes", "cuda_kLargeArgBytes"):
+        assert cuda_codes(tmp_path, target) == {"sm_86"}
+        assert all(
+            flags(c, "--fmad")[-1] == "--fmad=true" for c in compile_commands(tmp_path, target)
+        )
+
+
+def test_default_hip_build_has_4kb_tables_and_128_bit_accesses(tmp_path):
+    require("hipcc")
+    configure(tmp_path, hip="on")
+    assert not compile_commands(tmp_path, "hip_kLargeArgBytes")
+    commands = compile_commands(tmp_path, "hip_kSmallArgBytes")
+    assert len(commands) == sum(backend == "hip" for _, backend in PAIRS)
+    for command in commands:
+        assert "-fno-gpu-rdc" in command and "--offload-arch=gfx90a" in command
+        command[command.index("-o") + 1] = "-"
+        assembly = subprocess.check_output([*command, "-S", "--cuda-device-only"], text=True)
+        assert "_load_dwordx4 v" in assembly
+        assert ("_store_dwordx4 v" in assembly) == ("step_kernel" in assembly)
+        # hipcc accepts an oversized argument silently, and may copy it to each thread's stack.
+        assert max(map(int, re.findall(r"\.kernarg_segment_size: +(\d+)", assembly))) <= 4096
+        assert max(map(int, re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly))) == 0
+
+
+def test_a_users_hip_flags_and_architectures_win_and_an_rdc_build_links(tmp_path):
+    require("hipcc")
+    # gfx1030 has 32-wide wavefronts, where the default has 64.
+    options = ["-DCMAKE_HIP_ARCHITECTURES=gfx1030", "-DJAX_MTA_DISABLE_OPS=sgd:hip"]
+    configure(tmp_path, *options, hip="on", HIPFLAGS="-fgpu-rdc")
+    printed = build(tmp_path, "hip_module")
+    link = re.search(r": && (\S*clang\S* (?:(?!&&).)* -o hip\.\S*so)", printed)[1].split()
+    compiles = [
+        c for t in ("launcher", "kSmallArgBytes") for c in compile_commands(tmp_path, f"hip_{t}")
+    ]
+    for command in [link, *compiles]:
+        assert "-fgpu-rdc" in command and "-fno-gpu-rdc" not in command
+        assert flags(command, "--offload-arch") == ["--offload-arch=gfx1030"]
+    done = run_python("-c", "import hip; print(*hip.registrations())", cwd=tmp_path)
+    assert done.stdout == "adam sum_squares\n", done.stderr
+
+
+@pytest.mark.gpu
+def test_a_module_for_another_gpu_warns_and_takes_the_reference(tmp_path):
+    require("nvcc")
+    other = "90-real" if jax.devices()[0].compute_capability.startswith("8") else "80-real"
+    configure(tmp_path, cuda="on", CUDAARCHS=other)
+    done = run_python("-c", ONE_STEP, **install(tmp_path))
+    assert done.stdout == "-0.5 0\n-0.5 0\n", done.stderr
+    assert done.stderr.count("PerformanceWarning") == 1 and "ARCHITECTURES" in done.stderr
