@@ -23,7 +23,7 @@ MTA_DEVICE T block_sum(T value) {
   __shared__ T group_sums[kGroups];
   value = group_sum(value);
   if (threadIdx.x % kShuffleWidth == 0) group_sums[threadIdx.x / kShuffleWidth] = value;
-  __syncthreads();
+  sync_block();
   return group_sum(threadIdx.x < kGroups ? group_sums[threadIdx.x] : T{0});
 }
 

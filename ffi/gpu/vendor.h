@@ -42,6 +42,13 @@ MTA_DEVICE T shuffle_down(T value, int distance) {
   return __shfl_down(value, distance, kShuffleWidth);
 }
 
+// ROCm 5's __syncthreads calls a function that newer device libraries have dropped.
+MTA_DEVICE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
 MTA_DEVICE void assume_global(const void*) {}
 
 // A kernel's first argument where it lies. Indexed by name, clang copies it to each thread's stack.
@@ -72,6 +79,8 @@ template <class T>
 MTA_DEVICE T shuffle_down(T value, int distance) {
   return __shfl_down_sync(0xffffffff, value, distance, kShuffleWidth);
 }
+
+MTA_DEVICE void sync_block() { __syncthreads(); }
 
 // Pointers come out of the table as integers, which hides their address space.
 MTA_DEVICE void assume_global(const void* pointer) { __builtin_assume(__isGlobal(pointer)); }
