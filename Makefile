@@ -7,28 +7,33 @@ driver := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 JAX ?= $(if $(driver),jax[cuda$(shell [ $(driver) -ge 580 ] && echo 13 || echo 12)],jax)
 
 python := $(VENV)/bin/python
+# Named after the settings, so that changing one installs again.
+settings := $(JAX) $(JAX_MTA_CUDA) $(JAX_MTA_HIP) $(JAX_MTA_DISABLE_OPS) $(CMAKE_ARGS) \
+  $(CUDACXX) $(CUDAARCHS) $(CUDAFLAGS) $(HIPCXX) $(HIPFLAGS) $(CXXFLAGS)
+installed := $(VENV)/installed-$(firstword $(shell echo '$(subst ',,$(settings))' | cksum))
 sources := CMakeLists.txt pyproject.toml $(shell find cmake ffi jax_mta -type f -not -name '*.pyc')
 native := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint benchmark
 
-demo: $(VENV)/installed
+demo: $(installed)
 	$(python) examples/train_lm.py $(ARGS)
 
-test: $(VENV)/installed
+test: $(installed)
 	$(python) -m pytest -n auto --maxprocesses 8 $(ARGS)
 
-benchmark: $(VENV)/installed
+benchmark: $(installed)
 	$(python) -m benchmarks $(ARGS)
 
-lint: $(VENV)/installed
+lint: $(installed)
 	$(python) -m ruff check .
 	$(python) -m ruff format --check .
 	$(VENV)/bin/clang-format --dry-run --Werror $(native)
 	$(python) -m mypy
 
 # JAX goes first, so that the build finds the nvcc that comes with it.
-$(VENV)/installed: $(sources)
+$(installed): $(sources)
+	rm -f $(VENV)/installed-*
 	$(PYTHON) -m venv $(VENV)
 	$(python) -m pip install --quiet '$(JAX)'
 	@echo 'Building jax_mta. With GPU back ends this takes a few minutes.'

@@ -1,11 +1,10 @@
 # What the back ends share.
 
-# Declares a switch that is auto, on or off, read from -D or from the environment, and lowers it.
+# Declares a switch that is auto, on or off, and lowers it. As with CMake's own settings, the
+# environment fills the cache at the first run.
 function(jax_mta_switch name)
+  set(${name} "$ENV{${name}}" CACHE STRING "auto, on or off")
   set(value "${${name}}")
-  if(value STREQUAL "")
-    set(value "$ENV{${name}}")
-  endif()
   if(value STREQUAL "")
     set(value auto)
   endif()

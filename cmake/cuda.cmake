@@ -1,5 +1,21 @@
 jax_mta_switch(JAX_MTA_CUDA)
 
+# Passes over an nvcc that is too old, or that refuses the host compiler.
+function(jax_mta_check_nvcc usable nvcc)
+  set(probe ${PROJECT_BINARY_DIR}/nvcc_probe.cu)
+  file(WRITE ${probe} "static_assert(__CUDACC_VER_MAJOR__ >= 12, \"CUDA 12 or newer is needed\");\n")
+  separate_arguments(flags UNIX_COMMAND "$ENV{CUDAFLAGS} ${CMAKE_CUDA_FLAGS}")
+  foreach(host $ENV{CUDAHOSTCXX} ${CMAKE_CUDA_HOST_COMPILER})
+    list(APPEND flags -ccbin ${host})
+  endforeach()
+  execute_process(COMMAND ${nvcc} ${flags} -c ${probe} -o ${probe}.o
+    RESULT_VARIABLE failed OUTPUT_VARIABLE output ERROR_VARIABLE output)
+  if(failed)
+    message(WARNING "jax_mta: ${nvcc} does not work here:\n${output}")
+    set(${usable} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
 if(NOT JAX_MTA_CUDA STREQUAL "off" AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   # A system toolkit wins over the one in jax[cuda13]'s wheels. An isolated build cannot import
   # those, so look in the folders of the environment that is being installed into.
@@ -12,7 +28,7 @@ if(NOT JAX_MTA_CUDA STREQUAL "off" AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED E
     list(APPEND site_folders ${active_site_folders})
   endif()
   list(TRANSFORM site_folders APPEND /nvidia/cu13/bin)
-  find_program(nvcc nvcc NO_CACHE
+  find_program(nvcc nvcc NO_CACHE VALIDATOR jax_mta_check_nvcc
     HINTS $ENV{CUDA_HOME} $ENV{CUDA_PATH} PATH_SUFFIXES bin
     PATHS /usr/local/cuda ${site_folders})
   if(nvcc)
@@ -22,7 +38,7 @@ endif()
 
 if(JAX_MTA_CUDA STREQUAL "off" OR NOT (CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX}))
   jax_mta_skip_backend(cuda JAX_MTA_CUDA
-    "no nvcc was found. Run pip install \"jax[cuda13]\" first, or set CUDACXX to your nvcc.")
+    "no usable nvcc was found. Run pip install \"jax[cuda13]\" first, or set CUDACXX to your nvcc.")
   return()
 endif()
 
@@ -36,7 +52,8 @@ if(NOT CMAKE_CUDA_ARCHITECTURES)
 endif()
 set(architectures "${CMAKE_CUDA_ARCHITECTURES}")
 if(NOT architectures)
-  unset(CMAKE_CUDA_ARCHITECTURES)
+  # Left empty, CMake would cache nvcc's default, and the next run would take it for the user's.
+  set(CMAKE_CUDA_ARCHITECTURES 80)
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 message(STATUS "jax_mta: enabling CUDA; set JAX_MTA_CUDA=off to build without it")
@@ -57,6 +74,9 @@ elseif(architectures MATCHES "^(all|all-major|native)$")
   string(TOUPPER "CMAKE_CUDA_ARCHITECTURES_${architectures}" expansion)
   string(REPLACE "-" "_" expansion ${expansion})
   set(architectures "${${expansion}}")
+  if(NOT architectures MATCHES "^[0-9]")
+    message(FATAL_ERROR "No GPU to take the architecture from. Name it, as in CUDAARCHS=90.")
+  endif()
 endif()
 set(CMAKE_CUDA_ARCHITECTURES "${architectures}")
 

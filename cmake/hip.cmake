@@ -33,8 +33,15 @@ if(JAX_MTA_HIP STREQUAL "off" OR NOT (CMAKE_HIP_COMPILER OR DEFINED ENV{HIPCXX})
 endif()
 
 set(CMAKE_HIP_PLATFORM amd)
-if(NOT DEFINED CMAKE_HIP_FLAGS)
-  set(CMAKE_HIP_FLAGS "$ENV{HIPFLAGS}")
+set(CMAKE_HIP_FLAGS "$ENV{HIPFLAGS}" CACHE STRING "Flags for the HIP compiler")
+
+# Architectures named in the flags replace ours too.
+string(REGEX MATCHALL "--offload-arch=[^ ]+" named "${CMAKE_HIP_FLAGS}")
+if(named)
+  string(REGEX REPLACE "--offload-arch=[^ ]+" "" CMAKE_HIP_FLAGS "${CMAKE_HIP_FLAGS}")
+  string(REPLACE "--offload-arch=" "" named "${named}")
+  string(REPLACE "," ";" named "${named}")
+  list(APPEND CMAKE_HIP_ARCHITECTURES ${named})
 endif()
 
 # Defaults go before the user's flags, so that theirs win. CMake passes them to the link too.

@@ -60,7 +60,7 @@ def test_an_op_that_is_switched_off_takes_the_reference_and_says_so(tmp_path):
 
 def test_bad_settings_are_errors(tmp_path):
     assert "auto, on or off, not 'yes'" in configure(tmp_path, cuda="yes", check=False)
-    assert "adan is not in" in configure(tmp_path, "-DJAX_MTA_DISABLE_OPS=adan", check=False)
+    assert "adan is not in" in configure(tmp_path / "op", "-DJAX_MTA_DISABLE_OPS=adan", check=False)
 
 
 @pytest.mark.parametrize(("name", "cure"), [("cuda", "jax[cuda13]"), ("hip", "ROCM_PATH")])
@@ -73,8 +73,14 @@ def test_with_no_compiler(name, cure, tmp_path):
     ]
     printed = configure(tmp_path, *blind, **{name: "auto"})
     assert f"back end {name}: not built" in printed and cure in printed
-    printed = configure(tmp_path, *blind, check=False, **{name: "on"})
+    printed = configure(tmp_path / "on", *blind, check=False, **{name: "on"})
     assert f"JAX_MTA_{name.upper()}=on, but" in printed and cure in printed
+
+
+def test_an_nvcc_that_does_not_work_is_passed_over(tmp_path):
+    require("nvcc")
+    printed = configure(tmp_path, cuda="auto", CUDAHOSTCXX="/bin/false")
+    assert "does not work here" in printed and "back end cuda: not built" in printed
 
 
 def cuda_codes(folder, target):
@@ -87,7 +93,8 @@ def cuda_codes(folder, target):
 
 def test_default_cuda_architectures(tmp_path):
     require("nvcc")
-    configure(tmp_path, cuda="on")
+    for _ in range(2):  # The second run must not take anything from the first for a choice.
+        configure(tmp_path, cuda="on")
     known = subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split()
     native = [f"sm_{n}" for n in (80, 90, 100, 110, 120) if f"sm_{n}" in known]
     for target in ("cuda_launcher", "cuda_kSmallArgBytes", "cuda_kLargeArgBytes"):
@@ -118,12 +125,20 @@ def test_default_hip_build_has_4kb_tables_and_128_bit_accesses(tmp_path):
     for command in commands:
         assert "-fno-gpu-rdc" in command and "--offload-arch=gfx90a" in command
         command[command.index("-o") + 1] = "-"
+        command = [word for word in command if word not in flags(command, "--offload-arch")[1:]]
         assembly = subprocess.check_output([*command, "-S", "--cuda-device-only"], text=True)
         assert "_load_dwordx4 v" in assembly
         assert ("_store_dwordx4 v" in assembly) == ("step_kernel" in assembly)
         # hipcc accepts an oversized argument silently, and may copy it to each thread's stack.
         assert max(map(int, re.findall(r"\.kernarg_segment_size: +(\d+)", assembly))) <= 4096
         assert max(map(int, re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly))) == 0
+
+
+def test_an_architecture_in_the_hip_flags_replaces_ours(tmp_path):
+    require("hipcc")
+    configure(tmp_path, hip="on", HIPFLAGS="--offload-arch=gfx908")
+    (command,) = compile_commands(tmp_path, "hip_launcher")
+    assert flags(command, "--offload-arch") == ["--offload-arch=gfx908"]
 
 
 def test_a_users_hip_flags_and_architectures_win_and_an_rdc_build_links(tmp_path):

@@ -113,7 +113,9 @@ def test_missing_gpu_module_warns_once_and_lowers_the_reference(monkeypatch):
 
 
 def test_module_that_cannot_run_here_warns_and_gives_the_right_result(monkeypatch):
-    unfit = types.SimpleNamespace(BUILD="for sm_1", device_problem=lambda _: "no kernel image")
+    unfit = types.SimpleNamespace(
+        BUILD="for sm_1", device_description=str, device_problem=lambda _: "no kernel image"
+    )
     for platform, backend in BACKENDS.items():
         monkeypatch.setitem(BACKENDS, platform, dataclasses.replace(backend, module=unfit))
     trees = random_tree(0), random_tree(1)

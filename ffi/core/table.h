@@ -58,6 +58,10 @@ template <size_t Bytes>
 struct Table {
   TableHeader header;
   uint64_t words[(Bytes - sizeof(TableHeader)) / sizeof(uint64_t)];
+
+  MTA_INLINE uint32_t blocks_through(uint32_t leaf) const {
+    return static_cast<uint32_t>(words[leaf]);
+  }
 };
 
 static_assert(sizeof(Table<kSmallArgBytes>) <= kSmallArgBytes);
@@ -78,7 +82,7 @@ class Chunk {
     uint32_t leaf = 0;
     for (uint32_t last = table.header.leaves - 1; leaf < last;) {
       const uint32_t middle = (leaf + last) / 2;
-      if (block < blocks_through(middle)) {
+      if (block < table.blocks_through(middle)) {
         last = middle;
       } else {
         leaf = middle + 1;
@@ -86,7 +90,7 @@ class Chunk {
     }
     codes.bits = static_cast<uint32_t>(table.words[leaf] >> 32);
     record_ = table.header.leaves + leaf * (1 + table.header.columns.pointers);
-    begin = uint64_t{block - (leaf ? blocks_through(leaf - 1) : 0)} * chunk_size;
+    begin = uint64_t{block - (leaf ? table.blocks_through(leaf - 1) : 0)} * chunk_size;
     const uint64_t remaining = table.words[record_] - begin;
     size = remaining < static_cast<uint64_t>(chunk_size) ? static_cast<int>(remaining) : chunk_size;
   }
@@ -102,10 +106,6 @@ class Chunk {
   int size;
 
  private:
-  MTA_INLINE uint32_t blocks_through(uint32_t leaf) const {
-    return static_cast<uint32_t>(table_.words[leaf]);
-  }
-
   const Table<Bytes>& table_;
   uint32_t record_;
 };

@@ -47,9 +47,8 @@ Failure inspect(int ordinal, Device& device) {
   if (error != gpu::kSuccess) return failure_of(error);
 
   facts.compute_capability = 10 * properties.major + properties.minor;
-  device.description = "compute capability " + std::to_string(properties.major) + "." +
-                       std::to_string(properties.minor) + ", driver API " +
-                       std::to_string(facts.driver_version);
+  device.description =
+      gpu::architecture_of(properties) + ", driver API " + std::to_string(facts.driver_version);
   // The large kernels are not even loaded unless the rules allow them.
   const bool allowed = choose_arg_size(facts, {}).bytes == kLargeArgBytes;
   facts.has_large_kernels = allowed && load_all(&OpEntry::large).empty();

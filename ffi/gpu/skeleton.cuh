@@ -99,7 +99,8 @@ __global__ void __launch_bounds__(kThreads)
     reduce_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
   const Table<Bytes>& table = in_place(argument);
   // Backwards, so that the step that follows starts on gradients that are still in the L2 cache.
-  const uint32_t block = gridDim.x - 1 - blockIdx.x;
+  // Reading gridDim would make HIP append hidden arguments, past the 4KB.
+  const uint32_t block = table.blocks_through(table.header.leaves - 1) - 1 - blockIdx.x;
   const Chunk<Bytes> chunk(table, block, kReductionChunk);
   const DType dtype = chunk.codes.dtype(0);
   T sum = chunk.codes.all_half() ? sum_vectors<Op, T, HalfLane>(chunk)

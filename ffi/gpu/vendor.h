@@ -9,6 +9,8 @@
 #define MTA_GPU(name) cuda##name
 #endif
 
+#include <string>
+
 #include "core/arg_size.h"
 #include "core/dtype.h"
 
@@ -36,6 +38,8 @@ constexpr int kShuffleWidth = 32;
 using DeviceProperties = hipDeviceProp_t;
 constexpr Vendor kVendor = Vendor::kHip;
 constexpr int kToolkitVersion = HIP_VERSION_MAJOR * 1000 + HIP_VERSION_MINOR * 10;
+
+inline std::string architecture_of(const DeviceProperties& device) { return device.gcnArchName; }
 
 template <class T>
 MTA_DEVICE T shuffle_down(T value, int distance) {
@@ -74,6 +78,10 @@ struct F16 {
 using DeviceProperties = cudaDeviceProp;
 constexpr Vendor kVendor = Vendor::kCuda;
 constexpr int kToolkitVersion = CUDART_VERSION;
+
+inline std::string architecture_of(const DeviceProperties& device) {
+  return "sm_" + std::to_string(10 * device.major + device.minor);
+}
 
 template <class T>
 MTA_DEVICE T shuffle_down(T value, int distance) {

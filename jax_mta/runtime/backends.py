@@ -40,11 +40,12 @@ class Backend:
         cause = self.module.device_problem(device.local_hardware_id)
         if not cause:
             return None
+        description = self.module.device_description(device.local_hardware_id) or "not readable"
         return (
             f"the {self.module_name} module ({self.module.BUILD}) cannot run on "
-            f"{device.device_kind}: {cause}. Reinstall jax_mta on this machine with a toolkit that "
-            f"its driver supports, and with CMAKE_{self.module_name.upper()}_ARCHITECTURES set to "
-            "this GPU's in CMAKE_ARGS"
+            f"{device.device_kind} ({description}): {cause}. Reinstall jax_mta with a toolkit that "
+            f"the driver supports and CMAKE_ARGS=-DCMAKE_{self.module_name.upper()}_ARCHITECTURES="
+            "<this GPU's>"
         )
 
     def problem(self, op: str) -> str | None:
