@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument(
         "text", nargs="?", type=pathlib.Path, help="default: the help topics that ship with Python"
     )
-    defaults = {"steps": 500, "batch": 4, "context": 64, "width": 128, "layers": 6}
+    defaults = {"steps": 1500, "batch": 4, "context": 64, "width": 128, "layers": 6}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
     options = parser.parse_args()

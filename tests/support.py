@@ -71,8 +71,19 @@ def make_step(tx, apply=optax.apply_updates):
     return step
 
 
+def warm_state(tx, params):
+    """A fresh state with moments that are not zero, so that an unread or swapped one shows."""
+
+    def warm(path, leaf):
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return leaf
+        return leaf + (0.25 if ".nu" in jax.tree_util.keystr(path) else 0.125)
+
+    return jax.tree.map_with_path(warm, tx.init(params))
+
+
 def first_step(tx, params, grads, apply=optax.apply_updates):
-    return jax.jit(lambda p, g: make_step(tx, apply)(p, tx.init(p), g))(params, grads)
+    return jax.jit(lambda p, g: make_step(tx, apply)(p, warm_state(tx, p), g))(params, grads)
 
 
 def oracle_step(make, params, grads):

@@ -21,6 +21,7 @@ from support import (
     oracle_step,
     our_calls,
     random_tree,
+    warm_state,
 )
 
 import jax_mta
@@ -97,7 +98,7 @@ def test_gradient_upcasts_are_absorbed(make, dtype):
     assert array_work(compiled) == []
     params, grads = random_tree(0, SHAPES), random_tree(1, SHAPES, dtype)
     expected = oracle_step(make, params, optax.tree.cast(grads, jnp.float32))
-    assert_close(by_kernel(lambda: compiled(params, tx.init(params), grads)), expected)
+    assert_close(by_kernel(lambda: compiled(params, warm_state(tx, params), grads)), expected)
 
 
 def test_a_downcast_is_not_absorbed():

@@ -19,6 +19,7 @@ from support import (
     make_step,
     oracle_step,
     random_tree,
+    warm_state,
 )
 
 import jax_mta
@@ -85,7 +86,7 @@ def test_f16_norm_does_not_overflow():
 @every_op
 def test_a_step_that_optax_skips_changes_nothing(make):
     tx, params = optax.apply_if_finite(make(jax_mta), 3), random_tree(0)
-    step, state = jax.jit(make_step(tx)), tx.init(params)
+    step, state = jax.jit(make_step(tx)), warm_state(tx, params)
     skipped = step(params, state, random_tree(1) | {"gain": jnp.float32(jnp.inf)})
     assert_same_bits((skipped[0], skipped[1].inner_state), (params, state.inner_state))
     resumed, _ = by_kernel(lambda: step(*skipped, random_tree(1)))
@@ -121,7 +122,7 @@ def test_one_array_in_several_roles(make, donate, sharing):
 def test_eager_step_leaves_its_inputs_alone(make):
     tx, leaf = make(jax_mta), random_tree(0, (50, 50))
     tree = [leaf, leaf]
-    arguments = tree, tx.init(tree), tree
+    arguments = tree, warm_state(tx, tree), tree
     kept = jax.tree.map(np.array, arguments)
     assert_close(by_kernel(lambda: make_step(tx)(*arguments)), oracle_step(make, tree, tree))
     assert_same_bits(arguments, kept)

@@ -21,6 +21,7 @@ from support import (
     first_step,
     make_step,
     random_tree,
+    warm_state,
 )
 
 import jax_mta
@@ -133,6 +134,18 @@ def test_dtypes(make, x64):
         assert_same_types(types(make(jax_mta)), types(make(optax)))
 
 
+@pytest.mark.parametrize("make", DTYPE_ROWS.values(), ids=DTYPE_ROWS)
+def test_weak_types(make):
+    weak, strong, narrow = jnp.asarray(1.0), F32(1), BF16(1)
+    params, grads = [weak, weak, strong, narrow, weak], [weak, strong, weak, weak, narrow]
+
+    def types(tx):
+        shapes = jax.eval_shape(lambda p, g: tx.update(g, tx.init(p), p), params, grads)
+        return [(leaf.dtype, leaf.weak_type) for leaf in jax.tree.leaves(shapes)]
+
+    assert types(make(jax_mta)) == types(make(optax))
+
+
 @every_optimizer
 def test_python_scalars_and_numpy_arrays_as_leaves(make):
     params = {"weak": jnp.asarray(2.0), "host": np.arange(1.0, 13).reshape(3, 4)}
@@ -140,7 +153,7 @@ def test_python_scalars_and_numpy_arrays_as_leaves(make):
     ours = by_kernel(lambda: first_step(make(jax_mta), params, grads))
     assert_close(ours, first_step(make(optax), params, grads))
     tx = make(jax_mta)
-    assert_close(make_step(tx, jax_mta.apply_updates)(params, tx.init(params), grads), ours)
+    assert_close(make_step(tx, jax_mta.apply_updates)(params, warm_state(tx, params), grads), ours)
 
 
 @every_optimizer

@@ -18,6 +18,7 @@ from support import (
     oracle_step,
     our_calls,
     random_tree,
+    warm_state,
 )
 
 import jax_mta
@@ -32,6 +33,37 @@ def test_scan(make):
         return jax.lax.scan(lambda c, g: (step(*c, g), None), (params, tx.init(params)), grads)[0]
 
     assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
+
+
+@every_op
+@pytest.mark.parametrize("wrapper", ["cond", "while_loop", "remat"])
+def test_control_flow(make, wrapper):
+    tx, params, grads = make(jax_mta), random_tree(0), random_tree(1)
+
+    def step(carry):
+        return make_step(tx)(*carry, grads)
+
+    wrapped = {
+        "cond": lambda c: jax.lax.cond(c[0]["gain"] < 9, step, lambda c: c, c),
+        "while_loop": lambda c: jax.lax.while_loop(lambda d: d[0]["gain"] == c[0]["gain"], step, c),
+        "remat": jax.checkpoint(step),
+    }[wrapper]
+    ours = by_kernel(lambda: jax.jit(wrapped)((params, warm_state(tx, params))))
+    assert_close(ours, oracle_step(make, params, grads))
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["jitted", "eager"])
+def test_debug_nans_finds_the_culprit(wrap):
+    tx, params, grads = jax_mta.adam(0.1), jnp.ones(8), jnp.full(8, jnp.inf)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
+        wrap(make_step(tx))(params, tx.init(params), grads)
+
+
+def test_offloaded_params_that_the_optimizer_does_not_read():
+    tx, grads = jax_mta.adam(0.1), jnp.ones(8)
+    params = jax.device_put(grads, grads.sharding.with_memory_kind("pinned_host"))
+    ours = by_kernel(lambda: jax.jit(tx.update)(grads, tx.init(grads), params))
+    assert_close(ours, optax.adam(0.1).update(grads, tx.init(grads)))
 
 
 @every_op
@@ -142,7 +174,8 @@ def test_mesh_of_one_device(make, axis_type, context):
     trees = [random_tree(seed, [(8, 6), (8,)]) for seed in (0, 1)]
     sharded = jax.device_put(trees, NamedSharding(mesh, P("x")))
     with jax.set_mesh(mesh if context else None):
-        ours = by_kernel(lambda: first_step(make(jax_mta), *sharded))
+        tx, (params, grads) = make(jax_mta), sharded
+        ours = by_kernel(lambda: jax.jit(make_step(tx))(params, warm_state(tx, params), grads))
     assert_close(ours, oracle_step(make, *trees))
 
 

@@ -18,6 +18,7 @@ from support import (
     make_step,
     oracle_step,
     random_tree,
+    warm_state,
 )
 
 import jax_mta
@@ -47,7 +48,7 @@ def test_one_pass_has_the_bits_of_two_passes_for_any_dtypes(tree, make, data):
 
     params, grads, tx = draw(0), draw(1), make(jax_mta)
     ours = by_kernel(lambda: first_step(tx, params, grads, jax_mta.apply_updates))
-    updates, state = jax.jit(lambda p, g: tx.update(g, tx.init(p), p))(params, grads)
+    updates, state = jax.jit(lambda p, g: tx.update(g, warm_state(tx, p), p))(params, grads)
     assert_same_bits(ours, (optax.apply_updates(params, updates), state))
     assert_same_types(ours, jax.eval_shape(lambda: first_step(make(optax), params, grads)))
     exact, _ = oracle_step(make, *optax.tree.cast((params, grads), jnp.float32))
@@ -175,4 +176,4 @@ def test_f16_with_a_tiny_eps_is_refused_if_optax_refuses_it():
             first_step(jax_mta.adam(0.1), tree, tree)
     else:
         params, _ = first_step(jax_mta.adam(0.1), tree, tree)
-        assert distance(params, {"w": jnp.full(3, 0.9)}) < 1e-3
+        assert distance(params, oracle_step(lambda lib: lib.adam(0.1), tree, tree)[0]) < 1e-3

@@ -73,10 +73,11 @@ class _Adam:
         def result_types(flags: int, grad: Any, param: Any, mu: Any, nu: Any) -> tuple[Any, ...]:
             self._check_eps(nu)
             new_mu = common.promoted(grad, mu, self.b1)
+            # Bias correction ends any weak type.
+            hats = [new_mu.dtype, common.promoted(grad, nu, self.b2, 1.0).dtype]
+            hats += [grad.dtype] if self.nesterov else []
             decay = (weight_decay, param) if flags & _DECAY else ()
-            update = common.promoted(
-                new_mu, nu, self.b2, self.eps, self.eps_root, 1.0, step_size.promotes, *decay
-            )
+            update = step_size.scale_type(common.promoted(*hats, self.eps, self.eps_root, *decay))
             return update, common.stored_as(self.mu_dtype, new_mu), ResultType(nu.dtype)
 
         count = optax.safe_increment(state.count)
@@ -140,7 +141,7 @@ def scale_by_adam(
     rule = _Adam("scale_by_adam", b1, b2, eps, eps_root, mu_dtype, nesterov)
 
     def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        return rule.step(updates, state, params, common.StepSize())
+        return rule.step(updates, state, params, common.StepSize(1.0))
 
     return common.transformation(optax.scale_by_adam(mu_dtype=mu_dtype).init, update)
 

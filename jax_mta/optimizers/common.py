@@ -44,16 +44,19 @@ def evaluate(value: Any, state: Any) -> tuple[Any, Any]:
 
 
 class StepSize(NamedTuple):
-    value: Any = 1.0
-    # What it adds to the update's dtype. Optax casts a schedule's value, but not a constant.
-    promotes: Any = None
+    value: Any
+    scheduled: bool = False
+
+    def scale_type(self, direction: ResultType) -> ResultType:
+        """Optax casts a schedule's value to the direction's dtype, but lets a constant promote."""
+        return ResultType(direction.dtype) if self.scheduled else promoted(direction, self.value)
 
 
 def step_size(learning_rate: Any, state: Any) -> tuple[StepSize, Any]:
     if learning_rate is None:
-        return StepSize(), state
+        return StepSize(1), state
     rate, state = evaluate(learning_rate, state)
-    return StepSize(-1 * rate, None if callable(learning_rate) else rate), state
+    return StepSize(-1 * rate, callable(learning_rate)), state
 
 
 def chained(caller: str, state: Any, length: int) -> Any:

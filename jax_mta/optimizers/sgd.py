@@ -55,7 +55,7 @@ def sgd(
         def result_types(flags: int, grad: Any, param: Any, trace: Any) -> tuple[Any, ...]:
             direction = common.promoted(grad, trace, momentum)
             trace_type = common.stored_as(accumulator_dtype, direction) if has_trace else None
-            return common.promoted(direction, step_size.promotes), trace_type
+            return step_size.scale_type(direction), trace_type
 
         grads = FlatTree("sgd", "updates", updates)
         scalars = _Scalars(1.0, step_size.value, momentum if has_trace else 0.0)

@@ -22,13 +22,18 @@ def widen(array: jax.Array, math: Any) -> jax.Array:
     return array.astype(np.promote_types(math, np.complex64) if jnp.iscomplexobj(array) else math)
 
 
+def lie_alike(a: ShapedArray, b: ShapedArray) -> bool:
+    """Whether two arrays have their elements in the same places."""
+    return (a.shape, a.sharding.spec, a.memory_space) == (b.shape, b.sharding.spec, b.memory_space)
+
+
 def reference_reason(avals: Sequence[ShapedArray]) -> str | None:
     """Why these arrays of one leaf need the reference; None if a kernel can take them."""
     for aval in avals:
         if aval.dtype not in DTYPE_CODES:
             return f"no kernel takes {aval.dtype}"
-        if aval.shape != avals[0].shape:
-            return "the leaf's arrays are broadcast against each other"
+        if not lie_alike(aval, avals[0]):
+            return "the leaf's arrays are broadcast against each other, or placed differently"
         if not all(isinstance(size, int) for size in aval.shape):
             return "the shape is symbolic"
         if aval.sharding.mesh.explicit_axes and aval.sharding.mesh.size > 1:

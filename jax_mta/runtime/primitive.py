@@ -58,6 +58,10 @@ def _jitted(call: Call) -> Callable[..., list[jax.Array]]:
 
 @multi_tensor_p.def_impl
 def _run_eagerly(*operands: jax.Array, call: Call) -> list[jax.Array]:
+    # JAX looks for the culprit by running a jitted call op by op, which would lead back here.
+    if jax.debug_nans.value or jax.debug_infs.value:
+        _log_reference(call, "JAX is looking for NaNs or infinities")
+        return call.reference(*operands)
     with jax.disable_jit(False):
         return _jitted(call)(*operands)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_mta.runtime import deferred, primitive, reporting
 from jax_mta.runtime.custom_call import DTYPE_CODES
-from jax_mta.runtime.eligibility import math_dtype, reference_reason, widen
+from jax_mta.runtime.eligibility import lie_alike, math_dtype, reference_reason, widen
 from jax_mta.runtime.step_call import LeafSpec, ResultType, StepCall, StepOp
 
 
@@ -94,7 +94,9 @@ def _new_param_type(leaf: Leaf) -> ResultType | None:
     if not isinstance(leaf.param, jax.core.Tracer):
         return None
     param, update = jax.typeof(leaf.param), leaf.update_type
-    if param.shape != leaf.grad.shape or not {param.dtype, update.dtype} <= DTYPE_CODES.keys():
+    if not {param.dtype, update.dtype} <= DTYPE_CODES.keys():
+        return None
+    if not lie_alike(param, jax.typeof(leaf.grad)):
         return None
     # A weak type would make JAX add in the narrower dtype.
     if (param.weak_type or update.weak) and param.dtype != update.dtype:

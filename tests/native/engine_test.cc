@@ -109,8 +109,9 @@ size_t draw_size(int chunk) {
   return sizes[generator() % std::size(sizes)];
 }
 
+// A donated step has all its arrays but the gradient in place, which gives its table fewer columns.
 template <class Op, class T>
-void test_step(const OpEntry& op, size_t leaves) {
+void test_step(const OpEntry& op, size_t leaves, bool donated) {
   constexpr int kArrays = kArraysOf<Op>;
   std::deque<Array> arrays;
   const Array& scalar_array = arrays.emplace_back(kMath<T>, op.spec.scalars, false);
@@ -127,12 +128,12 @@ void test_step(const OpEntry& op, size_t leaves) {
     const int misaligned_slot = generator() % (4 * kArrays);
     Array* slots[2 * kArrays];
     for (int slot = 0; slot < 2 * kArrays; ++slot) {
-      const bool in_place = slot % 2 && generator() % 2;
+      const bool in_place = slot % 2 && (donated || generator() % 2);
       const DType dtype = in_place ? leaf.codes.dtype(slot - 1) : draw_dtype<T>(index);
       slots[slot] = in_place ? slots[slot - 1]
                              : &arrays.emplace_back(dtype, leaf.size, slot == misaligned_slot);
       leaf.codes.set_dtype(slot, dtype);
-      const bool unwanted = slot % 2 && generator() % 5 == 0;
+      const bool unwanted = donated ? slot == output_slot(kGrad) : slot % 2 && generator() % 5 == 0;
       leaf.data[slot] = unwanted ? nullptr : slots[slot]->data();
     }
     for (size_t i = 0; i < leaf.size; ++i) {
@@ -180,8 +181,10 @@ void test_op(const OpEntry& op) {
   for (ArgMode mode : {ArgMode::kAuto, ArgMode::k4K}) {
     arg_mode = mode;
     if constexpr (Op::kKind == Kind::kStep) {
-      test_step<Op, float>(op, 200);
-      test_step<Op, double>(op, 100);
+      for (bool donated : {false, true}) {
+        test_step<Op, float>(op, 200, donated);
+        test_step<Op, double>(op, 100, donated);
+      }
     } else {
       for (size_t leaves : {0, 3, 250}) {
         test_reduction<Op, float>(op, leaves);
