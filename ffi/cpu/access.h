@@ -8,6 +8,10 @@ namespace mta::cpu {
 // Small enough that the arrays of a leaf stream side by side, and a multiple of any vector width.
 constexpr int kTile = 64;
 
+// Loads come in bursts between the math, so ask for later tiles early. A prefetch never faults.
+constexpr int kPrefetchBytes = 1024;
+constexpr int kCacheLine = 64;
+
 // Goes through memcpy, because nothing promises that a buffer is aligned.
 template <class Stored, class T, class Convert>
 MTA_INLINE void read_as(const char* data, int count, T (&values)[kTile], Convert convert) {
@@ -35,6 +39,9 @@ MTA_INLINE void load(const char* data, DType dtype, uint64_t offset, int count,
     if (!data) return;
   }
   data += offset * byte_width(dtype);
+  for (int line = 0; line < kTile * byte_width(dtype); line += kCacheLine) {
+    __builtin_prefetch(data + kPrefetchBytes + line);
+  }
   const auto same = [](auto x) { return x; };
   if (dtype == DType::kF32) {
     read_as<float>(data, count, values, same);
