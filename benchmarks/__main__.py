@@ -51,7 +51,7 @@ def main() -> None:
         return
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the GPU.
-    bandwidth = timing.copy_bytes_per_us()
+    bandwidth = max(timing.copy_bytes_per_us() for _ in range(3))
     report: dict[str, Any] = {
         "device": jax.devices()[0].device_kind,
         "versions": {module.__name__: module.__version__ for module in (jax, optax, jax_mta)},
@@ -59,7 +59,7 @@ def main() -> None:
         "compile_jobs": options.jobs,
         "rows": [],
     }
-    print(f"{report['device']}: a copy moves {bandwidth / 1e3:,.0f} GB/s. Compiling...")
+    print(f"{report['device']}: a copy moves {bandwidth / 1e3:,.0f} GB/s")
     print_line("case", "contender", COLUMNS)
     optax_times = {}
     for (case, contender), figures in runner.run(list(rows.values()), options.jobs):

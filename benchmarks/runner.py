@@ -31,8 +31,7 @@ def _pool(workers: int, tasks_each: int | None = None) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(workers, context, max_tasks_per_child=tasks_each)
 
 
-def compile_row(row: Row) -> tuple[Any, Figures]:
-    """Runs in a process of its own, so that no row finds another's traces in a cache."""
+def _compile(row: Row) -> tuple[Any, Figures]:
     case, contender = row
     warnings.filterwarnings("ignore", ".*without params", jax_mta.PerformanceWarning)
     jnp.zeros(1).block_until_ready()
@@ -43,7 +42,7 @@ def compile_row(row: Row) -> tuple[Any, Figures]:
         "compile_s": time.perf_counter() - start,
         "temporary_mb": compiled.memory_analysis().temp_size_in_bytes / 1e6,
     }
-    return serialize_executable.serialize(compiled), figures
+    return compiled, figures
 
 
 def _arguments(case: Case, contender: str) -> list[Any]:
@@ -71,9 +70,8 @@ def _set_kernel_args(mode: str) -> None:
             backend.module.set_kernel_args(mode)
 
 
-def measure_row(row: Row, executable: Any) -> Figures:
+def _measure(row: Row, compiled: Any) -> Figures:
     case, contender = row
-    compiled = serialize_executable.deserialize_and_load(*executable)
     arguments = _arguments(case, contender)
     losses = []
 
@@ -95,26 +93,40 @@ def _measure_torch(cases: Sequence[Case], on_gpu: bool) -> list[Figures]:
     return [torch_peer.measure(case, on_gpu) for case in cases]
 
 
-def run(rows: Sequence[Row], jobs: int) -> Iterator[tuple[Row, Figures]]:
-    """Compiles every row first, so that nothing else runs while one is measured."""
-    jax_rows = [row for row in rows if row[1] != "torch"]
-    # The slowest to compile go first.
-    queue = sorted(jax_rows, key=lambda row: (-len(row[0].shapes) // 1000, not row[0].model))
-    with _pool(jobs, tasks_each=1) as pool:
-        names = [(case.name, contender) for case, contender in queue]
-        compiled = dict(zip(names, pool.map(compile_row, queue), strict=True))
+def _compile_and_measure(row: Row) -> Figures:
+    compiled, figures = _compile(row)
+    return _measure(row, compiled) | figures
 
+
+def _compile_and_serialize(row: Row) -> tuple[Any, Figures]:
+    compiled, figures = _compile(row)
+    return serialize_executable.serialize(compiled), figures
+
+
+def _measure_jax(rows: Sequence[Row], jobs: int) -> Iterator[Figures]:
+    """Each row compiles in a new process, so that none finds another's traces in a cache."""
+    with _pool(jobs, tasks_each=1) as pool:
+        if jobs == 1:
+            for row in rows:
+                yield pool.submit(_compile_and_measure, row).result()
+            return
+        # All of them first, so that nothing else runs while one is measured.
+        serialized = list(pool.map(_compile_and_serialize, rows))
+    for row, (executable, figures) in zip(rows, serialized, strict=True):
+        yield _measure(row, serialize_executable.deserialize_and_load(*executable)) | figures
+
+
+def run(rows: Sequence[Row], jobs: int) -> Iterator[tuple[Row, Figures]]:
     torch_cases = [case for case, contender in rows if contender == "torch"]
-    by_torch = {}
+    by_torch: list[Figures] = []
     if torch_cases and importlib.util.find_spec("torch"):
         with _pool(1) as pool:  # Two profilers cannot share a process.
-            results = pool.submit(_measure_torch, torch_cases, jax.default_backend() != "cpu")
-            by_torch = dict(zip((c.name for c in torch_cases), results.result(), strict=True))
+            on_gpu = jax.default_backend() != "cpu"
+            by_torch = pool.submit(_measure_torch, torch_cases, on_gpu).result()
 
+    by_jax = _measure_jax([row for row in rows if row[1] != "torch"], jobs)
     for row in rows:
-        case, contender = row
-        if contender != "torch":
-            executable, figures = compiled.pop((case.name, contender))
-            yield row, measure_row(row, executable) | figures
-        elif case.name in by_torch:
-            yield row, by_torch[case.name]
+        if row[1] != "torch":
+            yield row, next(by_jax)
+        elif by_torch:
+            yield row, by_torch.pop(0)

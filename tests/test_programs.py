@@ -27,9 +27,10 @@ def test_example_refuses_a_bad_text(content, message, tmp_path):
     assert done.returncode == 2 and message in done.stderr
 
 
-def test_benchmark_writes_its_rows(tmp_path):
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_benchmark_writes_its_rows(jobs, tmp_path):
     path = tmp_path / "out.json"
-    done = run_python("-m", "benchmarks", "^adamw/resnet50 jax_mta", "--json", path)
+    done = run_python("-m", "benchmarks", "^adamw/resnet50 jax_mta", "--json", path, "--jobs", jobs)
     assert done.returncode == 0, done.stderr
     report = json.loads(path.read_text())
     (row,) = report["rows"]
