@@ -1,6 +1,9 @@
 // What lets one header compile for the host and for any device.
 #pragma once
 
+#include <cmath>
+#include <cstring>
+
 #if defined(__CUDACC__) || defined(__HIP__)
 #define MTA_INLINE __attribute__((host, device, always_inline)) inline
 #else
@@ -14,9 +17,6 @@
 #else
 #define MTA_UNROLL
 #endif
-
-#include <cmath>
-#include <cstring>
 
 namespace mta {
 

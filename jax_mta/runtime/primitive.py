@@ -131,14 +131,18 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple
     return jax.vmap(call.reference, tuple(axes), out_axes)(*operands), out_axes
 
 
-def _reference_reason(ctx: mlir.LoweringRuleContext, call: Call, backend: Backend) -> str | None:
+def _reference_reason(
+    ctx: mlir.LoweringRuleContext, call: Call, platform: str | None
+) -> str | None:
+    if platform is None:
+        return "this platform has no kernels"
     # XLA cannot partition a custom call: it would gather every leaf on every device.
     context = ctx.module_context.axis_context
     if not isinstance(context, mlir.ShardingContext):
         return "the step is inside shard_map or pmap"
     if context.num_devices > 1:
         return "the step runs on several devices"
-    problem = backend.problem(call.name)
+    problem = BACKENDS[platform].problem(call.name)
     if problem:
         reporting.warn_once(f"running the slower jax.numpy reference, because {problem}.")
     return problem
@@ -147,13 +151,13 @@ def _reference_reason(ctx: mlir.LoweringRuleContext, call: Call, backend: Backen
 def _lower(
     platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, call: Call
 ) -> list[Any]:
-    operands = [Operand(*pair) for pair in zip(values, ctx.avals_in, strict=True)]  # type: ignore[arg-type]
-    if platform is None:
-        reason = "this platform has no kernels"
-    elif not (reason := _reference_reason(ctx, call, BACKENDS[platform]) or ""):
-        return call.lower(ctx, BACKENDS[platform], operands)
-    _log_reference(call, reason)
-    return emit_jax(ctx, call.reference, operands)
+    avals: Sequence[Any] = ctx.avals_in
+    operands = list(map(Operand, values, avals))
+    if reason := _reference_reason(ctx, call, platform):
+        _log_reference(call, reason)
+        return emit_jax(ctx, call.reference, operands)
+    assert platform is not None
+    return call.lower(ctx, BACKENDS[platform], operands)
 
 
 pe.dce_rules[multi_tensor_p] = _drop_dead_results
