@@ -2,7 +2,6 @@
 
 import importlib.util
 import multiprocessing
-import os
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,7 @@ from jax.experimental import serialize_executable
 import jax_mta
 from benchmarks import timing
 from benchmarks.cases import Case
-from jax_mta.runtime.backends import BACKENDS
+from jax_mta.runtime.backends import set_kernel_args
 
 Row = tuple[Case, str]
 Figures = dict[str, Any]
@@ -64,12 +63,6 @@ def _arguments(case: Case, contender: str) -> list[Any]:
     return list(jax.device_put(trees, may_alias=False))
 
 
-def _set_kernel_args(mode: str) -> None:
-    for backend in BACKENDS.values():
-        if backend.module:
-            backend.module.set_kernel_args(mode)
-
-
 def _measure(row: Row, compiled: Any) -> Figures:
     case, contender = row
     arguments = _arguments(case, contender)
@@ -81,8 +74,7 @@ def _measure(row: Row, compiled: Any) -> Figures:
         arguments[:2] = params, state
         losses.append(loss)
 
-    usual_mode = os.environ.get("JAX_MTA_KERNEL_ARGS", "auto")
-    _set_kernel_args("4k" if contender == "jax_mta-4k" else usual_mode)
+    set_kernel_args("4k" if contender == "jax_mta-4k" else None)
     figures = timing.measure(step)
     return figures | ({"losses": [float(loss) for loss in losses[:20]]} if case.model else {})
 

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jax_mta.runtime import reporting
-from jax_mta.runtime.backends import BACKENDS
+from jax_mta.runtime.backends import set_kernel_args
 
 # Workers and subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -43,11 +43,5 @@ def routes(caplog):
 @pytest.fixture
 def kernel_args():
     """Sets what JAX_MTA_KERNEL_ARGS would, for this test."""
-
-    def set_mode(mode):
-        for backend in BACKENDS.values():
-            if backend.module:
-                backend.module.set_kernel_args(mode)
-
-    yield set_mode
-    set_mode(os.environ.get("JAX_MTA_KERNEL_ARGS", "auto"))
+    yield set_kernel_args
+    set_kernel_args()

@@ -11,6 +11,7 @@ import jaxlib
 from packaging.version import Version
 
 TARGET_PREFIX = "jax_mta_"
+_KERNEL_ARGS = os.environ.get("JAX_MTA_KERNEL_ARGS", "auto")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _load(platform: str, module_name: str, xla_platform: str) -> Backend:
         return Backend(platform, module_name, load_problem=f"{cause}. {cure}")
 
     _check_jaxlib(module)
-    module.set_kernel_args(os.environ.get("JAX_MTA_KERNEL_ARGS", "auto"))
+    module.set_kernel_args(_KERNEL_ARGS)
     handlers = module.registrations()
     for op, handler in handlers.items():
         jax.ffi.register_ffi_target(TARGET_PREFIX + op, handler, platform=xla_platform)
@@ -97,6 +98,13 @@ BACKENDS = {
     "cuda": _load("cuda", "cuda", "CUDA"),
     "rocm": _load("rocm", "hip", "ROCM"),
 }
+
+
+def set_kernel_args(mode: str | None = None) -> None:
+    """Overrides JAX_MTA_KERNEL_ARGS, for the tests and the benchmark. None goes back to it."""
+    for backend in BACKENDS.values():
+        if backend.module:
+            backend.module.set_kernel_args(mode or _KERNEL_ARGS)
 
 
 class LaunchCounts(NamedTuple):
