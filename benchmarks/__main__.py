@@ -64,7 +64,7 @@ def main() -> None:
     optax_times = {}
     for (case, contender), figures in runner.run(list(rows.values()), options.jobs):
         time = timing.time_of(figures)
-        if contender == "optax":
+        if contender in ("optax", "tree_map"):
             optax_times[case.name] = time
         if case.name in optax_times:
             figures["vs_optax"] = time / optax_times[case.name]

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 
 import jax_mta
+from benchmarks.optimizers import RULES
 from benchmarks.transformer import GPT2, SMALL, Shapes, Transformer
-from benchmarks.trees import TREES
+from benchmarks.trees import TREES, mlp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +28,20 @@ class Case:
     model: Transformer | None = None
     tokens: tuple[int, int] = (0, 0)
     cast_first: bool = False
+    rule: str = "adamw"
+    # What goes around the optimizer: "apply_if_finite" or "with_loss_scaling".
+    guard: str | None = None
+
+    timed_steps = 20
+
+    @property
+    def tree_bytes(self) -> int:
+        return sum(map(math.prod, self.shapes.values())) * jnp.dtype(self.dtype).itemsize
 
     @property
     def least_bytes(self) -> int | None:
-        """Seven passes over the tree, and one more for the norm."""
-        if self.model or self.live:
-            return None
-        elements = sum(map(math.prod, self.shapes.values()))
-        return (7 + self.clip) * elements * jnp.dtype(self.dtype).itemsize
+        passes = RULES[self.rule].passes + self.clip
+        return None if self.model or self.live else passes * self.tree_bytes
 
     def optimizer(self, contender: str) -> Any:
         library: Any = optax if contender == "optax" else jax_mta
@@ -42,14 +49,14 @@ class Case:
         mask = {name: len(shape) > 1 for name, shape in self.shapes.items()}
         if not any(mask.values()):
             mask = dict.fromkeys(mask, True)
-        tx = (
-            library.adam(schedule)
-            if self.live == "no-params"
-            else library.adamw(schedule, mask=mask)
-        )
+        tx = RULES[self.rule].make(library, schedule, mask)
         if self.clip:
             clipper = optax if contender == "optax-clip" else library
             tx = optax.chain(clipper.clip_by_global_norm(1.0), tx)
+        if self.guard == "with_loss_scaling":
+            return jax_mta.with_loss_scaling(tx)
+        if self.guard:
+            return library.apply_if_finite(tx, 10)
         if self.live == "scale-after":
             return optax.chain(tx, optax.scale(0.5))
         return optax.MultiSteps(tx, 4) if self.live == "multisteps" else tx
@@ -74,6 +81,69 @@ class Case:
         return jax.jit(step, donate_argnums=(0, 1) if self.donate else ())
 
 
+@dataclasses.dataclass(frozen=True)
+class SeedsCase(Case):
+    """A scan over steps that are mapped over seeds. The shapes have the seeds' axis."""
+
+    scan_steps = 1000
+    timed_steps = 2
+
+    @property
+    def least_bytes(self) -> None:
+        return None  # All of it stays in the cache.
+
+    def arguments(self, contender: str) -> tuple[Any, Any, Any]:
+        params, _, grads = super().arguments(contender)
+        return params, jax.eval_shape(jax.vmap(self.optimizer(contender).init), params), grads
+
+    def step(self, contender: str) -> Any:
+        tx = self.optimizer(contender)
+
+        def one_seed(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+            updates, state = tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        def body(carry: Any, _: None) -> tuple[Any, None]:
+            # Real gradients change, so XLA must not take their norm out of the loop.
+            params, state, grads = jax.lax.optimization_barrier(carry)
+            return (*jax.vmap(one_seed)(params, state, grads), grads), None
+
+        def step(*carry: Any) -> tuple[Any, Any, None]:
+            return *jax.lax.scan(body, carry, length=self.scan_steps)[0][:2], None
+
+        return jax.jit(step, donate_argnums=(0, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class ForeachCase(Case):
+    """`rule` names a list operation. The first tree is donated, and the second is its operand."""
+
+    @property
+    def least_bytes(self) -> int:
+        return {"copy": 2, "add": 3, "lerp": 3, "norm": 1}[self.rule] * self.tree_bytes
+
+    def arguments(self, contender: str) -> tuple[Any, Any, Any]:
+        tree = {k: jax.ShapeDtypeStruct(shape, self.dtype) for k, shape in self.shapes.items()}
+        norms = dict.fromkeys(tree, jax.ShapeDtypeStruct((), self.dtype))
+        return norms if self.rule == "norm" else tree, (), tree
+
+    def step(self, contender: str) -> Any:
+        foreach = jax_mta.foreach
+        both: dict[str, tuple[Any, Any]] = {
+            "copy": (lambda x, y: foreach.copy(y), lambda x, y: jnp.copy(y)),
+            "add": (foreach.add, jnp.add),
+            "lerp": (lambda x, y: foreach.lerp(x, y, 0.01), lambda x, y: x + 0.01 * (y - x)),
+            "norm": (lambda x, y: foreach.norm(y), lambda x, y: jnp.linalg.norm(y.ravel())),
+        }
+        of_trees, of_leaves = both[self.rule]
+
+        def step(x: Any, state: Any, y: Any) -> tuple[Any, Any, None]:
+            by_leaf = contender == "tree_map"
+            return jax.tree.map(of_leaves, x, y) if by_leaf else of_trees(x, y), state, None
+
+        return jax.jit(step, donate_argnums=0, keep_unused=True)
+
+
 def all_cases() -> Iterator[Case]:
     optimizers = {"adamw": False, "clip+adamw": True}
     for label, clip in optimizers.items():
@@ -87,11 +157,26 @@ def all_cases() -> Iterator[Case]:
                 yield Case(f"{label}/{tree}", shapes(), clip, tuple(contenders))
 
     for tree in ("resnet50", "gpt2"):
+        for rule in [rule for rule in RULES if "adam" not in rule]:
+            peers = ("optax", "torch", "jax_mta")
+            yield Case(f"{rule}/{tree}", TREES[tree](), contenders=peers, rule=rule)
+        yield Case(f"if-finite/{tree}", TREES[tree](), True, guard="apply_if_finite")
+        yield Case(
+            f"loss-scale/{tree}", TREES[tree](), True, ("jax_mta",), guard="with_loss_scaling"
+        )
         yield Case(f"bf16/{tree}", TREES[tree](), dtype=jnp.bfloat16)
         yield Case(f"undonated/{tree}", TREES[tree](), donate=False)
     for live in ("no-params", "scale-after", "multisteps"):
         for tree in ("resnet50", "lora", "gpt2"):
-            yield Case(f"live/{live}/{tree}", TREES[tree](), live=live)
+            rule = "adam" if live == "no-params" else "adamw"
+            yield Case(f"live/{live}/{tree}", TREES[tree](), live=live, rule=rule)
+
+    for rule in ("copy", "add", "lerp", "norm"):
+        for tree in [tree for tree in TREES if tree != "ragged1000"]:
+            peers = ("tree_map", "torch", "jax_mta", *["jax_mta-4k"] * (rule == "copy"))
+            yield ForeachCase(f"foreach/{rule}/{tree}", TREES[tree](), contenders=peers, rule=rule)
+    seeds = {name: (64, *shape) for name, shape in mlp().items()}
+    yield SeedsCase("seeds/clip+adam", seeds, clip=True, rule="adam")
 
     def whole(name: str, model: Transformer, tokens: tuple[int, int], **options: Any) -> Case:
         name = f"step/{name}/{tokens[0]}x{tokens[1]}"

@@ -75,7 +75,7 @@ def _measure(row: Row, compiled: Any) -> Figures:
         losses.append(loss)
 
     set_kernel_args("4k" if contender == "jax_mta-4k" else None)
-    figures = timing.measure(step)
+    figures = timing.measure(step, case.timed_steps)
     return figures | ({"losses": [float(loss) for loss in losses[:20]]} if case.model else {})
 
 

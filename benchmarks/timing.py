@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 
 WARM_UP_STEPS = 3
-TIMED_STEPS = 20
 
 
 class Activity(NamedTuple):
@@ -24,17 +23,17 @@ class Activity(NamedTuple):
     end: float
 
 
-def wall_us(step: Callable[[], Any]) -> float:
+def wall_us(step: Callable[[], Any], steps: int) -> float:
     """The median time of a step, which has to wait for its own result."""
     times = []
-    for _ in range(WARM_UP_STEPS + TIMED_STEPS):
+    for _ in range(WARM_UP_STEPS + steps):
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
     return 1e6 * statistics.median(times[WARM_UP_STEPS:])
 
 
-def summarize(activities: Sequence[Activity]) -> dict[str, Any]:
+def summarize(activities: Sequence[Activity], steps: int) -> dict[str, Any]:
     """Device time is the time in which at least one kernel or copy runs."""
     if not activities:
         raise RuntimeError("the profiler saw nothing on the device")
@@ -43,23 +42,23 @@ def summarize(activities: Sequence[Activity]) -> dict[str, Any]:
     for name, start, end in sorted(activities, key=lambda activity: activity.start):
         busy += max(0.0, end - max(start, covered_until))
         covered_until = max(covered_until, end)
-        by_name[name[:80]] += (end - start) / TIMED_STEPS
+        by_name[name[:80]] += (end - start) / steps
     return {
-        "device_us": busy / TIMED_STEPS,
-        "kernels": round(len(activities) / TIMED_STEPS),
+        "device_us": busy / steps,
+        "kernels": round(len(activities) / steps),
         "longest_us": dict(sorted(by_name.items(), key=lambda item: -item[1])[:12]),
     }
 
 
-def measure(step: Callable[[], Any]) -> dict[str, Any]:
-    figures = {"wall_us": wall_us(step)}
+def measure(step: Callable[[], Any], steps: int = 20) -> dict[str, Any]:
+    figures = {"wall_us": wall_us(step, steps)}
     if jax.default_backend() == "cpu":
         return figures
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            for _ in range(TIMED_STEPS):
+            for _ in range(steps):
                 step()
         (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
         profile = jax.profiler.ProfileData.from_file(str(path))
@@ -71,7 +70,8 @@ def measure(step: Callable[[], Any]) -> dict[str, Any]:
             for line in plane.lines
             if line.name.startswith("Stream")
             for event in line.events
-        ]
+        ],
+        steps,
     )
 
 

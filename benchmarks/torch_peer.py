@@ -1,5 +1,6 @@
-"""The same optimizer step with PyTorch's fused AdamW."""
+"""The same steps in PyTorch: fused where it can, and otherwise from its list operations."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,31 +8,92 @@ import torch
 from benchmarks import timing
 from benchmarks.cases import Case
 
+Tensors = list[Any]
+RATE = 3e-4
+
+
+def _built_in(rule: str, params: Tensors) -> Any:
+    optim = torch.optim
+    makers = {
+        "adamw": lambda: optim.AdamW(params, RATE, weight_decay=1e-4, fused=True),
+        "amsgrad": lambda: optim.Adam(params, RATE, amsgrad=True, fused=True),
+        "adagrad": lambda: optim.Adagrad(params, RATE, fused=True),
+        "rmsprop": lambda: optim.RMSprop(params, RATE, foreach=True),
+        "sgd": lambda: optim.SGD(params, RATE, fused=True),
+        "momentum": lambda: optim.SGD(params, RATE, 0.9, fused=True),
+    }
+    return makers[rule]().step if rule in makers else None
+
+
+def _from_list_operations(rule: str, params: Tensors, grads: Tensors) -> Callable[[], Any]:
+    mu, nu = ([torch.zeros_like(param) for param in params] for _ in range(2))
+
+    def scale_by_trust(steps: Tensors) -> None:
+        ratios = torch._foreach_div(torch._foreach_norm(params), torch._foreach_norm(steps))
+        torch._foreach_mul_(steps, ratios)
+
+    def lion() -> None:
+        steps = torch._foreach_lerp(mu, grads, 0.1)
+        torch._foreach_sign_(steps)
+        torch._foreach_mul_(params, 1 - RATE * 1e-3)
+        torch._foreach_add_(params, steps, alpha=-RATE)
+        torch._foreach_lerp_(mu, grads, 0.01)
+
+    def lamb() -> None:
+        torch._foreach_lerp_(mu, grads, 0.1)
+        torch._foreach_mul_(nu, 0.999)
+        torch._foreach_addcmul_(nu, grads, grads, 0.001)
+        roots = torch._foreach_sqrt(nu)
+        torch._foreach_add_(roots, 1e-6)
+        steps = torch._foreach_div(mu, roots)
+        torch._foreach_add_(steps, params, alpha=0.01)
+        scale_by_trust(steps)
+        torch._foreach_add_(params, steps, alpha=-RATE)
+
+    def lars() -> None:
+        steps = torch._foreach_add(grads, params, alpha=1e-4)
+        scale_by_trust(steps)
+        torch._foreach_mul_(mu, 0.9)
+        torch._foreach_add_(mu, steps, alpha=-RATE * 1e-3)
+        torch._foreach_add_(params, mu)
+
+    return {
+        "lion": lion,
+        "lamb": lamb,
+        "lars": lars,
+        "copy": lambda: torch._foreach_copy_(params, grads),
+        "add": lambda: torch._foreach_add_(params, grads),
+        "lerp": lambda: torch._foreach_lerp_(params, grads, 0.01),
+        "norm": lambda: torch._foreach_norm(grads),
+    }[rule]
+
 
 def measure(case: Case, on_gpu: bool) -> dict[str, Any]:
     device = "cuda" if on_gpu else "cpu"
-    params = [torch.nn.Parameter(torch.randn(s, device=device)) for s in case.shapes.values()]
+    params = [torch.randn(shape, device=device) for shape in case.shapes.values()]
     for param in params:
         param.grad = torch.randn_like(param)
-    optimizer = torch.optim.AdamW(params, lr=3e-4, weight_decay=1e-4, fused=True)
+    grads = [param.grad for param in params]
+    work = _built_in(case.rule, params) or _from_list_operations(case.rule, params, grads)
 
     def step() -> None:
         if case.clip:
             torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
-        optimizer.step()
+        work()
         if on_gpu:
             torch.cuda.synchronize()
 
-    figures = {"wall_us": timing.wall_us(step)}
+    figures = {"wall_us": timing.wall_us(step, case.timed_steps)}
     if not on_gpu:
         return figures
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(timing.TIMED_STEPS):
+        for _ in range(case.timed_steps):
             step()
     return figures | timing.summarize(
         [
             timing.Activity(event.name, event.time_range.start, event.time_range.end)
             for event in profile.events()
             if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
-        ]
+        ],
+        case.timed_steps,
     )

@@ -1,5 +1,6 @@
 """The parameter shapes of the benchmarked trees."""
 
+import itertools
 from collections.abc import Callable
 
 from benchmarks.transformer import GPT2, Shapes
@@ -55,6 +56,15 @@ def llama1b() -> Shapes:
 
 def ragged(leaves: int = 2000) -> Shapes:
     return {f"{i:04}": (1 + 7919 * i % 16384,) for i in range(leaves)}
+
+
+def mlp() -> Shapes:
+    """Twelve leaves and 10,000 parameters."""
+    widths = (27, 45, 45, 45, 45, 45, 10)
+    shapes: Shapes = {}
+    for layer, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+        shapes |= {f"{layer}.kernel": (inputs, outputs), f"{layer}.bias": (outputs,)}
+    return shapes
 
 
 TREES: dict[str, Callable[[], Shapes]] = {

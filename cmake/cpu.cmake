@@ -2,7 +2,7 @@
 # flags let square roots and selections vectorize, and change no value. The user's flags come last.
 string(PREPEND CMAKE_CXX_FLAGS "-ffp-contract=off -fno-math-errno -fno-trapping-math ")
 
-jax_mta_add_backend(cpu LARGE
+jax_mta_add_backend(cpu
   LANGUAGE CXX
   SOURCE cpu/backend.cc
   DESCRIPTION "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -61,15 +61,19 @@ enable_language(CUDA)
 string(PREPEND CMAKE_CUDA_FLAGS "--fmad=false ")
 
 if(NOT architectures)
-  # Code for x.0 runs on every x.y. The newest also gets PTX, for GPUs that are yet to come.
+  # Code for x.0 runs on every x.y, and the PTX on GPUs that are yet to come.
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+  set(codes compute_80)
   foreach(architecture 80 90 100 110 120)
     if(known MATCHES "sm_${architecture}\n")
       list(APPEND architectures ${architecture}-real)
-      set(newest ${architecture})
+      string(APPEND codes ,sm_${architecture})
     endif()
   endforeach()
-  list(APPEND architectures ${newest}-virtual)
+  list(APPEND architectures 80-virtual)
+  # All from the one PTX, which halves the build. CMake's own setting cannot ask for that.
+  string(PREPEND CMAKE_CUDA_FLAGS "--generate-code=arch=compute_80,code=[${codes}] ")
+  set(by_flag TRUE)
 elseif(architectures MATCHES "^(all|all-major|native)$")
   string(TOUPPER "CMAKE_CUDA_ARCHITECTURES_${architectures}" expansion)
   string(REPLACE "-" "_" expansion ${expansion})
@@ -89,6 +93,10 @@ if(large_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.
 endif()
 
 list(JOIN architectures " " listed)
+if(by_flag)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  set(large_architectures OFF)
+endif()
 jax_mta_add_backend(cuda ${large}
   LANGUAGE CUDA
   SOURCE gpu/backend.cu

@@ -45,6 +45,9 @@ function(jax_mta_generate backend folder description has_large)
 
     set(small "kernels_of<ops::${functor}, kSmallArgBytes>()")
     set(large "{}")
+    if(NOT is_gpu)
+      set(large ${small})  # A host kernel reads tables of any size.
+    endif()
     string(APPEND functors "X(${functor}) ")
     string(APPEND includes "#include \"ops/${op}.h\"\n")
     string(APPEND declarations "template <> Kernels ${small};\n")

@@ -1,5 +1,15 @@
 # The op table. A row gives the op's name (its header is ffi/ops/<name>.h), its functor and its
 # back ends. Translation units, the handler registry and what Python sees all follow from it.
+jax_mta_op(functions   Functions  cpu cuda hip)
+jax_mta_op(arithmetic  Arithmetic cpu cuda hip)
+jax_mta_op(adagrad     Adagrad    cpu cuda hip)
 jax_mta_op(adam        Adam       cpu cuda hip)
+jax_mta_op(adam_norms  AdamNorms  cpu cuda hip)
+jax_mta_op(amsgrad     Amsgrad    cpu cuda hip)
+jax_mta_op(lion        Lion       cpu cuda hip)
+jax_mta_op(rmsprop     Rmsprop    cpu cuda hip)
 jax_mta_op(sgd         Sgd        cpu cuda hip)
+jax_mta_op(sgd_norms   SgdNorms   cpu cuda hip)
+jax_mta_op(max         Max        cpu cuda hip)
+jax_mta_op(sum_abs     SumAbs     cpu cuda hip)
 jax_mta_op(sum_squares SumSquares cpu cuda hip)

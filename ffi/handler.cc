@@ -2,7 +2,9 @@
 // XLA's ffi.h is slow to compile, so no other file includes it.
 #include "handler.h"
 
+#include <algorithm>
 #include <array>
+#include <optional>
 #include <stdexcept>
 #include <utility>
 
@@ -24,10 +26,6 @@ struct Buffer {
 
 [[noreturn]] void reject(const std::string& message) { throw std::invalid_argument(message); }
 
-[[noreturn]] void reject_leaf(size_t leaf, const std::string& message) {
-  reject("leaf " + to_string(leaf) + " " + message);
-}
-
 // Hands out a call's operands and results in order.
 class Buffers {
  public:
@@ -46,10 +44,8 @@ class Buffers {
     return checked(**buffer, "result ", result_++);
   }
 
-  size_t operands_left() const { return operands_.size() - operand_; }
-
   void expect_end() const {
-    if (operands_left()) reject("too many operands: expected " + to_string(operand_));
+    if (operand_ != operands_.size()) reject("too many operands: expected " + to_string(operand_));
     if (result_ != results_.size()) reject("too many results: expected " + to_string(result_));
   }
 
@@ -78,100 +74,169 @@ class Buffers {
   size_t result_ = 0;
 };
 
-void expect_math_buffer(const Buffer& buffer, const char* name, uint64_t size) {
-  if (byte_width(buffer.dtype) < 4) reject(std::string(name) + " must have dtype f32 or f64");
+void expect_math_dtype(const Buffer& buffer, const std::string& name) {
+  if (byte_width(buffer.dtype) < 4) reject(name + " must have dtype f32 or f64");
+}
+
+void expect_size(const Buffer& buffer, const std::string& name, uint64_t size) {
   if (buffer.size != size) {
-    reject(std::string(name) + " must have " + to_string(size) + " elements, not " +
-           to_string(buffer.size));
+    reject(name + " must have " + to_string(size) + " elements, not " + to_string(buffer.size));
   }
 }
 
-void set_dtype(Call& call, int slot, DType dtype) {
-  if (byte_width(dtype) > byte_width(call.math)) {
-    reject_leaf(call.leaves.size() - 1, "has dtype f64, but the call computes in f32");
+// Adds a leaf to a call, and checks its arrays against each other.
+class LeafReader {
+ public:
+  LeafReader(Call& call, uint32_t flags)
+      : call_(call), index_(call.leaves.size()), leaf_(call.leaves.emplace_back()) {
+    if (flags > Codes::kMaxFlags) reject("has flags out of range");
+    leaf_.codes.add_flags(flags);
   }
-  call.leaves.back().codes.set_dtype(slot, dtype);
-}
 
-// Slot 0 comes first and gives the leaf its size.
-void set_slot(Call& call, int slot, const Buffer& buffer) {
-  Leaf& leaf = call.leaves.back();
-  if (slot == 0) leaf.size = buffer.size;
-  if (buffer.size != leaf.size) {
-    reject_leaf(call.leaves.size() - 1, "has arrays of different sizes: " + to_string(leaf.size) +
-                                            " and " + to_string(buffer.size));
+  [[noreturn]] void reject(const std::string& message) const {
+    mta::reject("leaf " + to_string(index_) + " " + message);
   }
-  leaf.data[slot] = buffer.data;
-  set_dtype(call, slot, buffer.dtype);
-}
 
-void add_step_leaf(Call& call, const OpSpec& op, Buffers& buffers, uint32_t slots, uint32_t flags,
-                   uint32_t update_dtype) {
-  const size_t index = call.leaves.size();
-  if (slots >> (2 * op.arrays)) reject_leaf(index, "names a slot that the op does not have");
-  if (op.required_slots & ~slots) reject_leaf(index, "lacks a required input");
-  if (flags > Codes::kMaxFlags) reject_leaf(index, "has flags out of range");
-  if (update_dtype >= kDTypeCount) reject_leaf(index, "has an unknown update dtype");
-
-  call.leaves.emplace_back().codes.add_flags(flags);
-  for (int array = 0; array < op.arrays; ++array) {
-    const bool read = slots >> input_slot(array) & 1;
-    if (read) set_slot(call, input_slot(array), buffers.next_operand());
-    if (!(slots >> output_slot(array) & 1)) continue;
-    if (!read) reject_leaf(index, "has an output without its input");
-    const Buffer result = buffers.next_result();
-    if (array == kGrad && result.dtype != static_cast<DType>(update_dtype)) {
-      reject_leaf(index, "has an update whose dtype is not the one declared");
+  void set_dtype(int slot, DType dtype) {
+    if (byte_width(dtype) > byte_width(call_.math)) {
+      reject("has dtype f64, but the call computes in f32");
     }
-    set_slot(call, output_slot(array), result);
+    leaf_.codes.set_dtype(slot, dtype);
   }
-  set_dtype(call, output_slot(kGrad), static_cast<DType>(update_dtype));
-}
 
-Ints attribute(const ffi::Dictionary& attributes, const char* name) {
+  void set_slot(int slot, const Buffer& buffer) {
+    if (buffer.size != size_.value_or(buffer.size)) {
+      reject("has arrays of different sizes: " + to_string(*size_) + " and " +
+             to_string(buffer.size));
+    }
+    if (buffer.size % call_.rows) reject("does not divide into " + to_string(call_.rows) + " rows");
+    size_ = buffer.size;
+    leaf_.size = buffer.size / call_.rows;
+    leaf_.data[slot] = buffer.data;
+    set_dtype(slot, buffer.dtype);
+  }
+
+  void set_slots(const OpSpec& op, Buffers& buffers, uint32_t slots, uint32_t result_dtype) {
+    if (slots >> (2 * op.arrays)) reject("names a slot that the op does not have");
+    if (result_dtype >= kDTypeCount) reject("has an unknown result dtype");
+    for (int array = 0; array < op.arrays; ++array) {
+      const bool read = slots >> input_slot(array) & 1;
+      if (!read && op.required_arrays >> array & 1) reject("lacks a required input");
+      if (read) set_slot(input_slot(array), buffers.next_operand());
+      if (!(slots >> output_slot(array) & 1)) continue;
+      if (!(op.written_arrays >> array & 1)) reject("names an output that the op does not have");
+      if (!read && array > 0) reject("has an output without its input");
+      const Buffer result = buffers.next_result();
+      if (array == 0 && result.dtype != static_cast<DType>(result_dtype)) {
+        reject("has a first result whose dtype is not the one declared");
+      }
+      set_slot(output_slot(array), result);
+    }
+    set_dtype(output_slot(0), static_cast<DType>(result_dtype));
+  }
+
+  void set_scalar_set(uint32_t set) {
+    if (set >= call_.scalar_sets_per_row) reject("names a set of scalars that is not there");
+    leaf_.scalar_set = set;
+  }
+
+ private:
+  const Call& call_;
+  const size_t index_;
+  Leaf& leaf_;
+  std::optional<uint64_t> size_;
+};
+
+Ints per_leaf(const ffi::Dictionary& attributes, const std::string& name,
+              std::optional<size_t> leaves = {}) {
   const auto values = attributes.get<Ints>(name);
-  if (!values.has_value()) reject(std::string("attribute ") + name + " must be an int32 array");
+  if (!values.has_value()) reject("attribute " + name + " must be an int32 array");
+  if (values->size() != leaves.value_or(values->size())) {
+    reject("attribute " + name + " must have one entry per leaf");
+  }
   return *values;
 }
 
-Call decode_step(const OpSpec& op, Buffers& buffers, const ffi::Dictionary& attributes) {
-  const Ints slots = attribute(attributes, "slots");
-  const Ints flags = attribute(attributes, "flags");
-  const Ints update_dtypes = attribute(attributes, "update_dtypes");
-  if (flags.size() != slots.size() || update_dtypes.size() != slots.size()) {
-    reject("slots, flags and update_dtypes must have one entry per leaf");
+uint64_t number(const ffi::Dictionary& attributes, const std::string& name, int64_t least,
+                int64_t most) {
+  const auto value = attributes.get<int64_t>(name);
+  if (!value.has_value() || *value < least || *value > most) {
+    reject("attribute " + name + " must be an int64 from " + to_string(least) + " to " +
+           to_string(most));
   }
-  const Buffer scalars = buffers.next_operand();
-  expect_math_buffer(scalars, "the scalars", op.scalars);
-
-  Call call;
-  call.math = scalars.dtype;
-  call.scalars = scalars.data;
-  call.leaves.reserve(slots.size());
-  for (size_t i = 0; i < slots.size(); ++i) {
-    add_step_leaf(call, op, buffers, slots[i], flags[i], update_dtypes[i]);
-  }
-  return call;
+  return *value;
 }
 
-Call decode_reduction(const OpSpec& op, Buffers& buffers) {
-  const Buffer total = buffers.next_result();
-  expect_math_buffer(total, "the total", 1);
-
-  Call call;
-  call.math = total.dtype;
-  call.total = total.data;
-  call.leaves.reserve(buffers.operands_left());
-  uint64_t blocks = 0;
-  while (buffers.operands_left()) {
-    call.leaves.emplace_back();
-    set_slot(call, 0, buffers.next_operand());
-    blocks += blocks_for(call.leaves.back().size, op.chunk);
+void read_elementwise(Call& call, const OpSpec& op, Buffers& buffers,
+                      const ffi::Dictionary& attributes, Ints flags) {
+  const Ints slots = per_leaf(attributes, "slots", flags.size());
+  const Ints result_dtypes = per_leaf(attributes, "result_dtypes", flags.size());
+  const Ints scalar_sets = per_leaf(attributes, "scalar_sets", flags.size());
+  const Buffer scalars = buffers.next_operand();
+  expect_math_dtype(scalars, "the scalars");
+  const uint64_t per_set = call.rows * op.scalars;
+  const uint64_t sets = std::clamp<uint64_t>(scalars.size / per_set, 1, kMaxScalarSets);
+  expect_size(scalars, "the scalars", sets * per_set);
+  call.math = scalars.dtype;
+  call.scalars = scalars.data;
+  call.scalar_sets_per_row = sets;
+  for (size_t i = 0; i < flags.size(); ++i) {
+    LeafReader leaf(call, flags[i]);
+    leaf.set_slots(op, buffers, slots[i], result_dtypes[i]);
+    leaf.set_scalar_set(scalar_sets[i]);
   }
-  const Buffer partials = buffers.next_result();
-  expect_math_buffer(partials, "the workspace", blocks);
-  if (partials.dtype != total.dtype) reject("the workspace must have the total's dtype");
-  call.partials = partials.data;
+}
+
+// How sums come back: see TOTAL, PER_LEAF and APART in jax_mta/runtime/custom_call.py.
+enum Grouping { kTotal, kPerLeaf, kApart };
+
+void read_totals(Call& call, const OpSpec& op, const Buffer& workspace, Buffers& buffers,
+                 uint64_t grouping) {
+  uint64_t blocks = 0;
+  for (const Leaf& leaf : call.leaves) {
+    const auto first = static_cast<uint32_t>(blocks);
+    blocks += blocks_for(leaf.size, op.chunk);
+    if (blocks > Segment::kMaxBlocks) reject("the leaves are too large to sum in one call");
+    if (grouping != kTotal) call.segments.push_back({nullptr, first, uint32_t(blocks - first), 0});
+  }
+  if (grouping == kTotal) call.segments.push_back({nullptr, 0, uint32_t(blocks), 0});
+  expect_size(workspace, "the workspace", call.rows * blocks * op.sums);
+  if (workspace.dtype != call.math) reject("the workspace must have the scalars' dtype");
+
+  const bool apart = grouping == kApart;
+  const auto sums = static_cast<uint8_t>(op.sums);
+  const auto per_row = static_cast<uint32_t>(apart ? 1 : call.segments.size() * sums);
+  call.totals = {workspace.data, uint32_t(blocks), per_row, sums, apart ? uint8_t{1} : sums,
+                 op.fold,        apart && op.root};
+  Buffer result{};
+  if (!apart) result = buffers.next_result();
+  for (Segment& segment : call.segments) {
+    if (apart) result = buffers.next_result();
+    expect_size(result, "a total", call.rows * per_row);
+    segment.result = result.data;
+    segment.dtype = static_cast<uint32_t>(result.dtype);
+    result.data = static_cast<char*>(result.data) + sums * byte_width(result.dtype);
+  }
+}
+
+Call decode(const OpSpec& op, Buffers& buffers, const ffi::Dictionary& attributes) {
+  const Ints flags = per_leaf(attributes, "flags");
+  Call call;
+  call.rows = number(attributes, "rows", 1, INT32_MAX);
+  call.leaves.reserve(flags.size());
+  Buffer workspace{};
+  if (op.sums) {
+    workspace = buffers.next_result();
+    expect_math_dtype(workspace, "the workspace");
+    call.math = workspace.dtype;
+  }
+  if (op.kind == Kind::kElementwise) {
+    read_elementwise(call, op, buffers, attributes, flags);
+  } else {
+    for (const int32_t bits : flags) LeafReader(call, bits).set_slot(0, buffers.next_operand());
+  }
+  if (op.sums) read_totals(call, op, workspace, buffers, number(attributes, "grouping", 0, kApart));
+  buffers.expect_end();
   return call;
 }
 
@@ -201,10 +266,7 @@ struct Execute {
     };
     try {
       Buffers buffers(operands, results);
-      const Call call = op.spec.kind == Kind::kStep ? decode_step(op.spec, buffers, attributes)
-                                                    : decode_reduction(op.spec, buffers);
-      buffers.expect_end();
-      const Failure failure = run(op, call, queue_of(executor));
+      const Failure failure = run(op, decode(op.spec, buffers, attributes), queue_of(executor));
       return failure.empty() ? ffi::Error::Success() : error(ffi::ErrorCode::kInternal, failure);
     } catch (const std::invalid_argument& invalid) {
       return error(ffi::ErrorCode::kInvalidArgument, invalid.what());

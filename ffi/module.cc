@@ -48,6 +48,7 @@ NB_MODULE(JAX_MTA_MODULE, m) {
   m.attr("JAXLIB_VERSION") = JAX_MTA_JAXLIB_VERSION;
   m.attr("BUILD") = JAX_MTA_BUILD;
   m.attr("ALL_OPS") = JAX_MTA_ALL_OPS;
+  m.attr("ELEMENTWISE_CHUNK") = kElementwiseChunk;
   m.attr("REDUCTION_CHUNK") = kReductionChunk;
 
   m.def("registrations", registrations, "The FFI handler of each op, by the op's name.");

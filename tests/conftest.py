@@ -10,7 +10,9 @@ from jax_mta.runtime.backends import set_kernel_args
 
 # Workers and subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-jax.config.update("jax_num_cpu_devices", 4)
+# The suite's time goes into compiling Optax's steps, which then run once.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -30,24 +30,82 @@ def clip_adamw(library, **options):
     return optax.chain(library.clip_by_global_norm(1.0), adamw)
 
 
+def with_extras(
+    library, name, *arguments, coupled_weight_decay=0.0, mask=None, maximize=False, **options
+):
+    """One of our optimizers with its keyword-only options, or the same made from Optax's parts."""
+    if library is jax_mta:
+        extras = {"coupled_weight_decay": coupled_weight_decay, "mask": mask, "maximize": maximize}
+        given = {key: value for key, value in extras.items() if value}
+        return getattr(jax_mta, name)(*arguments, **given, **options)
+    tx = getattr(optax, name)(*arguments, **options)
+    decay = optax.add_decayed_weights(coupled_weight_decay, mask)
+
+    def update(grads, state, params):
+        grads = jax.tree.map(jnp.negative, grads) if maximize else grads
+        return tx.update(decay.update(grads, decay.init(params), params)[0], state, params)
+
+    return optax.GradientTransformation(tx.init, update)
+
+
+def clipped(make):
+    return lambda lib: optax.chain(lib.clip_by_global_norm(0.5), make(lib))
+
+
+L2 = {"coupled_weight_decay": 0.3, "mask": matrices, "maximize": True}
+
 # Each row makes one transformation from either library. Optax refuses f16 with the default eps.
 OPTIMIZERS = {
     "adam": lambda lib: lib.adam(0.01, eps=1e-4),
+    "adam l2": lambda lib: with_extras(lib, "adam", 0.01, eps=1e-4, **L2),
     "adamw": lambda lib: lib.adamw(0.01, eps=1e-4, weight_decay=0.1),
     "nadam": lambda lib: lib.nadam(SCHEDULE, 0.8, 0.99, 1e-4, 1e-3),
     "nadamw": lambda lib: lib.nadamw(0.01, eps=1e-4, weight_decay=SCHEDULE, mask=matrices),
     "scale_by_adam": lambda lib: lib.scale_by_adam(eps=1e-4),
+    "amsgrad": lambda lib: lib.amsgrad(SCHEDULE, 0.9, 0.8, eps=1e-4),
+    "amsgrad l2": lambda lib: with_extras(
+        lib, "amsgrad", 0.1, 0.8, 0.9, 1e-4, 1e-3, None, False, False, **L2
+    ),
+    "adagrad": lambda lib: lib.adagrad(SCHEDULE, eps=1e-4),
+    "rmsprop": lambda lib: lib.rmsprop(0.01, eps=1e-4),
+    "rmsprop full": lambda lib: lib.rmsprop(SCHEDULE, 0.8, 1e-3, 0.5, False, True, 0.7, True, True),
+    "lion": lambda lib: lib.lion(0.01, weight_decay=SCHEDULE, mask=matrices),
+    "lamb": lambda lib: lib.lamb(SCHEDULE, eps=1e-4, weight_decay=0.1, mask=matrices),
+    "lars": lambda lib: lib.lars(0.5, 0.1, trust_coefficient=0.2, eps=0.01),
+    "lars masked": lambda lib: lib.lars(SCHEDULE, SCHEDULE, matrices, 0.2, 0, matrices, 0.8, True),
     "sgd": lambda lib: lib.sgd(0.1),
     "momentum": lambda lib: lib.sgd(SCHEDULE, 0.9),
-    "nesterov": lambda lib: lib.sgd(0.1, 0.9, nesterov=True),
+    "nesterov l2": lambda lib: with_extras(lib, "sgd", 0.1, 0.9, True, **L2),
     "clip+adamw": lambda lib: clip_adamw(lib, eps=1e-4),
-    "clip+momentum": lambda lib: optax.chain(lib.clip_by_global_norm(0.5), lib.sgd(0.1, 0.9)),
+    "clip+momentum": clipped(lambda lib: lib.sgd(0.1, 0.9)),
 }
-every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
-# One row for each functor.
-every_op = pytest.mark.parametrize(
-    "make", [OPTIMIZERS["clip+adamw"], OPTIMIZERS["clip+momentum"]], ids=["adam", "sgd"]
-)
+
+# One row for each set of step functors, behind a clip.
+OPS = {
+    "adam": OPTIMIZERS["clip+adamw"],
+    "sgd": OPTIMIZERS["clip+momentum"],
+    "rmsprop": clipped(OPTIMIZERS["rmsprop full"]),
+    **{name: clipped(OPTIMIZERS[name]) for name in ("amsgrad", "adagrad", "lion", "lamb", "lars")},
+}
+
+
+def _for_each(rows):
+    return pytest.mark.parametrize("make", rows.values(), ids=rows)
+
+
+every_optimizer = _for_each(OPTIMIZERS)
+every_op = _for_each(OPS)
+# For what depends on the passes that a step takes, and not on its formula.
+every_shape_of_step = _for_each({name: OPS[name] for name in ("adam", "lamb")})
+
+
+def calls_of(name):
+    """The ops that a row of OPTIMIZERS calls."""
+    special = {"lamb": ["adam_norms", "adam"], "lars": ["sgd_norms", "sgd"]}
+    clip, _, word = name.split()[0].rpartition("+")
+    op = "adam" if "adam" in word else "sgd" if word in ("momentum", "nesterov") else word
+    return ["sum_squares"] * bool(clip) + special.get(op, [op])
+
 
 SHAPES = {"kernel": (33, 70), "bias": (70,), "gain": ()}
 
@@ -75,9 +133,10 @@ def warm_state(tx, params):
     """A fresh state with moments that are not zero, so that an unread or swapped one shows."""
 
     def warm(path, leaf):
-        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        name = jax.tree_util.keystr(path)
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact) or "hyperparams" in name:
             return leaf
-        return leaf + (0.25 if ".nu" in jax.tree_util.keystr(path) else 0.125)
+        return leaf + (1.5 if ".nu_max" in name else 0.75 if ".nu" in name else 0.125)
 
     return jax.tree.map_with_path(warm, tx.init(params))
 
@@ -171,7 +230,7 @@ def array_work(compiled):
         sizes = [
             np.prod([int(n) for n in d.split(",")]) for d in re.findall(r"\[([\d,]+)]", match[1])
         ]
-        if max(sizes, default=0) > 16:
+        if max(sizes, default=0) > 128:  # The scalars of a few leaves are fewer.
             work.append(match[2])
     return work
 

@@ -14,8 +14,9 @@ from support import (
     assert_close,
     assert_same_bits,
     by_kernel,
+    calls_of,
     clip_adamw,
-    every_op,
+    every_shape_of_step,
     first_step,
     make_step,
     oracle_step,
@@ -25,7 +26,7 @@ from support import (
 )
 
 import jax_mta
-from jax_mta.runtime import deferred, step_lowering
+from jax_mta.runtime import deferred, elementwise_lowering
 
 SHAPES = [(40, 30), (700,), (600, 500), (20, 3, 5)]
 
@@ -46,8 +47,7 @@ def assert_one_pass(compiled, calls):
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "scale_by_adam"])
 @pytest.mark.parametrize("donate", [(0, 1), ()], ids=["donated", "undonated"])
 def test_stock_lines_are_one_pass(name, donate):
-    calls = ["sum_squares"] * ("clip" in name) + ["adam" if "adam" in name else "sgd"]
-    assert_one_pass(compile_step(OPTIMIZERS[name](jax_mta), donate=donate), calls)
+    assert_one_pass(compile_step(OPTIMIZERS[name](jax_mta), donate=donate), calls_of(name))
 
 
 def test_the_inspection_sees_work_per_leaf():
@@ -86,7 +86,7 @@ def test_donated_gradients_hold_the_updates():
     assert_one_pass(update.lower(grads, tx.init(grads), grads).compile(), ["adam"])
 
 
-@every_op
+@every_shape_of_step
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_gradient_upcasts_are_absorbed(make, dtype):
     tx = make(jax_mta)
@@ -112,7 +112,7 @@ def test_live_updates_of_large_leaves_take_the_reference(routes):
     def make(library):
         return optax.chain(library.adamw(0.1), optax.scale(0.5))
 
-    shapes = [(step_lowering.LIVE_UPDATE_ELEMENTS + extra,) for extra in (-1, 0)]
+    shapes = [(elementwise_lowering.LIVE_UPDATE_ELEMENTS + extra,) for extra in (-1, 0)]
     trees = random_tree(0, shapes), random_tree(1, shapes)
     assert_close(first_step(make(jax_mta), *trees), oracle_step(make, *trees))
     assert "reference, leaves: 1, because other code reads the update" in routes.text
@@ -120,7 +120,7 @@ def test_live_updates_of_large_leaves_take_the_reference(routes):
 
 
 def test_eager_updates_of_large_leaves_take_the_kernel():
-    tx, grad = jax_mta.sgd(2.0), jnp.ones(step_lowering.LIVE_UPDATE_ELEMENTS)
+    tx, grad = jax_mta.sgd(2.0), jnp.ones(elementwise_lowering.LIVE_UPDATE_ELEMENTS)
     assert_same_bits(by_kernel(lambda: tx.update(grad, tx.init(grad)))[0], -2 * grad)
 
 
@@ -144,7 +144,7 @@ def test_liveness_is_per_leaf(routes):
     assert "reference" not in routes.text
 
 
-@every_op
+@every_shape_of_step
 def test_any_use_of_an_update_sees_an_ordinary_array(make):
     def run(library):
         def step(params, grads):

@@ -32,7 +32,9 @@ def test_empty_leaves_among_others(make):
     padded = ([tree[0], *empties, tree[1], empties[0]] for tree in (params, grads))
     before = jax_mta.launch_counts()
     ours, _ = by_kernel(lambda: first_step(make(jax_mta), *padded))
-    assert launches_since(before).launches_4k == 2
+    launches, before = launches_since(before), jax_mta.launch_counts()
+    by_kernel(lambda: first_step(make(jax_mta), params, grads))
+    assert launches == launches_since(before)
     assert_close([ours[0], ours[-2]], oracle_step(make, params, grads)[0])
 
 

@@ -21,9 +21,12 @@ def ones(size, dtype=np.float32):
 
 
 def call(op, results, operands, **attributes):
-    arrays = {name: np.asarray(values, np.int32) for name, values in attributes.items()}
+    attributes = {
+        name: np.asarray(values, np.int32) if isinstance(values, list) else np.int64(values)
+        for name, values in attributes.items()
+    }
     target = jax.ffi.ffi_call(f"jax_mta_{op}", results)
-    return jax.block_until_ready(jax.jit(lambda *xs: target(*xs, **arrays))(*operands))
+    return jax.block_until_ready(jax.jit(lambda *xs: target(*xs, **attributes))(*operands))
 
 
 def table_bytes(mode):
@@ -39,92 +42,150 @@ def expected_launches(leaves, pointers, mode):
     return 0, -(-leaves // large)
 
 
-@pytest.mark.parametrize("op", ["adam", "sgd"])
-@pytest.mark.parametrize("large", [False, True], ids=["4KB", "32KB"])
-@pytest.mark.parametrize("extra", [-1, 0, 1])
-def test_step_with_a_table_just_under_full_and_over(op, large, extra, kernel_args):
-    # With these scalars, each op moves every parameter by exactly -1.
-    scalars, moments = {"adam": ([1, -1, 0, 1, 0, 1, 0, 0, 1, 0, 1, 0], 2), "sgd": ([1, -1, 0], 0)}[
-        op
-    ]
-    pointers = 3 + moments
-    leaves = native.table_capacity(pointers, large) + extra
-    params = [np.full(1 + i % 9, i, np.float32) for i in range(leaves)]
-    operands = [np.float32(scalars)]
-    for param in params:
-        operands += [ones(param.size), param, *[ones(param.size)] * moments]
-    slots = 0b1101 | (0b01010000 if moments else 0)
+STEP, ADAM = [1, 0, 0], [-1, 0, 1, 0, 1, 0, 0, 1, 0, 1, 0]
+# Scalars, flags, and the inputs beside the leaf's own, which are ones. Each takes 1 off the leaf.
+TAKE_ONE = {
+    "adam": (STEP + ADAM, 0, 3),
+    "amsgrad": (STEP + ADAM, 0, 4),
+    "adagrad": ([*STEP, -2, 2], 0, 2),
+    "rmsprop": ([*STEP, -1, 0, 1, 1, 0, 0, 0], 0, 2),
+    "lion": ([*STEP, -1, 0, 1, 0, 1, 0], 0, 2),
+    "sgd": ([*STEP, -1, 0, 1], 0, 1),
+    "arithmetic": ([1, 0, 1], 3 | 32, 0),
+}
+# The same for the ops with sums, and what the first sum of a leaf of positive values is.
+SUMS = {
+    "adam_norms": (STEP + ADAM, 4, np.size),
+    "sgd_norms": ([*STEP, 1, 0, 1], 2, lambda leaf: np.sum(leaf**2)),
+    "sum_squares": (None, 1, lambda leaf: np.sum(leaf**2)),
+    "sum_abs": (None, 1, np.sum),
+    "max": (None, 1, np.max),
+}
 
+
+def test_every_op_is_in_a_table():
+    assert {*TAKE_ONE, *SUMS, "functions"} == set(native.ALL_OPS.split())
+
+
+def in_both_modes(kernel_args, leaves, pointers, op, results, operands, **attributes):
+    """The results, which must have the same bits with either table size."""
+    per_leaf = {name: [value] * leaves for name, value in attributes.items() if name != "grouping"}
+    attributes = (
+        {"result_dtypes": [0] * leaves, "scalar_sets": [0] * leaves} | attributes | per_leaf
+    )
+    found = []
     for mode in ("auto", "4k"):
         kernel_args(mode)
         before = jax_mta.launch_counts()
-        results = call(
-            op,
-            [like(param.size) for param in params],
-            operands,
-            slots=[slots] * leaves,
-            flags=[0] * leaves,
-            update_dtypes=[0] * leaves,
-        )
+        found.append(call(op, results, operands, rows=1, **attributes))
         assert launches_since(before)[:2] == expected_launches(leaves, pointers, mode)
-        assert_same_bits(list(results), [param - 1 for param in params])
+    assert_same_bits(*found)
+    return list(found[0])
 
 
-@pytest.mark.parametrize("large", [False, True], ids=["4KB", "32KB"])
-@pytest.mark.parametrize("extra", [-1, 0, 1])
-def test_norm_with_a_table_just_under_full_and_over(large, extra, kernel_args):
+def around_a_full_table(pointers):
+    return [
+        native.table_capacity(pointers, large) + n for large in (False, True) for n in (-1, 0, 1)
+    ]
+
+
+@pytest.mark.parametrize("op", [*TAKE_ONE, "functions"])
+def test_elementwise_with_a_table_just_under_full_and_over(op, kernel_args):
+    scalars, flags, others = TAKE_ONE.get(op, ([0, 0, 0], 11, 0))  # 11 is floor.
+    own = min(others, 1)  # A step's own array is its second.
+    slots = sum(1 << 2 * array for array in range(others + 1)) | 2 << 2 * own
+    for count in around_a_full_table(others + 2):
+        expected = [np.full(1 + i % 9, i, np.float32) for i in range(count)]
+        operands = [np.float32(scalars)]
+        for leaf in expected:
+            inputs = [ones(leaf.size)] * others
+            operands += [*inputs[:own], leaf + (1 if op in TAKE_ONE else 0.5), *inputs[own:]]
+        results = [like(leaf.size) for leaf in expected]
+        assert_same_bits(
+            in_both_modes(
+                kernel_args, count, others + 2, op, results, operands, slots=slots, flags=flags
+            ),
+            expected,
+        )
+
+
+@pytest.mark.parametrize("op", SUMS)
+def test_sums_with_a_table_just_under_full_and_over(op, kernel_args):
+    scalars, arrays, first_sum = SUMS[op]
+    sums = 1 if op in ("sum_abs", "max") else 2
     generator = np.random.default_rng(0)
-    count = native.table_capacity(1, large) + extra
-    leaves = [generator.uniform(1, 2, 1 + i % 9).astype(np.float32) for i in range(count)]
-    totals = []
-    for mode in ("auto", "4k"):
-        kernel_args(mode)
-        before = jax_mta.launch_counts()
-        totals.append(call("sum_squares", [like(1), like(count)], leaves)[0])
-        assert launches_since(before)[:2] == expected_launches(count, 1, mode)
-    assert_same_bits(*totals)
-    assert totals[0][0] == pytest.approx(np.sum(np.concatenate(leaves) ** 2.0), rel=1e-6)
+    for count in around_a_full_table(arrays):
+        leaves = [generator.uniform(1, 2, 1 + i % 9).astype(np.float32) for i in range(count)]
+        operands = [np.float32(scalars)] * bool(scalars) + [
+            x for x in leaves for _ in range(arrays)
+        ]
+        attributes = {"slots": sum(1 << 2 * a for a in range(arrays)), "flags": 0, "grouping": 1}
+        results = [like(count * sums)] * 2
+        _, totals = in_both_modes(kernel_args, count, arrays, op, results, operands, **attributes)
+        np.testing.assert_allclose(totals[::sums], list(map(first_sum, leaves)), rtol=1e-6)
 
 
+SCALARS = np.float32([*STEP, 1, 0, 1])
 GOOD = {
     "op": "sgd",
     "results": [like(4)],
-    "operands": [ones(3), ones(4), ones(4)],
+    "operands": [SCALARS, ones(4), ones(4)],
+    "rows": 1,
     "slots": [0b1101],
     "flags": [0],
-    "update_dtypes": [0],
+    "result_dtypes": [0],
+    "scalar_sets": [0],
 }
-NORM = {"op": "sum_squares", "results": [like(1), like(1)], "operands": [ones(4)]}
+NORM = {
+    "op": "sum_squares",
+    "results": [like(2), like(2)],
+    "operands": [ones(4)],
+    "rows": 1,
+    "grouping": 0,
+    "flags": [0],
+}
 BAD_CALLS = [
-    (GOOD | {"operands": [ones(3), ones(4)]}, "too few operands"),
+    (GOOD | {"operands": [SCALARS, ones(4)]}, "too few operands"),
     (GOOD | {"operands": []}, "too few operands"),
-    (GOOD | {"operands": [ones(3), *[ones(4)] * 3]}, "too many operands"),
+    (GOOD | {"operands": [SCALARS, *[ones(4)] * 3]}, "too many operands"),
     (GOOD | {"slots": [0b1111]}, "too few results"),
     (GOOD | {"results": [like(4)] * 2}, "too many results"),
-    (GOOD | {"operands": [ones(3), ones(4), ones(5)]}, "leaf 0 has arrays of different sizes"),
+    (GOOD | {"operands": [SCALARS, ones(4), ones(5)]}, "leaf 0 has arrays of different sizes"),
     (GOOD | {"results": [like(3)]}, "leaf 0 has arrays of different sizes"),
-    (GOOD | {"operands": [ones(2), ones(4), ones(4)]}, "scalars must have 3 elements"),
-    (GOOD | {"operands": [ones(3, np.float16), ones(4), ones(4)]}, "scalars must have dtype"),
-    (GOOD | {"operands": [ones(3), ones(4, np.int32), ones(4)]}, "operand 1 has a dtype"),
+    (GOOD | {"operands": [ones(2), ones(4), ones(4)]}, "scalars must have 6 elements"),
+    (GOOD | {"operands": [ones(6, np.float16), ones(4), ones(4)]}, "scalars must have dtype"),
+    (GOOD | {"operands": [SCALARS, ones(4, np.int32), ones(4)]}, "operand 1 has a dtype"),
     (GOOD | {"results": [like(4, np.complex64)]}, "result 0 has a dtype"),
-    (GOOD | {"operands": [ones(3), ones(4, np.float64), ones(4)]}, "computes in f32"),
-    (GOOD | {"update_dtypes": [3]}, "computes in f32"),
-    (GOOD | {"update_dtypes": [-1]}, "unknown update dtype"),
-    (GOOD | {"slots": [0b0111], "update_dtypes": [1]}, "not the one declared"),
-    (GOOD | {"slots": [0b1100]}, "lacks a required input"),
+    (GOOD | {"operands": [SCALARS, ones(4, np.float64), ones(4)]}, "computes in f32"),
+    (GOOD | {"result_dtypes": [3]}, "computes in f32"),
+    (GOOD | {"result_dtypes": [-1]}, "unknown result dtype"),
+    (GOOD | {"slots": [0b0111], "result_dtypes": [1]}, "not the one declared"),
     (GOOD | {"slots": [0b1001]}, "output without its input"),
     (GOOD | {"slots": [-1]}, "does not have"),
     (GOOD | {"flags": [1 << 20]}, "flags out of range"),
     (GOOD | {"flags": [0, 0]}, "one entry per leaf"),
+    (GOOD | {"scalar_sets": [1]}, "set of scalars that is not there"),
+    (GOOD | {"scalar_sets": [-1]}, "set of scalars that is not there"),
+    (GOOD | {"rows": 0}, "rows must be an int64 from 1"),
+    (GOOD | {"rows": 2}, "scalars must have 12 elements"),
+    (GOOD | {"rows": 3, "operands": [ones(18), ones(4), ones(4)]}, "does not divide into 3 rows"),
     ({name: value for name, value in GOOD.items() if name != "flags"}, "attribute flags"),
-    (GOOD | {"op": "adam", "operands": [ones(12), ones(4), ones(4)]}, "lacks a required input"),
-    (NORM | {"results": [like(1)]}, "too few results"),
-    (NORM | {"results": [like(1)] * 3}, "too many results"),
-    (NORM | {"results": [like(2), like(1)]}, "total must have 1"),
-    (NORM | {"operands": [ones(native.REDUCTION_CHUNK + 1)]}, "workspace must have 2"),
-    (NORM | {"results": [like(1, np.float64), like(1)]}, "total's dtype"),
-    (NORM | {"results": [like(1, jnp.bfloat16), like(1)]}, "f32 or f64"),
+    (GOOD | {"op": "adam", "operands": [ones(14), ones(4), ones(4)]}, "lacks a required input"),
+    (GOOD | {"op": "arithmetic"}, "an output that the op does not have"),
+    (NORM | {"results": [like(2)]}, "too few results"),
+    (NORM | {"results": [like(2)] * 3}, "too many results"),
+    (NORM | {"results": [like(2), like(1)]}, "total must have 2"),
+    (NORM | {"grouping": 2}, "total must have 1"),
+    (NORM | {"grouping": 3}, "grouping must be an int64 from 0 to 2"),
+    (NORM | {"operands": [ones(native.REDUCTION_CHUNK + 1)]}, "workspace must have 4"),
+    (NORM | {"results": [like(2, jnp.bfloat16), like(2)]}, "f32 or f64"),
     (NORM | {"operands": [ones(4, np.int8)]}, "operand 0 has a dtype"),
+    (
+        GOOD
+        | {"op": "sgd_norms", "slots": [0b101], "results": [like(2, np.float64), like(2)]}
+        | {"grouping": 1},
+        "scalars' dtype",
+    ),
 ]
 
 
@@ -139,4 +200,4 @@ def test_bad_call_is_an_error(arguments, message):
 
 def test_the_calls_that_those_vary_are_good():
     assert call(**GOOD)[0].tolist() == [2] * 4
-    assert call(**NORM)[0].tolist() == [4]
+    assert call(**NORM)[1].tolist() == [4, 0]

@@ -35,7 +35,11 @@ def test_signature(name):
         found = inspect.signature(getattr(library, name)).parameters.values()
         return [(p.name, p.kind, p.default) for p in found]
 
-    assert parameters(jax_mta) == parameters(optax)
+    ours, theirs = parameters(jax_mta), parameters(optax)
+    assert ours[: len(theirs)] == theirs
+    # inject_hyperparams would put a default that is a number into the state.
+    for _, kind, default in ours[len(theirs) :]:
+        assert kind == inspect.Parameter.KEYWORD_ONLY and (default is None or default is False)
 
 
 def train(tx, steps, dtype=F32):
@@ -168,7 +172,8 @@ def test_half_types_are_no_further_from_f64_than_optax(make, dtype):
     with jax.enable_x64():
         exact = updates(optax, *optax.tree.cast((params, grads), jnp.float64))
     ours = distance(by_kernel(lambda: updates(jax_mta, params, grads)), exact)
-    assert ours <= distance(updates(optax, params, grads), exact)
+    # Where the result is f32, the two can tie but for its last bit.
+    assert ours <= distance(updates(optax, params, grads), exact) + 1e-9
     assert ours < jnp.finfo(dtype).eps / 2
 
 

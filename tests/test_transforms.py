@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from support import (
     assert_close,
     by_kernel,
-    every_op,
+    every_shape_of_step,
     first_step,
     make_step,
     oracle_step,
@@ -24,7 +24,7 @@ from support import (
 import jax_mta
 
 
-@every_op
+@every_shape_of_step
 def test_scan(make):
     def run(library):
         tx, params = make(library), random_tree(0)
@@ -35,7 +35,7 @@ def test_scan(make):
     assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
 
 
-@every_op
+@every_shape_of_step
 @pytest.mark.parametrize("wrapper", ["cond", "while_loop", "remat"])
 def test_control_flow(make, wrapper):
     tx, params, grads = make(jax_mta), random_tree(0), random_tree(1)
@@ -66,7 +66,7 @@ def test_offloaded_params_that_the_optimizer_does_not_read():
     assert_close(ours, optax.adam(0.1).update(grads, tx.init(grads)))
 
 
-@every_op
+@every_shape_of_step
 def test_disable_jit(make):
     trees = random_tree(0), random_tree(1)
     with jax.disable_jit():
@@ -82,7 +82,7 @@ def test_strict_promotion():
         assert_close(first_step(tx, *trees), expected, 0)
 
 
-@every_op
+@every_shape_of_step
 def test_vmap(make, routes):
     def run(library):
         tx = make(library)
@@ -103,7 +103,7 @@ def test_vmap_over_the_learning_rate_leaves_the_moments_unbatched():
     assert_close(run(jax_mta), run(optax))
 
 
-@every_op
+@every_shape_of_step
 def test_grad_through_two_steps(make, routes):
     def run(library):
         def loss(params, grads):
@@ -141,7 +141,7 @@ def collectives(compiled):
     return re.findall(r" (all-\w+|collective-\w+|reduce-scatter)(?:-start)?\(", compiled.as_text())
 
 
-@every_op
+@every_shape_of_step
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_sharded_step_never_gathers(make, axis_type, routes):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
@@ -166,7 +166,7 @@ def test_sharded_step_never_gathers(make, axis_type, routes):
     assert "several devices" in routes.text
 
 
-@every_op
+@every_shape_of_step
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("context", [True, False], ids=["set_mesh", "no context"])
 def test_mesh_of_one_device(make, axis_type, context):
@@ -179,7 +179,7 @@ def test_mesh_of_one_device(make, axis_type, context):
     assert_close(ours, oracle_step(make, *trees))
 
 
-@every_op
+@every_shape_of_step
 @pytest.mark.parametrize("mapper", ["shard_map", "pmap"])
 def test_inside_a_manual_map(make, mapper, routes):
     devices = jax.devices("cpu")

@@ -2,26 +2,16 @@
 // links exactly one back end.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <functional>
 #include <string>
 
 #include "core/arg_size.h"
+#include "core/kernels.h"
 #include "core/planner.h"
 
 namespace mta {
-
-// Entry points by math type. Only the back end that made them knows their real type.
-struct Kernels {
-  const void* f32 = nullptr;
-  const void* f64 = nullptr;
-
-  const void* of(DType math) const { return math == DType::kF64 ? f64 : f32; }
-};
-
-// Specialized by the unit that CMake generates for each op and back end.
-template <class Op, size_t Bytes>
-Kernels kernels_of();
 
 struct OpEntry {
   OpSpec spec;
@@ -57,26 +47,41 @@ struct Counters {
 };
 inline Counters counters;
 
-template <size_t Bytes, class Launch>
-Failure launch_tables(Planner& planner, const void* kernel, Launch& launch) {
-  Table<Bytes> table{};
-  while (const uint32_t blocks = planner.next(table)) {
-    if (Failure failure = launch(kernel, table, blocks); !failure.empty()) return failure;
-    ++(Bytes == kSmallArgBytes ? counters.small_launches : counters.large_launches);
+// Calls `launch(first_row, rows)` for as many rows at a time as a grid can have.
+template <class Launch>
+Failure launch_rows(uint64_t rows, Launch launch) {
+  for (uint64_t first = 0; first < rows; first += kMaxRowsPerLaunch) {
+    const auto count = static_cast<uint32_t>(std::min(rows - first, kMaxRowsPerLaunch));
+    if (Failure failure = launch(first, count); !failure.empty()) return failure;
   }
   return {};
 }
 
-// Calls `launch(kernel, table, blocks)` until every leaf is covered.
+template <size_t Bytes, class Launch>
+Failure launch_tables(Planner& planner, uint64_t rows, const void* kernel, Launch& launch) {
+  Table<Bytes> table{};
+  while (const uint32_t blocks = planner.next(table)) {
+    const Failure failure = launch_rows(rows, [&](uint64_t first_row, uint32_t count) {
+      table.header.first_row = first_row;
+      ++(Bytes == kSmallArgBytes ? counters.small_launches : counters.large_launches);
+      return launch(kernel, table, blocks, count);
+    });
+    if (!failure.empty()) return failure;
+  }
+  return {};
+}
+
+// Calls `launch(kernel, table, blocks, rows)` until every leaf is covered.
 template <class Launch>
-Failure launch_all(const OpEntry& op, DType math, Planner& planner, const DeviceFacts& device,
-                   bool capturing, Launch launch) {
+Failure launch_all(const OpEntry& op, const Call& call, const DeviceFacts& device, bool capturing,
+                   Launch launch) {
   if (capturing) ++counters.captures;
+  Planner planner(call, op.spec.chunk);
   const CallFacts facts{arg_mode, capturing, planner.fits_one_table(kSmallArgBytes)};
   if (choose_arg_size(device, facts).bytes == kSmallArgBytes) {
-    return launch_tables<kSmallArgBytes>(planner, op.small.of(math), launch);
+    return launch_tables<kSmallArgBytes>(planner, call.rows, op.small.of(call.math), launch);
   }
-  return launch_tables<kLargeArgBytes>(planner, op.large.of(math), launch);
+  return launch_tables<kLargeArgBytes>(planner, call.rows, op.large.of(call.math), launch);
 }
 
 }  // namespace mta

@@ -1,38 +1,49 @@
 // The two kinds of op, and what the engine knows about one.
 //
-// A step op has kMoments, kRequiredMoments, a Scalars<T> struct of T's, and
-//   T update(scalars, flags, grad, param, moments)
-// which advances the moments and returns the update. A reduction op has
-//   T term(x)
-// and the engine adds up the terms.
+// An elementwise op has kArrays, kRequiredArrays and kWrittenArrays (a bit for each), a Scalars<T>
+// struct of T's, and
+//   void apply<BF16, F16>(scalars, flags, dtype of the first output, tile)
+// which turns a tile of each input into that of its output. core/step.h makes one from an
+// optimizer's rule. A reduction op has kSums, kFold, kRoot, and
+//   T term(sum, flags, x)
+// and the engine folds the terms of each of its sums.
 #pragma once
 
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "core/totals.h"
 
 namespace mta {
 
-enum class Kind { kStep, kReduction };
+enum class Kind { kElementwise, kReduction };
 
-// A step's arrays are the gradient, the parameter, then the moments. Each has an input slot and an
-// output slot. The gradient's output is the update.
-constexpr int kGrad = 0;
-constexpr int kParam = 1;
-constexpr int kFirstMoment = 2;
+// Each array of a leaf has an input slot and an output slot. An absent input reads as zeros.
 constexpr int kMaxArrays = 6;
 constexpr int kMaxSlots = 2 * kMaxArrays;
 
 MTA_INLINE constexpr int input_slot(int array) { return 2 * array; }
 MTA_INLINE constexpr int output_slot(int array) { return 2 * array + 1; }
 
-// Elements in one block of work. Sums are taken chunk by chunk, so the reduction chunk decides the
-// last bits of a norm.
-constexpr int kStepChunk = 2048;
+// Elements in one block of work. Sums are taken chunk by chunk, so these decide the last bits of a
+// norm.
+constexpr int kElementwiseChunk = 2048;
 constexpr int kReductionChunk = 8192;
 
-template <class Op>
-constexpr int kArraysOf = kFirstMoment + Op::kMoments;
+struct Elementwise {
+  static constexpr Kind kKind = Kind::kElementwise;
+  // The engine adds up the squares of this many of the op's first arrays, as `apply` leaves them.
+  static constexpr int kSums = 0;
+
+  static MTA_INLINE bool reads_inputs(uint32_t /*flags*/) { return true; }
+};
+
+struct Reduction {
+  static constexpr Kind kKind = Kind::kReduction;
+  static constexpr int kSums = 1;
+  static constexpr Fold kFold = Fold::kSum;
+  static constexpr bool kRoot = false;  // Whether a leaf's own result is the root of its first sum.
+};
 
 struct OpSpec {
   const char* name;
@@ -40,40 +51,24 @@ struct OpSpec {
   int chunk;
   int arrays;
   int scalars;
-  uint32_t required_slots;
+  uint32_t required_arrays;
+  uint32_t written_arrays;
+  int sums;
+  Fold fold = Fold::kSum;
+  bool root = false;
 };
 
 template <class Op>
 constexpr OpSpec spec_of(const char* name) {
-  uint32_t required = 1u << input_slot(kGrad);
-  if constexpr (Op::kKind == Kind::kStep) {
-    static_assert(kArraysOf<Op> <= kMaxArrays);
-    for (int i = 0; i < Op::kRequiredMoments; ++i) required |= 1u << input_slot(kFirstMoment + i);
+  static_assert(Op::kSums <= kMaxSums);
+  if constexpr (Op::kKind == Kind::kElementwise) {
+    static_assert(Op::kArrays <= kMaxArrays);
     constexpr int scalars = sizeof(typename Op::template Scalars<float>) / sizeof(float);
-    return {name, Kind::kStep, kStepChunk, kArraysOf<Op>, scalars, required};
+    return {name,    Op::kKind,           kElementwiseChunk,  Op::kArrays,
+            scalars, Op::kRequiredArrays, Op::kWrittenArrays, Op::kSums};
   } else {
-    return {name, Kind::kReduction, kReductionChunk, 1, 0, required};
+    return {name, Op::kKind, kReductionChunk, 1, 0, 1, 0, Op::kSums, Op::kFold, Op::kRoot};
   }
-}
-
-// Turns N elements of a step's inputs into its outputs, in place. The update is rounded to its own
-// dtype before it is added, so the new parameter has the bits that `param + update` would have.
-template <class Op, class BF16, class F16, class Scalars, class T, int Arrays, int N>
-MTA_INLINE void step_tile(const Scalars& scalars, uint32_t flags, DType update_dtype,
-                          T (&tile)[Arrays][N]) {
-  MTA_UNROLL
-  for (int i = 0; i < N; ++i) {
-    T moments[Op::kMoments];
-    MTA_UNROLL
-    for (int m = 0; m < Op::kMoments; ++m) moments[m] = tile[kFirstMoment + m][i];
-    const T grad = tile[kGrad][i] * scalars.grad_scale;
-    tile[kGrad][i] = Op::update(scalars, flags, grad, tile[kParam][i], moments);
-    MTA_UNROLL
-    for (int m = 0; m < Op::kMoments; ++m) tile[kFirstMoment + m][i] = moments[m];
-  }
-  round_to<BF16, F16>(update_dtype, tile[kGrad]);
-  MTA_UNROLL
-  for (int i = 0; i < N; ++i) tile[kParam][i] += tile[kGrad][i];
 }
 
 }  // namespace mta

@@ -1,6 +1,7 @@
 #include "core/planner.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace mta {
 namespace {
@@ -17,6 +18,8 @@ Codes with_layout_facts(const Leaf& leaf) {
   return codes;
 }
 
+static_assert(uint64_t{kMaxBlocksPerLaunch} * kReductionChunk >> kSizeBits == 0);
+
 }  // namespace
 
 Planner::Planner(const Call& call, int chunk, uint32_t max_blocks)
@@ -24,7 +27,8 @@ Planner::Planner(const Call& call, int chunk, uint32_t max_blocks)
   const uint64_t max_size = uint64_t{max_blocks} * chunk;
   pieces_.reserve(call.leaves.size());
   for (const Leaf& leaf : call.leaves) {
-    total_blocks_ += blocks_for(leaf.size, chunk);
+    // A kernel takes a piece's size for the distance between its rows.
+    if (leaf.size > max_size && call.rows > 1) throw std::invalid_argument("a row is too long");
     for (uint64_t begin = 0; begin < leaf.size; begin += max_size) {
       pieces_.push_back({&leaf, begin, std::min(max_size, leaf.size - begin)});
     }
@@ -66,16 +70,23 @@ uint32_t Planner::fill(TableHeader& header, uint64_t* words, size_t capacity) {
     write_record(pieces[i], words + leaves + i * (1 + columns_.pointers));
   }
 
-  char* partials = static_cast<char*>(call_.partials);
-  if (partials) partials += planned_blocks_ * byte_width(call_.math);
-  header = {call_.scalars, partials, columns_, static_cast<uint16_t>(leaves)};
+  const Totals& totals = call_.totals;
+  char* partials = static_cast<char*>(totals.partials);
+  if (partials) partials += planned_blocks_ * totals.sums * byte_width(call_.math);
+  header = {call_.scalars,
+            partials,
+            /*first_row=*/0,
+            call_.scalar_sets_per_row,
+            totals.blocks_per_row,
+            columns_,
+            static_cast<uint16_t>(leaves)};
   planned_pieces_ += leaves;
   planned_blocks_ += blocks;
   return blocks;
 }
 
 void Planner::write_record(const Piece& piece, uint64_t* record) const {
-  record[0] = piece.size;
+  record[0] = uint64_t{piece.leaf->scalar_set} << kSizeBits | piece.size;
   for (int slot = 0; slot < kMaxSlots; ++slot) {
     if (!columns_.of_slot[slot]) continue;
     const auto base = reinterpret_cast<uint64_t>(piece.leaf->data[slot]);

@@ -8,13 +8,11 @@
 
 namespace mta {
 
-// HIP needs grid x block to stay below 2^32, and a block has 256 threads.
-constexpr uint32_t kMaxBlocksPerLaunch = (1u << 24) - 1;
-
 struct Leaf {
   void* data[kMaxSlots] = {};
-  uint64_t size = 0;
+  uint64_t size = 0;  // Of one row.
   Codes codes;
+  uint32_t scalar_set = 0;
 };
 
 // One validated FFI call.
@@ -22,8 +20,10 @@ struct Call {
   std::vector<Leaf> leaves;
   DType math = DType::kF32;
   const void* scalars = nullptr;
-  void* partials = nullptr;
-  void* total = nullptr;
+  uint64_t rows = 1;
+  uint32_t scalar_sets_per_row = 1;
+  Totals totals;
+  std::vector<Segment> segments;
 };
 
 constexpr uint64_t blocks_for(uint64_t size, int chunk) { return (size + chunk - 1) / chunk; }
@@ -32,7 +32,6 @@ class Planner {
  public:
   Planner(const Call& call, int chunk, uint32_t max_blocks = kMaxBlocksPerLaunch);
 
-  uint64_t total_blocks() const { return total_blocks_; }
   bool fits_one_table(size_t arg_bytes) const;
 
   // Fills the next table and returns its number of blocks: 0 once every leaf has been planned.
@@ -58,7 +57,6 @@ class Planner {
   const uint32_t max_blocks_;
   std::vector<Piece> pieces_;
   Columns columns_;
-  uint64_t total_blocks_ = 0;
   size_t planned_pieces_ = 0;
   uint64_t planned_blocks_ = 0;
 };

@@ -12,6 +12,10 @@ namespace mta {
 constexpr size_t kSmallArgBytes = 4096;
 constexpr size_t kLargeArgBytes = 32764;
 
+// HIP needs grid x block to stay below 2^32, and a block has 256 threads.
+constexpr uint32_t kMaxBlocksPerLaunch = (1u << 24) - 1;
+constexpr uint64_t kMaxRowsPerLaunch = 65535;
+
 constexpr uintptr_t kVectorBytes = 16;
 
 // The dtype of each slot of a leaf, two facts about its arrays, and the op's flags, in one word.
@@ -44,12 +48,20 @@ struct Columns {
   uint16_t pointers = 0;
 };
 
+// Under vmap, every array is made of equal rows. A row has scalars and sums of its own.
 struct TableHeader {
   const void* scalars;
-  void* partials;  // A reduction writes one sum per block here.
+  void* partials;  // Each block of an op with sums writes them here.
+  uint64_t first_row;
+  uint32_t scalar_sets_per_row;
+  uint32_t blocks_per_row;  // Over all the tables of the call.
   Columns columns;
   uint16_t leaves;
 };
+
+// The size of a leaf's row shares a word with the number of its set of scalars.
+constexpr int kSizeBits = 40;
+constexpr uint64_t kMaxScalarSets = uint64_t{1} << (64 - kSizeBits);
 
 // `words` starts with one key per leaf: its codes above the count of blocks up to its end. Keys are
 // kept together so that the search touches few cache lines. One record per leaf follows: its size,
@@ -58,10 +70,20 @@ template <size_t Bytes>
 struct Table {
   TableHeader header;
   uint64_t words[(Bytes - sizeof(TableHeader)) / sizeof(uint64_t)];
+};
+
+// A table of either size.
+struct TableView {
+  template <size_t Bytes>
+  MTA_INLINE TableView(const Table<Bytes>& table) : header(table.header), words(table.words) {}
 
   MTA_INLINE uint32_t blocks_through(uint32_t leaf) const {
     return static_cast<uint32_t>(words[leaf]);
   }
+  MTA_INLINE uint32_t blocks() const { return blocks_through(header.leaves - 1); }
+
+  const TableHeader& header;
+  const uint64_t* words;
 };
 
 static_assert(sizeof(Table<kSmallArgBytes>) <= kSmallArgBytes);
@@ -74,11 +96,11 @@ constexpr size_t table_capacity(size_t arg_bytes, size_t pointers_per_leaf) {
 static_assert(table_capacity(kSmallArgBytes, kMaxSlots) > 0);
 static_assert(table_capacity(kLargeArgBytes, 0) <= UINT16_MAX);
 
-// One block's share of one leaf.
-template <size_t Bytes>
+// One block's share of one row of one leaf.
 class Chunk {
  public:
-  MTA_INLINE Chunk(const Table<Bytes>& table, uint32_t block, int chunk_size) : table_(table) {
+  MTA_INLINE Chunk(TableView table, uint32_t block, uint32_t row, int chunk_size)
+      : table_(table), block_(block), row_(table.header.first_row + row) {
     uint32_t leaf = 0;
     for (uint32_t last = table.header.leaves - 1; leaf < last;) {
       const uint32_t middle = (leaf + last) / 2;
@@ -90,9 +112,31 @@ class Chunk {
     }
     codes.bits = static_cast<uint32_t>(table.words[leaf] >> 32);
     record_ = table.header.leaves + leaf * (1 + table.header.columns.pointers);
-    begin = uint64_t{block - (leaf ? table.blocks_through(leaf - 1) : 0)} * chunk_size;
-    const uint64_t remaining = table.words[record_] - begin;
+    const uint64_t row_size = table.words[record_] & ((uint64_t{1} << kSizeBits) - 1);
+    const uint64_t at = uint64_t{block - (leaf ? table.blocks_through(leaf - 1) : 0)} * chunk_size;
+    const uint64_t remaining = row_size - at;
+    begin = row_ * row_size + at;
     size = remaining < static_cast<uint64_t>(chunk_size) ? static_cast<int>(remaining) : chunk_size;
+  }
+
+  // Whether a vector can start at `begin`: of eight half values, or of four of any type.
+  MTA_INLINE bool aligned() const {
+    return codes.aligned() && !(begin & (codes.all_half() ? 7 : 3));
+  }
+
+  template <class Scalars>
+  MTA_INLINE const Scalars* scalars() const {
+    const uint64_t set = table_.words[record_] >> kSizeBits;
+    const TableHeader& header = table_.header;
+    return static_cast<const Scalars*>(header.scalars) + row_ * header.scalar_sets_per_row + set;
+  }
+
+  template <class T, int Sums>
+  MTA_INLINE void write_partials(const T (&sums)[Sums]) const {
+    const TableHeader& header = table_.header;
+    T* partials = static_cast<T*>(header.partials) + (row_ * header.blocks_per_row + block_) * Sums;
+    MTA_UNROLL
+    for (int s = 0; s < Sums; ++s) partials[s] = sums[s];
   }
 
   // The leaf's array in a slot, or null if the leaf does not use the slot.
@@ -106,7 +150,9 @@ class Chunk {
   int size;
 
  private:
-  const Table<Bytes>& table_;
+  TableView table_;
+  uint32_t block_;
+  uint64_t row_;
   uint32_t record_;
 };
 

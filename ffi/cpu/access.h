@@ -14,8 +14,8 @@ constexpr int kCacheLine = 64;
 
 // Goes through memcpy, because nothing promises that a buffer is aligned.
 template <class Stored, class T, class Convert>
-MTA_INLINE void read_as(const char* data, int count, T (&values)[kTile], Convert convert) {
-  for (int i = 0; i < count; ++i) {
+MTA_INLINE void read_as(const char* data, T (&values)[kTile], Convert convert) {
+  for (int i = 0; i < kTile; ++i) {
     Stored stored;
     std::memcpy(&stored, data + i * sizeof(Stored), sizeof(Stored));
     values[i] = convert(stored);
@@ -23,8 +23,8 @@ MTA_INLINE void read_as(const char* data, int count, T (&values)[kTile], Convert
 }
 
 template <class Stored, class T, class Convert>
-MTA_INLINE void write_as(char* data, int count, const T (&values)[kTile], Convert convert) {
-  for (int i = 0; i < count; ++i) {
+MTA_INLINE void write_as(char* data, const T (&values)[kTile], Convert convert) {
+  for (int i = 0; i < kTile; ++i) {
     const Stored stored = convert(values[i]);
     std::memcpy(data + i * sizeof(Stored), &stored, sizeof(Stored));
   }
@@ -34,23 +34,29 @@ MTA_INLINE void write_as(char* data, int count, const T (&values)[kTile], Conver
 template <class T>
 MTA_INLINE void load(const char* data, DType dtype, uint64_t offset, int count,
                      T (&values)[kTile]) {
-  if (!data || count < kTile) {
+  if (!data) {
     for (T& value : values) value = 0;
-    if (!data) return;
+    return;
   }
   data += offset * byte_width(dtype);
   for (int line = 0; line < kTile * byte_width(dtype); line += kCacheLine) {
     __builtin_prefetch(data + kPrefetchBytes + line);
   }
+  // The end of a leaf goes through a whole tile, so that every loop has a constant count.
+  char padded[sizeof(values)];
+  if (count < kTile) {
+    std::memset(padded, 0, sizeof(padded));
+    data = static_cast<const char*>(std::memcpy(padded, data, count * byte_width(dtype)));
+  }
   const auto same = [](auto x) { return x; };
   if (dtype == DType::kF32) {
-    read_as<float>(data, count, values, same);
+    read_as<float>(data, values, same);
   } else if (dtype == DType::kBF16) {
-    read_as<uint16_t>(data, count, values, [](uint16_t x) { return SoftwareBF16::decode(x); });
+    read_as<uint16_t>(data, values, [](uint16_t x) { return SoftwareBF16::decode(x); });
   } else if (dtype == DType::kF16) {
-    read_as<uint16_t>(data, count, values, [](uint16_t x) { return SoftwareF16::decode(x); });
+    read_as<uint16_t>(data, values, [](uint16_t x) { return SoftwareF16::decode(x); });
   } else if constexpr (sizeof(T) == sizeof(double)) {
-    read_as<double>(data, count, values, same);
+    read_as<double>(data, values, same);
   }
 }
 
@@ -59,24 +65,19 @@ MTA_INLINE void store(char* data, DType dtype, uint64_t offset, int count,
                       const T (&values)[kTile]) {
   if (!data) return;
   data += offset * byte_width(dtype);
+  char padded[sizeof(values)];
+  char* tile = count < kTile ? padded : data;
   const auto same = [](T x) { return x; };
   if (dtype == DType::kF32) {
-    write_as<float>(data, count, values, same);
+    write_as<float>(tile, values, same);
   } else if (dtype == DType::kBF16) {
-    write_as<uint16_t>(data, count, values, [](T x) { return SoftwareBF16::encode(x); });
+    write_as<uint16_t>(tile, values, [](T x) { return SoftwareBF16::encode(x); });
   } else if (dtype == DType::kF16) {
-    write_as<uint16_t>(data, count, values, [](T x) { return SoftwareF16::encode(x); });
+    write_as<uint16_t>(tile, values, [](T x) { return SoftwareF16::encode(x); });
   } else if constexpr (sizeof(T) == sizeof(double)) {
-    write_as<double>(data, count, values, same);
+    write_as<double>(tile, values, same);
   }
-}
-
-// Whole tiles get a call of their own, so that the compiler sees a constant count.
-template <class Visit>
-MTA_INLINE void for_each_tile(uint64_t begin, int size, Visit visit) {
-  int done = 0;
-  for (; done + kTile <= size; done += kTile) visit(begin + done, kTile);
-  if (done < size) visit(begin + done, size - done);
+  if (count < kTile) std::memcpy(data, padded, count * byte_width(dtype));
 }
 
 }  // namespace mta::cpu

@@ -5,7 +5,6 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
-#include <numeric>
 
 #include "cpu/skeleton.h"
 
@@ -38,20 +37,29 @@ void run_tasks(const Queue& queue, uint32_t count, const std::function<void(uint
   progress->changed.wait(lock, [&] { return progress->finished == count; });
 }
 
-template <size_t Bytes>
-void launch(const void* entry, const Table<Bytes>& table, uint32_t blocks, int chunk,
-            const Queue& queue) {
-  const auto kernel = reinterpret_cast<cpu::Kernel<Bytes>>(const_cast<void*>(entry));
-  const uint32_t stride = kElementsPerTask / chunk;
+void launch(const void* entry, TableView table, uint64_t blocks, int chunk, const Queue& queue) {
+  const auto kernel = reinterpret_cast<cpu::Kernel>(const_cast<void*>(entry));
+  const uint64_t stride = kElementsPerTask / chunk;
   run_tasks(queue, blocks_for(blocks, stride), [&](uint32_t task) {
     kernel(table, task * stride, std::min(blocks, (task + 1) * stride));
   });
 }
 
 template <class T>
-void add_partials(const Call& call, uint64_t count) {
-  const T* partials = static_cast<const T*>(call.partials);
-  *static_cast<T*>(call.total) = static_cast<T>(std::accumulate(partials, partials + count, 0.0));
+void write_totals(const Call& call) {
+  const Totals& totals = call.totals;
+  for (const Segment& segment : call.segments) {
+    for (uint64_t row = 0; row < call.rows; ++row) {
+      const T* partials = totals.partials_of<T>(segment, row);
+      for (int s = 0; s < totals.written_sums; ++s) {
+        double total = neutral<double>(totals.fold);
+        for (uint64_t block = 0; block < segment.blocks; ++block) {
+          total = combine<double>(totals.fold, total, partials[block * totals.sums + s]);
+        }
+        totals.write(segment, row, s, static_cast<T>(total));
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -62,16 +70,12 @@ const Device& describe_device(int) {
 }
 
 Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
-  Planner planner(call, op.spec.chunk);
-  launch_all(op, call.math, planner, describe_device(0).facts, /*capturing=*/false,
-             [&](const void* kernel, const auto& table, uint32_t blocks) {
-               launch(kernel, table, blocks, op.spec.chunk, queue);
+  launch_all(op, call, describe_device(0).facts, /*capturing=*/false,
+             [&](const void* kernel, const auto& table, uint32_t blocks, uint64_t rows) {
+               launch(kernel, table, blocks * rows, op.spec.chunk, queue);
                return Failure{};
              });
-  if (op.spec.kind == Kind::kReduction) {
-    const auto add = call.math == DType::kF64 ? add_partials<double> : add_partials<float>;
-    add(call, planner.total_blocks());
-  }
+  (call.math == DType::kF64 ? write_totals<double> : write_totals<float>)(call);
   return {};
 }
 

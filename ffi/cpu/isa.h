@@ -22,9 +22,10 @@ inline const char* name_of(Isa isa) {
 
 }  // namespace mta::cpu
 
-// Only code that is inlined into a MTA_TARGET function gets its instructions.
-#define MTA_INLINE_LAMBDA __attribute__((always_inline))
+// Keeps one copy of a loop's body, which is quicker to compile.
+#define MTA_ROLLED _Pragma("GCC unroll 1")
 
+// Only code that is inlined into a MTA_TARGET function gets its instructions.
 #if defined(__x86_64__)
 #define MTA_TARGET(features) __attribute__((target(features), flatten))
 #else

@@ -1,87 +1,116 @@
 // The host kernels: a range of a table's blocks, tile by tile.
 #pragma once
 
-#include "core/backend.h"
+#include "core/kernels.h"
+#include "core/table.h"
 #include "cpu/access.h"
 #include "cpu/isa.h"
 
 namespace mta::cpu {
 
-template <size_t Bytes>
-using Kernel = void (*)(const Table<Bytes>& table, uint32_t first_block, uint32_t end_block);
-
-template <class Op, class T, size_t Bytes>
-MTA_INLINE void step_block(const Table<Bytes>& table, uint32_t block) {
-  constexpr int kArrays = kArraysOf<Op>;
-  const Chunk<Bytes> chunk(table, block, kStepChunk);
-  const Codes codes = chunk.codes;
-  typename Op::template Scalars<T> scalars;
-  std::memcpy(&scalars, table.header.scalars, sizeof(scalars));
-  char* data[2 * kArrays];
-  for (int slot = 0; slot < 2 * kArrays; ++slot) data[slot] = chunk.array(slot);
-
-  for_each_tile(chunk.begin, chunk.size, [&](uint64_t offset, int count) MTA_INLINE_LAMBDA {
-    alignas(64) T tile[kArrays][kTile];
-    for (int a = 0; a < kArrays; ++a) {
-      load(data[input_slot(a)], codes.dtype(input_slot(a)), offset, count, tile[a]);
-    }
-    step_tile<Op, SoftwareBF16, SoftwareF16>(scalars, codes.flags(),
-                                             codes.dtype(output_slot(kGrad)), tile);
-    for (int a = 0; a < kArrays; ++a) {
-      store(data[output_slot(a)], codes.dtype(output_slot(a)), offset, count, tile[a]);
-    }
-  });
-}
+// Blocks are numbered through all rows.
+using Kernel = void (*)(TableView table, uint64_t first_block, uint64_t end_block);
 
 // One running sum per tile position fixes the order of additions, whatever the vector width.
-template <class Op, class T, size_t Bytes>
-MTA_INLINE void reduce_block(const Table<Bytes>& table, uint32_t block) {
-  const Chunk<Bytes> chunk(table, block, kReductionChunk);
-  const char* data = chunk.array(0);
-  alignas(64) T sums[kTile] = {};
-  for_each_tile(chunk.begin, chunk.size, [&](uint64_t offset, int count) MTA_INLINE_LAMBDA {
-    alignas(64) T values[kTile];
-    load(data, chunk.codes.dtype(0), offset, count, values);
-    for (int i = 0; i < count; ++i) sums[i] += Op::term(values[i]);
-  });
-  for (int half = kTile / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+template <class T, int Sums>
+MTA_INLINE void write_partials(const Chunk& chunk, Fold fold, T (&running)[Sums][kTile]) {
+  T sums[Sums];
+  for (int s = 0; s < Sums; ++s) {
+    T* sum = running[s];
+    for (int half = kTile / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) sum[i] = combine(fold, sum[i], sum[i + half]);
+    }
+    sums[s] = sum[0];
   }
-  static_cast<T*>(table.header.partials)[block] = sums[0];
+  chunk.write_partials(sums);
 }
 
-template <class Op, class T, size_t Bytes>
+template <class Op, class T>
+MTA_INLINE void apply_to_chunk(const Chunk& chunk) {
+  const Codes codes = chunk.codes;
+  const auto scalars = *chunk.scalars<typename Op::template Scalars<T>>();
+  const char* inputs[Op::kArrays];
+  char* outputs[Op::kArrays];
+  for (int a = 0; a < Op::kArrays; ++a) {
+    inputs[a] = Op::reads_inputs(codes.flags()) ? chunk.array(input_slot(a)) : nullptr;
+    outputs[a] = chunk.array(output_slot(a));
+  }
+
+  alignas(64) T running[kMaxSums][kTile] = {};
+  for (int done = 0; done < chunk.size; done += kTile) {
+    const uint64_t offset = chunk.begin + done;
+    const int count = chunk.size - done;
+    alignas(64) T tile[Op::kArrays][kTile];
+    MTA_ROLLED
+    for (int a = 0; a < Op::kArrays; ++a) {
+      load(inputs[a], codes.dtype(input_slot(a)), offset, count, tile[a]);
+    }
+    Op::template apply<SoftwareBF16, SoftwareF16>(scalars, codes.flags(),
+                                                  codes.dtype(output_slot(0)), tile);
+    MTA_ROLLED
+    for (int a = 0; a < Op::kArrays; ++a) {
+      store(outputs[a], codes.dtype(output_slot(a)), offset, count, tile[a]);
+    }
+    for (int s = 0; s < Op::kSums; ++s) {
+      for (int i = 0; i < kTile; ++i) running[s][i] += i < count ? tile[s][i] * tile[s][i] : 0;
+    }
+  }
+  if constexpr (Op::kSums > 0) write_partials(chunk, Fold::kSum, running);
+}
+
+template <class Op, class T>
+MTA_INLINE void reduce_chunk(const Chunk& chunk) {
+  const char* data = chunk.array(0);
+  const Codes codes = chunk.codes;
+  alignas(64) T running[Op::kSums][kTile];
+  for (auto& sums : running) {
+    for (T& sum : sums) sum = neutral<T>(Op::kFold);
+  }
+  for (int done = 0; done < chunk.size; done += kTile) {
+    const int count = chunk.size - done;
+    alignas(64) T values[kTile];
+    load(data, codes.dtype(0), chunk.begin + done, count, values);
+    for (int s = 0; s < Op::kSums; ++s) {
+      for (int i = 0; i < kTile; ++i) {
+        const T term = Op::term(s, codes.flags(), values[i]);
+        running[s][i] = combine(Op::kFold, running[s][i], i < count ? term : neutral<T>(Op::kFold));
+      }
+    }
+  }
+  write_partials(chunk, Op::kFold, running);
+}
+
+template <class Op, class T>
 struct Blocks {
-  static void baseline(const Table<Bytes>& table, uint32_t first, uint32_t end) {
-    for (uint32_t block = first; block < end; ++block) {
-      if constexpr (Op::kKind == Kind::kStep) {
-        step_block<Op, T>(table, block);
+  static void baseline(TableView table, uint64_t first, uint64_t end) {
+    const uint32_t per_row = table.blocks();
+    for (uint64_t block = first; block < end; ++block) {
+      const Chunk chunk(table, block % per_row, block / per_row, spec_of<Op>("").chunk);
+      if constexpr (Op::kKind == Kind::kElementwise) {
+        apply_to_chunk<Op, T>(chunk);
       } else {
-        reduce_block<Op, T>(table, block);
+        reduce_chunk<Op, T>(chunk);
       }
     }
   }
 
   MTA_TARGET("avx2")
-  static void avx2(const Table<Bytes>& table, uint32_t first, uint32_t end) {
-    baseline(table, first, end);
-  }
+  static void avx2(TableView table, uint64_t first, uint64_t end) { baseline(table, first, end); }
 
   MTA_TARGET("avx512f,avx512bw,avx512vl")
-  static void avx512(const Table<Bytes>& table, uint32_t first, uint32_t end) {
-    baseline(table, first, end);
-  }
+  static void avx512(TableView table, uint64_t first, uint64_t end) { baseline(table, first, end); }
 
   static const void* best() {
     const Isa isa = best_isa();
-    const Kernel<Bytes> kernel = isa == Isa::kAvx512 ? avx512 : isa == Isa::kAvx2 ? avx2 : baseline;
+    const Kernel kernel = isa == Isa::kAvx512 ? avx512 : isa == Isa::kAvx2 ? avx2 : baseline;
     return reinterpret_cast<const void*>(kernel);
   }
 };
 
-template <class Op, size_t Bytes>
+// The same kernels read tables of any size.
+template <class Op, size_t>
 Kernels make_kernels() {
-  return {Blocks<Op, float, Bytes>::best(), Blocks<Op, double, Bytes>::best()};
+  return {Blocks<Op, float>::best(), Blocks<Op, double>::best()};
 }
 
 }  // namespace mta::cpu

@@ -37,6 +37,16 @@ Failure load_all(Kernels OpEntry::* size) {
   return {};
 }
 
+template <int Capacity>
+const void* total_kernel(DType math, Fold fold) {
+  const auto of = [](auto kernel) { return reinterpret_cast<const void*>(kernel); };
+  const Kernels sum{of(gpu::total_kernel<float, Fold::kSum, Capacity>),
+                    of(gpu::total_kernel<double, Fold::kSum, Capacity>)};
+  const Kernels max{of(gpu::total_kernel<float, Fold::kMax, Capacity>),
+                    of(gpu::total_kernel<double, Fold::kMax, Capacity>)};
+  return (fold == Fold::kSum ? sum : max).of(math);
+}
+
 Failure inspect(int ordinal, Device& device) {
   DeviceFacts& facts = device.facts;
   facts = {gpu::kVendor, kWindows, gpu::kToolkitVersion};
@@ -47,26 +57,34 @@ Failure inspect(int ordinal, Device& device) {
   if (error != gpu::kSuccess) return failure_of(error);
 
   facts.compute_capability = 10 * properties.major + properties.minor;
-  device.description =
-      gpu::architecture_of(properties) + ", driver API " + std::to_string(facts.driver_version);
+  char architecture[256];
+  gpu::write_architecture(properties, architecture);
+  device.description = architecture + (", driver API " + std::to_string(facts.driver_version));
   // The large kernels are not even loaded unless the rules allow them.
   const bool allowed = choose_arg_size(facts, {}).bytes == kLargeArgBytes;
   facts.has_large_kernels = allowed && load_all(&OpEntry::large).empty();
-  const Failure failure = load(reinterpret_cast<const void*>(gpu::total_kernel<float>));
+  const Failure failure = load(total_kernel<1>(DType::kF32, Fold::kSum));
   return failure.empty() ? load_all(&OpEntry::small) : failure;
 }
 
-Failure launch(const void* kernel, uint32_t blocks, int threads, void** args, gpu::Stream stream) {
-  return failure_of(MTA_GPU(LaunchKernel)(kernel, dim3(blocks), dim3(threads), args, 0, stream));
+Failure launch(const void* kernel, dim3 grid, int threads, void* argument, gpu::Stream stream) {
+  return failure_of(MTA_GPU(LaunchKernel)(kernel, grid, dim3(threads), &argument, 0, stream));
 }
 
-Failure launch_total(const Call& call, uint64_t count, gpu::Stream stream) {
-  const Kernels kernels{reinterpret_cast<const void*>(gpu::total_kernel<float>),
-                        reinterpret_cast<const void*>(gpu::total_kernel<double>)};
-  void* partials = call.partials;
-  void* total = call.total;
-  void* args[] = {&partials, &count, &total};
-  return launch(kernels.of(call.math), 1, gpu::kTotalThreads, args, stream);
+template <int Capacity>
+Failure launch_totals(const Call& call, gpu::Stream stream) {
+  const void* kernel = total_kernel<Capacity>(call.math, call.totals.fold);
+  gpu::Segments<Capacity> segments{call.totals};
+  for (size_t first = 0; first < call.segments.size(); first += Capacity) {
+    const uint32_t count = std::min<size_t>(Capacity, call.segments.size() - first);
+    std::copy_n(call.segments.begin() + first, count, segments.items);
+    const Failure failure = launch_rows(call.rows, [&](uint64_t first_row, uint32_t rows) {
+      segments.first_row = first_row;
+      return launch(kernel, dim3(count, rows), gpu::kTotalThreads, &segments, stream);
+    });
+    if (!failure.empty()) return failure;
+  }
+  return {};
 }
 
 }  // namespace
@@ -92,15 +110,14 @@ Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
   const Device& device = describe_device(ordinal);
   if (!device.problem.empty()) return device.problem;
 
-  Planner planner(call, op.spec.chunk);
   const bool capturing = capture != MTA_GPU(StreamCaptureStatusNone);
-  const Failure failure = launch_all(op, call.math, planner, device.facts, capturing,
-                                     [&](const void* kernel, auto& table, uint32_t blocks) {
-                                       void* args[] = {&table};
-                                       return launch(kernel, blocks, gpu::kThreads, args, stream);
-                                     });
-  if (!failure.empty() || op.spec.kind != Kind::kReduction) return failure;
-  return launch_total(call, planner.total_blocks(), stream);
+  const auto launch_table = [&](const void* kernel, auto& table, uint32_t blocks, uint32_t rows) {
+    return launch(kernel, dim3(blocks, rows), gpu::kThreads, &table, stream);
+  };
+  const Failure failure = launch_all(op, call, device.facts, capturing, launch_table);
+  if (!failure.empty()) return failure;
+  return call.segments.size() > 1 ? launch_totals<gpu::kManySegments>(call, stream)
+                                  : launch_totals<1>(call, stream);
 }
 
 }  // namespace mta

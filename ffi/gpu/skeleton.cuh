@@ -1,21 +1,21 @@
 // The device kernels: one block per chunk of a leaf.
 #pragma once
 
-#include "core/backend.h"
+#include "core/kernels.h"
+#include "core/table.h"
 #include "gpu/access.cuh"
 #include "gpu/reduce.cuh"
 
 namespace mta::gpu {
 
 // How many of a chunk's elements go by vectors.
-template <size_t Bytes>
-MTA_DEVICE int vector_count(const Chunk<Bytes>& chunk) {
-  return chunk.codes.aligned() ? chunk.size & -kVector : 0;
+MTA_DEVICE int vector_count(const Chunk& chunk) {
+  return chunk.aligned() ? chunk.size & -kVector : 0;
 }
 
 // Visits the rest, starting from the block's last thread, which seldom had vector work.
-template <size_t Bytes, class Visit>
-MTA_DEVICE void for_each_scalar(const Chunk<Bytes>& chunk, Visit visit) {
+template <class Visit>
+MTA_DEVICE void for_each_scalar(const Chunk& chunk, Visit visit) {
 #pragma unroll 1
   for (int at = vector_count(chunk) + (kThreads - 1 - threadIdx.x); at < chunk.size;
        at += kThreads) {
@@ -23,26 +23,31 @@ MTA_DEVICE void for_each_scalar(const Chunk<Bytes>& chunk, Visit visit) {
   }
 }
 
-template <class Op, class T, size_t Bytes, class Lane>
-MTA_DEVICE void step_lane(const Table<Bytes>& table, const Chunk<Bytes>& chunk, Lane lane) {
-  constexpr int kArrays = kArraysOf<Op>;
+template <class Op, class T, class Lane>
+MTA_DEVICE void apply_to_lane(const Chunk& chunk, Lane lane, T (&sums)[kMaxSums]) {
   const Codes codes = chunk.codes;
-  Raw<T, Lane::kCount> raw[kArrays];
+  Raw<T, Lane::kCount> raw[Op::kArrays];
   MTA_UNROLL
-  for (int a = 0; a < kArrays; ++a) {
-    char* data = chunk.array(input_slot(a));
+  for (int a = 0; a < Op::kArrays; ++a) {
+    char* data = Op::reads_inputs(codes.flags()) ? chunk.array(input_slot(a)) : nullptr;
     if (data) lane.template transfer<Load>(data, codes.dtype(input_slot(a)), raw[a]);
   }
-  assume_global(table.header.scalars);
-  const auto scalars = *static_cast<const typename Op::template Scalars<T>*>(table.header.scalars);
+  const auto* stored_scalars = chunk.scalars<typename Op::template Scalars<T>>();
+  assume_global(stored_scalars);
+  const auto scalars = *stored_scalars;
 
-  T tile[kArrays][Lane::kCount];
+  T tile[Op::kArrays][Lane::kCount];
   MTA_UNROLL
-  for (int a = 0; a < kArrays; ++a) decode(raw[a], codes.dtype(input_slot(a)), tile[a]);
-  step_tile<Op, BF16, F16>(scalars, codes.flags(), codes.dtype(output_slot(kGrad)), tile);
+  for (int a = 0; a < Op::kArrays; ++a) decode(raw[a], codes.dtype(input_slot(a)), tile[a]);
+  Op::template apply<BF16, F16>(scalars, codes.flags(), codes.dtype(output_slot(0)), tile);
 
   MTA_UNROLL
-  for (int a = 0; a < kArrays; ++a) {
+  for (int a = 0; a < Op::kArrays; ++a) {
+    if (a < Op::kSums) {
+      MTA_UNROLL
+      for (int i = 0; i < Lane::kCount; ++i) sums[a] += tile[a][i] * tile[a][i];
+    }
+    if (!(Op::kWrittenArrays >> a & 1)) continue;
     if (char* data = chunk.array(output_slot(a))) {
       const DType dtype = codes.dtype(output_slot(a));
       auto encoded = encode(tile[a], dtype);
@@ -52,33 +57,42 @@ MTA_DEVICE void step_lane(const Table<Bytes>& table, const Chunk<Bytes>& chunk, 
 }
 
 template <class Op, class T, size_t Bytes>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
-    step_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
-  const Table<Bytes>& table = in_place(argument);
-  const Chunk<Bytes> chunk(table, blockIdx.x, kStepChunk);
+__global__ void __launch_bounds__(kThreads, (kResidentBlocks<T, Op::kArrays>))
+    elementwise_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
+  const Chunk chunk(in_place(argument), blockIdx.x, blockIdx.y, kElementwiseChunk);
+  T sums[kMaxSums] = {};
   if (const int count = vector_count(chunk); has_vector_work(count)) {
     if (sizeof(T) == 4 && chunk.codes.all_half()) {
-      step_lane<Op, T>(table, chunk, HalfLane(chunk.begin, count));
+      apply_to_lane<Op>(chunk, HalfLane(chunk.begin, count), sums);
     } else {
-      step_lane<Op, T>(table, chunk, WideLane(chunk.begin, count));
+      apply_to_lane<Op>(chunk, WideLane(chunk.begin, count), sums);
     }
   }
-  for_each_scalar(chunk, [&](ScalarLane scalar) { step_lane<Op, T>(table, chunk, scalar); });
+  for_each_scalar(chunk, [&](ScalarLane scalar) { apply_to_lane<Op>(chunk, scalar, sums); });
+
+  if constexpr (Op::kSums > 0) {
+    static_assert(Op::kSums == kMaxSums);
+    block_fold<kThreads>(Fold::kSum, sums);
+    if (threadIdx.x == 0) chunk.write_partials(sums);
+  }
 }
 
-// Elements that a lane does not hold are zero, which is also their term.
 template <class Op, class T, int N>
-MTA_DEVICE T sum_terms(const Raw<T, N>& raw, DType dtype) {
+MTA_DEVICE void fold_terms(const Raw<T, N>& raw, Codes codes, T (&sums)[Op::kSums]) {
   T values[N];
-  decode(raw, dtype, values);
-  T sum = 0;
+  decode(raw, codes.dtype(0), values);
   MTA_UNROLL
-  for (int i = 0; i < N; ++i) sum += Op::term(values[i]);
-  return sum;
+  for (int s = 0; s < Op::kSums; ++s) {
+    T sum = Op::term(s, codes.flags(), values[0]);
+    MTA_UNROLL
+    for (int i = 1; i < N; ++i)
+      sum = combine(Op::kFold, sum, Op::term(s, codes.flags(), values[i]));
+    sums[s] = combine(Op::kFold, sums[s], sum);
+  }
 }
 
-template <class Op, class T, class Lane, size_t Bytes>
-MTA_DEVICE T sum_vectors(const Chunk<Bytes>& chunk) {
+template <class Op, class Lane, class T>
+MTA_DEVICE void fold_vectors(const Chunk& chunk, T (&sums)[Op::kSums]) {
   constexpr int kSweeps = kReductionChunk / kSweep;
   const DType dtype = chunk.codes.dtype(0);
   Raw<T, kVector> raw[kSweeps];
@@ -88,38 +102,46 @@ MTA_DEVICE T sum_vectors(const Chunk<Bytes>& chunk) {
     const Lane lane(chunk.begin + sweep * kSweep, count);
     if (has_vector_work(count)) lane.template transfer<Load>(chunk.array(0), dtype, raw[sweep]);
   }
-  T sum = 0;
   MTA_UNROLL
-  for (int sweep = 0; sweep < kSweeps; ++sweep) sum += sum_terms<Op>(raw[sweep], dtype);
-  return sum;
+  for (int sweep = 0; sweep < kSweeps; ++sweep) {
+    // Elements that were not loaded are zero, which adds nothing, but may be above a maximum.
+    if (Op::kFold == Fold::kSum || has_vector_work(vector_count(chunk) - sweep * kSweep)) {
+      fold_terms<Op>(raw[sweep], chunk.codes, sums);
+    }
+  }
 }
 
 template <class Op, class T, size_t Bytes>
 __global__ void __launch_bounds__(kThreads)
     reduce_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
-  const Table<Bytes>& table = in_place(argument);
+  const TableView table = in_place(argument);
   // Backwards, so that the step that follows starts on gradients that are still in the L2 cache.
   // Reading gridDim would make HIP append hidden arguments, past the 4KB.
-  const uint32_t block = table.blocks_through(table.header.leaves - 1) - 1 - blockIdx.x;
-  const Chunk<Bytes> chunk(table, block, kReductionChunk);
-  const DType dtype = chunk.codes.dtype(0);
-  T sum = chunk.codes.all_half() ? sum_vectors<Op, T, HalfLane>(chunk)
-                                 : sum_vectors<Op, T, WideLane>(chunk);
+  const uint32_t block = table.blocks() - 1 - blockIdx.x;
+  const Chunk chunk(table, block, blockIdx.y, kReductionChunk);
+  T sums[Op::kSums];
+  MTA_UNROLL
+  for (T& sum : sums) sum = neutral<T>(Op::kFold);
+  if (chunk.codes.all_half()) {
+    fold_vectors<Op, HalfLane>(chunk, sums);
+  } else {
+    fold_vectors<Op, WideLane>(chunk, sums);
+  }
   for_each_scalar(chunk, [&](ScalarLane scalar) {
     Raw<T, 1> element;
-    scalar.transfer<Load>(chunk.array(0), dtype, element);
-    sum += sum_terms<Op>(element, dtype);
+    scalar.transfer<Load>(chunk.array(0), chunk.codes.dtype(0), element);
+    fold_terms<Op>(element, chunk.codes, sums);
   });
 
-  sum = block_sum<kThreads>(sum);
-  if (threadIdx.x == 0) static_cast<T*>(table.header.partials)[block] = sum;
+  block_fold<kThreads>(Op::kFold, sums);
+  if (threadIdx.x == 0) chunk.write_partials(sums);
 }
 
 template <class Op, size_t Bytes>
 Kernels make_kernels() {
-  if constexpr (Op::kKind == Kind::kStep) {
-    return {reinterpret_cast<const void*>(step_kernel<Op, float, Bytes>),
-            reinterpret_cast<const void*>(step_kernel<Op, double, Bytes>)};
+  if constexpr (Op::kKind == Kind::kElementwise) {
+    return {reinterpret_cast<const void*>(elementwise_kernel<Op, float, Bytes>),
+            reinterpret_cast<const void*>(elementwise_kernel<Op, double, Bytes>)};
   } else {
     return {reinterpret_cast<const void*>(reduce_kernel<Op, float, Bytes>),
             reinterpret_cast<const void*>(reduce_kernel<Op, double, Bytes>)};

@@ -1,19 +1,21 @@
 #pragma once
 
-#include "core/planner.h"
+#include "core/table.h"
 
 namespace mta::gpu {
 
 constexpr int kThreads = 256;
 constexpr int kVector = 8;  // Elements that a thread holds of each array: 128 bits of a half type.
 constexpr int kSweep = kThreads * kVector;  // Elements that a block covers in one go.
-constexpr int kTotalThreads = 1024;         // The one block that adds a reduction's partial sums.
+constexpr int kTotalThreads = 1024;         // Of a block that folds partial sums.
 
-// Blocks of a step that should fit on a multiprocessor. It caps the registers of a thread.
-template <class T>
-constexpr int kResidentBlocks = sizeof(T) == 4 ? 3 : 2;
+// Blocks of an elementwise op that should fit on a multiprocessor. It caps a thread's registers.
+template <class T, int Arrays>
+constexpr int kResidentBlocks = sizeof(T) == 8 ? 2
+                                : Arrays <= 3  ? 4
+                                               : 3;
 
-static_assert(kStepChunk == kSweep);
+static_assert(kElementwiseChunk == kSweep);
 static_assert(kReductionChunk % kSweep == 0);
 static_assert(uint64_t{kMaxBlocksPerLaunch} * kThreads <= UINT32_MAX);
 

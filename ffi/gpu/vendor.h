@@ -9,7 +9,7 @@
 #define MTA_GPU(name) cuda##name
 #endif
 
-#include <string>
+#include <cstdio>
 
 #include "core/arg_size.h"
 #include "core/dtype.h"
@@ -39,7 +39,10 @@ using DeviceProperties = hipDeviceProp_t;
 constexpr Vendor kVendor = Vendor::kHip;
 constexpr int kToolkitVersion = HIP_VERSION_MAJOR * 1000 + HIP_VERSION_MINOR * 10;
 
-inline std::string architecture_of(const DeviceProperties& device) { return device.gcnArchName; }
+template <size_t Size>
+void write_architecture(const DeviceProperties& device, char (&name)[Size]) {
+  std::snprintf(name, Size, "%s", device.gcnArchName);
+}
 
 template <class T>
 MTA_DEVICE T shuffle_down(T value, int distance) {
@@ -79,8 +82,9 @@ using DeviceProperties = cudaDeviceProp;
 constexpr Vendor kVendor = Vendor::kCuda;
 constexpr int kToolkitVersion = CUDART_VERSION;
 
-inline std::string architecture_of(const DeviceProperties& device) {
-  return "sm_" + std::to_string(10 * device.major + device.minor);
+template <size_t Size>
+void write_architecture(const DeviceProperties& device, char (&name)[Size]) {
+  std::snprintf(name, Size, "sm_%d%d", device.major, device.minor);
 }
 
 template <class T>

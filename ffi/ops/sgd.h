@@ -1,11 +1,11 @@
 #pragma once
 
-#include "core/op.h"
+#include "core/step.h"
 
 namespace mta::ops {
 
-struct Sgd {
-  static constexpr Kind kKind = Kind::kStep;
+// SGD, and LARS's second pass. The gradient's weight holds the dampening or the trust ratio.
+struct SgdRule {
   static constexpr int kMoments = 1;
   static constexpr int kRequiredMoments = 0;
   static constexpr uint32_t kMomentum = 1;
@@ -13,16 +13,22 @@ struct Sgd {
 
   template <class T>
   struct Scalars {
-    T grad_scale, step_size, momentum;
+    T step_size, momentum, grad_weight;
   };
 
   template <class T>
   static MTA_INLINE T update(const Scalars<T>& s, uint32_t flags, T grad, T, T* moments) {
-    const T trace = moments[0] = grad + s.momentum * moments[0];
-    T direction = flags & kMomentum ? trace : grad;
-    if (flags & kNesterov) direction = grad + s.momentum * trace;
-    return s.step_size * direction;
+    return s.step_size * with_momentum(flags, s.momentum, s.grad_weight * grad, moments[0]);
+  }
+
+  template <class T>
+  static MTA_INLINE T with_momentum(uint32_t flags, T momentum, T value, T& trace) {
+    trace = value + momentum * trace;
+    const T ahead = flags & kNesterov ? value + momentum * trace : trace;
+    return flags & kMomentum ? ahead : value;
   }
 };
+
+using Sgd = Step<SgdRule>;
 
 }  // namespace mta::ops

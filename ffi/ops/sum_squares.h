@@ -4,11 +4,15 @@
 
 namespace mta::ops {
 
-struct SumSquares {
-  static constexpr Kind kKind = Kind::kReduction;
+// The second sum is of elements shrunk so far that it cannot overflow. So it is finite exactly if
+// they all are, and it still gives the norm where the first sum overflows.
+struct SumSquares : Reduction {
+  static constexpr int kSums = 2;
+  static constexpr bool kRoot = true;
 
   template <class T>
-  static MTA_INLINE T term(T x) {
+  static MTA_INLINE T term(int sum, uint32_t, T x) {
+    if (sum == 1) x *= static_cast<T>(sizeof(T) == 4 ? 0x1p-96 : 0x1p-768);
     return x * x;
   }
 };

@@ -10,14 +10,16 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta.optimizers import common
-from jax_mta.optimizers.trees import FlatTree
-from jax_mta.runtime.step_call import ResultType, StepOp
+from jax_mta.runtime.elementwise import ResultType
+from jax_mta.runtime.step import COUPLED_DECAY, Step, StepOp
+from jax_mta.runtime.trees import FlatTree
+from jax_mta.runtime.trust_ratio import TRUSTED, TrustRatio
 
-_DECAY = 1
+DECAY = 1
+_ADVANCED = 2
 
 
-class _Scalars(NamedTuple):
-    grad_scale: Any
+class Scalars(NamedTuple):
     step_size: Any
     b1: Any
     one_minus_b1: Any
@@ -31,28 +33,40 @@ class _Scalars(NamedTuple):
     weight_decay: Any
 
 
-def _reference(s: _Scalars, flags: int, grad: Any, param: Any, mu: Any, nu: Any) -> tuple[Any, ...]:
-    mu = s.one_minus_b1 * grad + s.b1 * mu
-    nu = s.one_minus_b2 * (grad.conj() * grad).real + s.b2 * nu
-    mu_hat = s.mu_weight * mu + s.grad_weight * grad
-    direction = mu_hat / (jnp.sqrt(s.nu_weight * nu + s.eps_root) + s.eps)
-    if flags & _DECAY:
+def advance(s: Scalars, grad: Any, mu: Any, nu: Any) -> tuple[Any, Any]:
+    return s.one_minus_b1 * grad + s.b1 * mu, s.one_minus_b2 * (grad.conj() * grad).real + s.b2 * nu
+
+
+def step_from(s: Scalars, flags: int, param: Any, mu_hat: Any, nu_hat: Any) -> Any:
+    direction = mu_hat / (jnp.sqrt(nu_hat + s.eps_root) + s.eps)
+    if flags & DECAY:
         direction += s.weight_decay * param
-    return s.step_size * direction, mu, nu
+    return s.step_size * direction
 
 
-_OP = StepOp("adam", _Scalars, _reference, param_flags=_DECAY)
+def _rule(s: Scalars, flags: int, grad: Any, param: Any, mu: Any, nu: Any) -> tuple[Any, ...]:
+    if not flags & _ADVANCED:
+        mu, nu = advance(s, grad, mu, nu)
+    mu_hat = s.mu_weight * mu + s.grad_weight * grad
+    return step_from(s, flags, param, mu_hat, s.nu_weight * nu), mu, nu
+
+
+_OP = StepOp("adam", Scalars, _rule, param_flags=DECAY)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Adam:
+class Adam:
     caller: str
     b1: Any
     b2: Any
     eps: Any
     eps_root: Any
-    mu_dtype: Any
-    nesterov: bool
+    mu_dtype: Any = None
+    nesterov: bool = False
+    maximize: bool = False
+    mask: Any = None
+    coupled_decay: Any = None
+    trust_ratio: bool = False
 
     def step(
         self,
@@ -60,42 +74,47 @@ class _Adam:
         state: optax.ScaleByAdamState,
         params: Any,
         step_size: common.StepSize,
-        weight_decay: Any = None,
-        mask: Any = None,
+        decay: Any = None,
     ) -> tuple[Any, optax.ScaleByAdamState]:
-        grads = FlatTree(self.caller, "updates", updates)
-        for index, nu in enumerate(grads.beside("state.nu", state.nu)):
-            if grads.leaves[index] is None and nu is not None:
-                raise ValueError(f"{grads.describe(index)} has moments, but its gradient is None")
-        selected = [True] * len(grads.leaves) if mask is None else grads.mask(mask)
-        flags = [_DECAY if decays and weight_decay is not None else 0 for decays in selected]
-
         def result_types(flags: int, grad: Any, param: Any, mu: Any, nu: Any) -> tuple[Any, ...]:
-            self._check_eps(nu)
+            common.check_eps(optax.scale_by_adam(eps=self.eps, eps_root=self.eps_root), nu)
             new_mu = common.promoted(grad, mu, self.b1)
-            # Bias correction ends any weak type.
-            hats = [new_mu.dtype, common.promoted(grad, nu, self.b2, 1.0).dtype]
-            hats += [grad.dtype] if self.nesterov else []
-            decay = (weight_decay, param) if flags & _DECAY else ()
-            update = step_size.scale_type(common.promoted(*hats, self.eps, self.eps_root, *decay))
+            # Bias correction ends any weak type, and so does the trust ratio.
+            parts = [new_mu.dtype, common.promoted(grad, nu, self.b2, 1.0).dtype]
+            parts += [grad.dtype] if self.nesterov else []
+            parts += [decay, param] if flags & DECAY else []
+            parts += [param.dtype] if self.trust_ratio else []
+            update = step_size.scale_type(common.promoted(*parts, self.eps, self.eps_root))
             return update, common.stored_as(self.mu_dtype, new_mu), ResultType(nu.dtype)
 
+        grads = FlatTree(self.caller, "updates", updates)
+        flags = self.decay_flags(grads, decay)
         count = optax.safe_increment(state.count)
-        scalars = self._scalars(count, step_size.value, weight_decay)
+        scalars = self.scalars(count, step_size.value, decay)
+        trust = None
+        if self.trust_ratio:
+            flags = [leaf_flags | TRUSTED for leaf_flags in flags]
+            measuring = scalars._replace(step_size=1.0)
+            trust = TrustRatio(1.0, 0.0, measuring, "step_size", advanced_flag=_ADVANCED)
+        step = Step(_OP, scalars, self.maximize, self.coupled_decay, trust)
         moments = {"state.mu": state.mu, "state.nu": state.nu}
+        applied = self.caller != "scale_by_adam"
         updates, mu, nu = common.step_trees(
-            _OP, scalars, grads, params, moments, flags, result_types
+            step, grads, params, moments, flags, result_types, applied=applied
         )
         return updates, optax.ScaleByAdamState(count, mu, nu)
 
-    def _scalars(self, count: jax.Array, step_size: Any, weight_decay: Any) -> _Scalars:
+    def decay_flags(self, grads: FlatTree, decay: Any) -> list[int]:
+        decays = {DECAY: decay, COUPLED_DECAY: self.coupled_decay}
+        return common.masked_flags(grads, self.mask, decays)
+
+    def scalars(self, count: jax.Array, step_size: Any, decay: Any) -> Scalars:
         b1, b2 = common.at_least_f32(self.b1), common.at_least_f32(self.b2)
-        mu_weight, grad_weight = 1 / _bias_correction(b1, count), 0.0
+        mu_weight, grad_weight = 1 / common.bias_correction(b1, count), 0.0
         if self.nesterov:
             grad_weight = (1 - b1) * mu_weight
-            mu_weight = b1 / _bias_correction(b1, optax.safe_increment(count))
-        return _Scalars(
-            grad_scale=1.0,
+            mu_weight = b1 / common.bias_correction(b1, optax.safe_increment(count))
+        return Scalars(
             step_size=step_size,
             b1=b1,
             one_minus_b1=1 - b1,
@@ -105,24 +124,9 @@ class _Adam:
             eps_root=self.eps_root,
             mu_weight=mu_weight,
             grad_weight=grad_weight,
-            nu_weight=1 / _bias_correction(b2, count),
-            weight_decay=0.0 if weight_decay is None else weight_decay,
+            nu_weight=1 / common.bias_correction(b2, count),
+            weight_decay=0.0 if decay is None else decay,
         )
-
-    def _check_eps(self, nu: jax.Array) -> None:
-        # An f16 nu underflows long before a tiny eps could protect the division. Optax 0.2.9
-        # refuses that, and earlier versions do not, so let the installed one decide.
-        if nu.dtype == jnp.float16:
-            stock = optax.scale_by_adam(eps=self.eps, eps_root=self.eps_root)
-            jax.eval_shape(lambda leaf: stock.update(leaf, stock.init(leaf)), nu)
-
-
-@functools.partial(jax.jit, inline=True)
-def _bias_correction(decay: Any, count: jax.Array) -> jax.Array:
-    # The rounding of this power shows in the result: it makes the first step 0.9999933, not 1. So
-    # take it as Optax does, on traced values. A concrete count would become repeated products.
-    with jax.numpy_dtype_promotion("standard"):
-        return 1 - decay**count
 
 
 def scale_by_adam(
@@ -138,7 +142,7 @@ def scale_by_adam(
 
     The next transformation reads its updates, so it cannot be one pass. `adam` and `adamw` are.
     """
-    rule = _Adam("scale_by_adam", b1, b2, eps, eps_root, mu_dtype, nesterov)
+    rule = Adam("scale_by_adam", b1, b2, eps, eps_root, mu_dtype, nesterov)
 
     def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
         return rule.step(updates, state, params, common.StepSize(1.0))
@@ -155,6 +159,9 @@ def adam(
     mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
+    coupled_weight_decay: ArrayLike | None = None,
+    mask: Any = None,
+    maximize: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam, as `optax.adam`.
 
@@ -164,12 +171,15 @@ def adam(
 
     `mu_hat` and `nu_hat` are the bias-corrected moments. Pass `params` to `update`, although Adam
     does not need them: the kernel then applies the update in the same pass.
+
+    `maximize` negates `g`. `coupled_weight_decay` then adds that multiple of the parameter to it,
+    in the leaves that `mask` selects, as the `weight_decay` of `torch.optim.Adam` does.
     """
-    rule = _Adam("adam", b1, b2, eps, eps_root, mu_dtype, nesterov)
+    coupled = common.extra("adam", "coupled_weight_decay", coupled_weight_decay)
+    rule = Adam("adam", b1, b2, eps, eps_root, mu_dtype, nesterov, maximize, mask, coupled)
 
     def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
         moments, rate_state = common.chained(rule.caller, state, 2)
-        common.warn_if_traced_without_params(rule.caller, updates, params)
         step_size, rate_state = common.step_size(learning_rate, rate_state)
         updates, moments = rule.step(updates, moments, params, step_size)
         return updates, (moments, rate_state)
@@ -188,6 +198,7 @@ def adamw(
     mask: Any = None,
     *,
     nesterov: bool = False,
+    maximize: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with decoupled weight decay, as `optax.adamw`.
 
@@ -202,22 +213,13 @@ def adamw(
     >>> print(optax.apply_updates(params, updates)["w"].round(3))
     [0.85 0.85 0.85]
     """
-    rule = _Adam("adamw", b1, b2, eps, eps_root, mu_dtype, nesterov)
-    never_decays = isinstance(weight_decay, int | float) and weight_decay == 0
+    rule = Adam("adamw", b1, b2, eps, eps_root, mu_dtype, nesterov, maximize, mask)
 
     def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
         moments, decay_state, rate_state = common.chained(rule.caller, state, 3)
-        if params is None:
-            raise ValueError("jax_mta.adamw needs params: call update(grads, state, params)")
-        if mask is None:
-            decay, decay_state = common.evaluate(weight_decay, decay_state)
-        else:
-            decay, inner_state = common.evaluate(weight_decay, decay_state.inner_state)
-            decay_state = optax.MaskedState(inner_state)
+        decay, decay_state = common.weight_decay("adamw", weight_decay, mask, decay_state, params)
         step_size, rate_state = common.step_size(learning_rate, rate_state)
-        updates, moments = rule.step(
-            updates, moments, params, step_size, None if never_decays else decay, mask
-        )
+        updates, moments = rule.step(updates, moments, params, step_size, decay)
         return updates, (moments, decay_state, rate_state)
 
     stock = optax.adamw(learning_rate, mu_dtype=mu_dtype, weight_decay=weight_decay, mask=mask)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jax_mta.optimizers.trees import FlatTree
 from jax_mta.runtime import deferred
+from jax_mta.runtime.trees import FlatTree
 
 
 def apply_updates(params: Any, updates: Any) -> Any:

@@ -1,6 +1,7 @@
 """What the optimizers share: learning rates, result dtypes, and the walk over the leaves."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jax_mta.optimizers.trees import FlatTree
 from jax_mta.runtime import reporting
-from jax_mta.runtime.step import Leaf, run_step
-from jax_mta.runtime.step_call import ResultType, StepOp
+from jax_mta.runtime.elementwise import ResultType
+from jax_mta.runtime.step import COUPLED_DECAY, Leaf, Step, run_step
+from jax_mta.runtime.trees import FlatTree
 
 
 def promoted(*values: Any) -> ResultType:
@@ -59,6 +60,59 @@ def step_size(learning_rate: Any, state: Any) -> tuple[StepSize, Any]:
     return StepSize(-1 * rate, callable(learning_rate)), state
 
 
+def is_zero(value: Any) -> bool:
+    """Whether a hyperparameter is known to be zero before the step runs."""
+    return isinstance(value, int | float) and value == 0
+
+
+def weight_decay(caller: str, decay: Any, mask: Any, state: Any, params: Any) -> tuple[Any, Any]:
+    """Steps `optax.add_decayed_weights`'s state. The decay is None if it is always zero."""
+    if params is None:
+        raise _needs_params(caller)
+    value, inner_state = evaluate(decay, state if mask is None else state.inner_state)
+    state = inner_state if mask is None else optax.MaskedState(inner_state)
+    return None if is_zero(decay) else value, state
+
+
+def extra(caller: str, name: str, value: Any) -> Any:
+    """An option that Optax lacks, or None if it is off.
+
+    Such options default to None: `optax.inject_hyperparams` would put a number into the state.
+    """
+    if callable(value):
+        raise TypeError(
+            f"jax_mta.{caller}: {name} cannot be a schedule, as Optax's state has no count for it. "
+            "Schedule it with optax.inject_hyperparams."
+        )
+    return None if is_zero(value) else value
+
+
+def masked_flags(grads: FlatTree, mask: Any, values: Mapping[int, Any]) -> list[int]:
+    """For each leaf that `mask` selects, the flags whose value is not None."""
+    flags = sum(flag for flag, value in values.items() if value is not None)
+    selected = [True] * len(grads.leaves) if mask is None else grads.mask(mask)
+    return [flags * chosen for chosen in selected]
+
+
+@functools.partial(jax.jit, inline=True)
+def bias_correction(decay: Any, count: jax.Array) -> jax.Array:
+    # The rounding of this power shows in the result: it makes the first step 0.9999933, not 1. So
+    # take it as Optax does, on traced values. A concrete count would become repeated products.
+    with jax.numpy_dtype_promotion("standard"):
+        return 1 - decay**count
+
+
+def check_eps(stock: optax.GradientTransformation, squares: jax.Array) -> None:
+    # Squares in f16 underflow long before a tiny eps could protect the division. Optax 0.2.9
+    # refuses that, and earlier versions do not, so let the installed one decide.
+    if squares.dtype == jnp.float16:
+        jax.eval_shape(lambda leaf: stock.update(leaf, stock.init(leaf)), squares)
+
+
+def _needs_params(caller: str) -> ValueError:
+    return ValueError(f"jax_mta.{caller} needs params: call update(grads, state, params)")
+
+
 def chained(caller: str, state: Any, length: int) -> Any:
     if not isinstance(state, tuple | list) or len(state) != length:
         raise ValueError(f"jax_mta.{caller}: the state is not one that this optimizer's init made")
@@ -72,46 +126,57 @@ def transformation(init: Any, update: Any) -> optax.GradientTransformationExtraA
     return optax.GradientTransformationExtraArgs(init, update_ignoring_extras)
 
 
-def warn_if_traced_without_params(caller: str, updates: Any, params: Any) -> None:
-    if params is None and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(updates)):
+def _warn_if_traced(grads: FlatTree) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in grads.leaves):
         reporting.warn_once(
-            f"{caller} was traced without params. Call update(grads, state, params), and the "
-            "parameters are updated in the same pass."
+            f"{grads.caller} was traced without params. Call update(grads, state, params), and "
+            "the parameters are updated in the same pass."
         )
 
 
 def step_trees(
-    op: StepOp,
-    scalars: Any,
+    step: Step,
     grads: FlatTree,
     params: Any,
     moments: Mapping[str, Any],
-    flags: Sequence[int],
+    flags: Sequence[int] | int,
     result_types: Callable[..., tuple[Any, ...]],
+    *,
+    applied: bool = True,
+    skips_none: bool = False,
 ) -> list[Any]:
     """Returns the tree of updates, then the tree of each new moment.
 
     A moment that this optimizer does not keep is `...`. `result_types(flags, grad, param,
-    *moments)` gives the types of a leaf's update and new moments.
+    *moments)` gives the types of a leaf's update and new moments. `applied` says that the updates
+    are meant for the parameters, and `skips_none` that Optax lets a leaf with moments go without a
+    gradient.
     """
+    flags = [flags] * len(grads.leaves) if isinstance(flags, int) else flags
     param_leaves = [None] * len(flags)
-    if any(leaf_flags & op.param_flags for leaf_flags in flags):
+    if any(map(step.op.reads_param, flags)):
+        if params is None:
+            raise _needs_params(grads.caller)
         param_leaves = grads.beside("params", params)
     elif params is not None:
         with contextlib.suppress(ValueError):  # Optax would not look at them.
             param_leaves = grads.beside("params", params)
+    elif applied:
+        _warn_if_traced(grads)
     moment_leaves = {
         role: grads.beside(role, tree) for role, tree in moments.items() if tree is not ...
     }
 
     leaves = {}
     known_types: dict[Any, tuple[Any, ...]] = {}
-    for index, grad in enumerate(grads.arrays()):
+    for index, (grad, name) in enumerate(zip(grads.arrays(), grads.names(), strict=True)):
         if grad is None:
+            if not skips_none and any(of[index] is not None for of in moment_leaves.values()):
+                raise ValueError(f"{grads.describe(index)} has moments, but its gradient is None")
             continue
         held = {role: grads.array(index, role, of[index]) for role, of in moment_leaves.items()}
         param = read_param = None
-        if flags[index] & op.param_flags:
+        if step.op.reads_param(flags[index]):
             param = read_param = grads.array(index, "params", param_leaves[index])
         elif isinstance(param_leaves[index], jax.Array):
             param = param_leaves[index]
@@ -121,14 +186,13 @@ def step_trees(
         arrays = (grad, read_param, *own_moments)
         key = (flags[index], *(a is not None and (a.dtype, a.weak_type) for a in arrays))
         if key not in known_types:
-            try:
-                known_types[key] = result_types(flags[index], *arrays)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"{grads.describe(index)}: {error}") from error
-        update_type, *moment_types = known_types[key]
-        leaves[index] = Leaf(grad, param, own_moments, flags[index], update_type, (*moment_types,))
+            with grads.naming(index):
+                decay = (step.coupled_decay, param) if flags[index] & COUPLED_DECAY else ()
+                known_types[key] = result_types(flags[index], promoted(grad, *decay), *arrays[1:])
+        update_type, *types = known_types[key]
+        leaves[index] = Leaf(grad, param, own_moments, flags[index], update_type, (*types,), name)
 
-    results = dict(zip(leaves, run_step(op, scalars, list(leaves.values())), strict=True))
+    results = dict(zip(leaves, run_step(step, list(leaves.values())), strict=True))
     return [
         grads.structure.unflatten(
             results[index][part] if index in results else None for index in range(len(flags))

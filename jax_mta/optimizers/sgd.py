@@ -1,34 +1,43 @@
-"""Stochastic gradient descent. Signature, state and values are Optax's."""
+"""Gradient descent, plain and layer-wise. Signatures, state and values are Optax's."""
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta.optimizers import common
-from jax_mta.optimizers.trees import FlatTree
-from jax_mta.runtime.step_call import StepOp
+from jax_mta.runtime.step import COUPLED_DECAY, Step, StepOp
+from jax_mta.runtime.trees import FlatTree
+from jax_mta.runtime.trust_ratio import TRUSTED, TrustRatio
 
 _MOMENTUM = 1
 _NESTEROV = 2
 
 
 class _Scalars(NamedTuple):
-    grad_scale: Any
     step_size: Any
     momentum: Any
+    grad_weight: Any
 
 
-def _reference(s: _Scalars, flags: int, grad: Any, param: Any, trace: Any) -> tuple[Any, Any]:
-    direction = grad
-    if flags & _MOMENTUM:
-        direction = trace = grad + s.momentum * trace
-    if flags & _NESTEROV:
-        direction = grad + s.momentum * trace
+def momentum_flags(momentum: Any, nesterov: bool) -> int:
+    return 0 if momentum is None else _MOMENTUM | (_NESTEROV if nesterov else 0)
+
+
+def with_momentum(flags: int, momentum: Any, value: Any, trace: Any) -> tuple[Any, Any]:
+    if not flags & _MOMENTUM:
+        return value, trace
+    trace = value + momentum * trace
+    return value + momentum * trace if flags & _NESTEROV else trace, trace
+
+
+def _rule(s: _Scalars, flags: int, grad: Any, param: Any, trace: Any) -> tuple[Any, Any]:
+    direction, trace = with_momentum(flags, s.momentum, s.grad_weight * grad, trace)
     return s.step_size * direction, trace
 
 
-_OP = StepOp("sgd", _Scalars, _reference)
+_OP = StepOp("sgd", _Scalars, _rule)
 
 
 def sgd(
@@ -36,34 +45,109 @@ def sgd(
     momentum: ArrayLike | None = None,
     nesterov: bool = False,
     accumulator_dtype: DTypeLike | None = None,
+    *,
+    dampening: ArrayLike | None = None,
+    coupled_weight_decay: ArrayLike | None = None,
+    mask: Any = None,
+    maximize: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient descent with optional momentum, as `optax.sgd`.
 
-        trace = g + momentum * trace
+        trace = (1 - dampening) * g + momentum * trace
         update = -learning_rate * (g + momentum * trace if nesterov else trace)
 
     Pass `params` to `update`: the kernel then applies the update in the same pass.
+
+    As in `torch.optim.SGD`, `dampening` spares the first step and does nothing without momentum.
+    It needs a step count, so with it the state is the one that Optax has for a schedule. The other
+    keyword-only options are as in `adam`.
     """
     has_trace = momentum is not None
-    flags = (_MOMENTUM | (_NESTEROV if nesterov else 0)) if has_trace else 0
+    coupled = common.extra("sgd", "coupled_weight_decay", coupled_weight_decay)
+    dampening = common.extra("sgd", "dampening", dampening) if has_trace else None
+    if dampening is not None and nesterov:
+        raise ValueError("jax_mta.sgd: dampening cannot be combined with nesterov")
+    adds_count = dampening is not None and not callable(learning_rate)
 
     def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
         trace_state, rate_state = common.chained("sgd", state, 2)
-        common.warn_if_traced_without_params("sgd", updates, params)
+        grad_weight: Any = 1.0
+        if dampening is not None:
+            if not isinstance(rate_state, optax.ScaleByScheduleState):
+                raise ValueError("jax_mta.sgd: dampening needs a state with a count, as from init")
+            undamped = (rate_state.count == 0) | (momentum == 0)
+            grad_weight = jnp.where(undamped, 1, 1 - common.at_least_f32(dampening))
+        if adds_count:
+            rate_state = optax.ScaleByScheduleState(optax.safe_increment(rate_state.count))
         step_size, rate_state = common.step_size(learning_rate, rate_state)
 
         def result_types(flags: int, grad: Any, param: Any, trace: Any) -> tuple[Any, ...]:
-            direction = common.promoted(grad, trace, momentum)
+            direction = common.promoted(grad, trace, momentum, dampening)
             trace_type = common.stored_as(accumulator_dtype, direction) if has_trace else None
             return step_size.scale_type(direction), trace_type
 
         grads = FlatTree("sgd", "updates", updates)
-        scalars = _Scalars(1.0, step_size.value, momentum if has_trace else 0.0)
+        decays = common.masked_flags(grads, mask, {COUPLED_DECAY: coupled})
+        flags = [decay | momentum_flags(momentum, nesterov) for decay in decays]
+        scalars = _Scalars(step_size.value, momentum if has_trace else 0.0, grad_weight)
+        step = Step(_OP, scalars, maximize, coupled)
         moments = {"state.trace": trace_state.trace if has_trace else ...}
         updates, trace = common.step_trees(
-            _OP, scalars, grads, params, moments, [flags] * len(grads.leaves), result_types
+            step, grads, params, moments, flags, result_types, skips_none=True
         )
         return updates, (optax.TraceState(trace) if has_trace else trace_state, rate_state)
 
-    stock = optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype)
+    rate = optax.constant_schedule(1.0) if adds_count else learning_rate
+    return common.transformation(
+        optax.sgd(rate, momentum, nesterov, accumulator_dtype).init, update
+    )
+
+
+def lars(
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    weight_decay_mask: Any = True,
+    trust_coefficient: ArrayLike = 0.001,
+    eps: ArrayLike = 0.0,
+    trust_ratio_mask: Any = True,
+    momentum: ArrayLike = 0.9,
+    nesterov: bool = False,
+    *,
+    maximize: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Momentum on steps that are scaled to each leaf's norm, as `optax.lars`. It takes two passes.
+
+        u = g + weight_decay * p
+        ratio = trust_coefficient * norm(p) / (norm(u) + eps)
+        update = trace = -learning_rate * ratio * u + momentum * trace
+
+    The ratio is 1 where either norm is 0, and in the leaves that `trust_ratio_mask` leaves out.
+    """
+    later_flags = momentum_flags(momentum, nesterov)
+    trust = TrustRatio(trust_coefficient, eps, _Scalars(1.0, 0.0, 1.0), "grad_weight", later_flags)
+
+    def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        decay_state, trust_state, rate_state, trace_state = common.chained("lars", state, 4)
+        decay, decay_state = common.weight_decay(
+            "lars", weight_decay, weight_decay_mask, decay_state, params
+        )
+        step_size, rate_state = common.step_size(learning_rate, rate_state)
+
+        def result_types(flags: int, grad: Any, param: Any, trace: Any) -> tuple[Any, ...]:
+            if flags & TRUSTED:
+                grad = common.promoted(grad, param.dtype, trust_coefficient, eps)
+            return (common.promoted(step_size.scale_type(grad), trace, momentum),) * 2
+
+        grads = FlatTree("lars", "updates", updates)
+        decays = common.masked_flags(grads, weight_decay_mask, {COUPLED_DECAY: decay})
+        trusted = grads.mask(trust_ratio_mask)
+        flags = [later_flags | a | TRUSTED * b for a, b in zip(decays, trusted, strict=True)]
+        step = Step(_OP, _Scalars(1.0, momentum, step_size.value), maximize, decay, trust)
+        moments = {"state.trace": trace_state.trace}
+        updates, trace = common.step_trees(step, grads, params, moments, flags, result_types)
+        return updates, (decay_state, trust_state, rate_state, optax.TraceState(trace))
+
+    stock = optax.lars(
+        learning_rate, weight_decay, weight_decay_mask, trust_ratio_mask=trust_ratio_mask
+    )
     return common.transformation(stock.init, update)

@@ -107,6 +107,15 @@ def set_kernel_args(mode: str | None = None) -> None:
             backend.module.set_kernel_args(mode or _KERNEL_ARGS)
 
 
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` that let `jax.export.export` accept our kernels.
+
+    The process that runs the exported program has to import the same build of jax_mta.
+    """
+    ops = BACKENDS["cpu"].native.ALL_OPS.split()
+    return [jax.export.DisabledSafetyCheck.custom_call(TARGET_PREFIX + op) for op in ops]
+
+
 class LaunchCounts(NamedTuple):
     """Kernel launches by table size, and calls that ran while their stream was being captured."""
 

@@ -1,5 +1,7 @@
-"""Emits FFI calls, and reads from the surrounding MLIR how best to pass their operands."""
+"""Emits FFI calls in the format of docs/architecture.md, and the references that replace them."""
 
+import enum
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, PartitionSpec
 
-from jax_mta.runtime.backends import TARGET_PREFIX
+from jax_mta.runtime import reporting, sharding
+from jax_mta.runtime.backends import TARGET_PREFIX, Backend
 
 # As in ffi/core/dtype.h.
 DTYPE_CODES = {
@@ -18,8 +21,21 @@ DTYPE_CODES = {
     for code, dtype in enumerate((jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64))
 }
 
-_HALF_TYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16}
-_ARITHMETIC = {f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide", "select")}
+
+class Grouping(enum.IntEnum):
+    """How sums come back, as in ffi/handler.cc."""
+
+    TOTAL = 0  # One array, with the sums over all leaves.
+    PER_LEAF = 1  # One array, with the sums of each leaf.
+    APART = 2  # For each leaf, an array with its finished result.
+
+
+class Sums(NamedTuple):
+    count: int
+    math: np.dtype
+    grouping: Grouping
+    chunk: int
+    leaves: Sequence[jax.Array]
 
 
 class Operand(NamedTuple):
@@ -27,66 +43,57 @@ class Operand(NamedTuple):
     aval: ShapedArray
 
 
-def _producer(value: Any) -> Any:
-    owner = value.owner
-    return None if isinstance(owner, ir.Block) else owner.operation
+class Target(NamedTuple):
+    """Where a call's kernels go. With a mesh, each device runs them on its shards."""
+
+    ctx: mlir.LoweringRuleContext
+    backend: Backend
+    mesh: AbstractMesh | None
+
+    def split_axes(self, specs: Sequence[PartitionSpec], batch_rank: int) -> list[frozenset[Any]]:
+        """For each leaf, the mesh axes over which one member of a batch is split."""
+        return [sharding.axes_of(spec[batch_rank:] if self.mesh else ()) for spec in specs]
+
+    def emit(
+        self,
+        on_shard: Any,
+        operands: Sequence[Operand],
+        in_specs: Sequence[PartitionSpec],
+        out_specs: Sequence[PartitionSpec],
+    ) -> list[Any]:
+        if self.mesh:
+            on_shard = sharding.per_shard(on_shard, self.mesh, in_specs, out_specs)
+        return emit_jax(self.ctx, on_shard, operands)
 
 
-def absorb_upcast(operand: Operand) -> Operand:
-    """Looks through a cast up from a half type: the kernel converts for free, from fewer bytes."""
-    producer = _producer(operand.value)
-    if producer is None or producer.name != "stablehlo.convert" or operand.aval.dtype.itemsize < 4:
-        return operand
-    source = producer.operands[0]
-    dtype = _HALF_TYPES.get(str(source.type.element_type))
-    return operand if dtype is None else Operand(source, operand.aval.update(dtype=dtype))
-
-
-def comes_from_arithmetic(operand: Operand) -> bool:
-    producer = _producer(operand.value)
-    return producer is not None and producer.name in _ARITHMETIC
-
-
-class Ownership:
-    """Tells the arguments of `main` that the caller has donated from those that it keeps."""
-
-    def __init__(self) -> None:
-        self._block = ir.InsertionPoint.current.block
-        owner = self._block.owner.operation
-        attributes = owner.attributes
-        self._in_main = owner.name == "func.func" and attributes["sym_name"].value == "main"
-        has_attributes = self._in_main and "arg_attrs" in attributes
-        self._donated = {
-            index
-            for index, argument in enumerate(attributes["arg_attrs"] if has_attributes else ())
-            if "tf.aliasing_output" in argument or "jax.buffer_donor" in argument
-        }
-
-    def _argument_index(self, operand: Operand) -> int | None:
-        if not self._in_main or _producer(operand.value) is not None:
-            return None
-        return ir.BlockArgument(operand.value).arg_number
-
-    def is_donated(self, operand: Operand) -> bool:
-        return self._argument_index(operand) in self._donated
-
-    def is_kept(self, operand: Operand) -> bool:
-        index = self._argument_index(operand)
-        return index is not None and index not in self._donated
-
-
-def emit_call(
-    ctx: mlir.LoweringRuleContext,
+def launch(
     op: str,
-    operands: Sequence[Operand],
-    results: Sequence[ShapedArray],
+    operands: Sequence[jax.Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+    batch_rank: int,
+    sums: Sums | None = None,
     aliases: Mapping[int, int] | None = None,
-    **attributes: Sequence[int],
-) -> list[Any]:
-    rule = jax.ffi.ffi_lowering(TARGET_PREFIX + op, operand_output_aliases=aliases)
-    call_ctx = ctx.replace(avals_in=[operand.aval for operand in operands], avals_out=results)
-    arrays = {name: np.asarray(values, np.int32) for name, values in attributes.items()}
-    return list(rule(call_ctx, *(operand.value for operand in operands), **arrays))
+    **per_leaf: Sequence[int],
+) -> list[jax.Array]:
+    """Returns the results, and after them the sums, unless those are apart."""
+    batch = operands[0].shape[:batch_rank]
+    rows = math.prod(batch)
+    attributes: dict[str, Any] = {name: np.array(v, np.int32) for name, v in per_leaf.items()}
+    attributes["rows"] = np.int64(rows)
+    workspace = []
+    if sums:
+        attributes["grouping"] = np.int64(sums.grouping)
+        # A handler may not allocate, so the partial sums of its chunks are a result.
+        chunks = sum(-(-leaf.size // (rows * sums.chunk)) for leaf in sums.leaves)
+        workspace = [jax.ShapeDtypeStruct((rows * chunks * sums.count,), sums.math)]
+        if sums.grouping != Grouping.APART:
+            segments = len(sums.leaves) if sums.grouping == Grouping.PER_LEAF else 1
+            results = [*results, jax.ShapeDtypeStruct((*batch, segments, sums.count), sums.math)]
+    aliases = {operand: result + len(workspace) for operand, result in (aliases or {}).items()}
+    call = jax.ffi.ffi_call(
+        TARGET_PREFIX + op, [*workspace, *results], input_output_aliases=aliases
+    )
+    return list(call(*operands, **attributes)[len(workspace) :])
 
 
 def emit_jax(ctx: mlir.LoweringRuleContext, fun: Any, operands: Sequence[Operand]) -> list[Any]:
@@ -94,3 +101,13 @@ def emit_jax(ctx: mlir.LoweringRuleContext, fun: Any, operands: Sequence[Operand
     avals = [operand.aval for operand in operands]
     fun_ctx = ctx.replace(avals_in=avals, avals_out=None, tokens_out=None)
     return list(mlir.lower_fun(fun)(fun_ctx, *(operand.value for operand in operands)))
+
+
+def emit_reference(
+    ctx: mlir.LoweringRuleContext, call: Any, operands: Sequence[Operand], reason: str
+) -> list[Any]:
+    def reference(*arrays: jax.Array) -> list[jax.Array]:
+        with reporting.by_reference(call.name, call.leaves, reason):
+            return call.reference(*arrays)
+
+    return emit_jax(ctx, reference, operands)

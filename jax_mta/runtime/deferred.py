@@ -3,7 +3,8 @@
 A transformation returns ordinary tracers, and notes here what it knows about them:
 
 - an update, added to that very parameter, is an output that the kernel already has;
-- a clipped gradient is the raw gradient times a factor.
+- a gradient is a raw one times some factors, is void on a skipped step, or has a known sharding;
+- a result of the kernel already honours the flag that skips a step.
 
 Whoever reads a note uses its values instead, and dead-code elimination drops the noted tracer.
 A note that is missed, or could not be made, costs a pass and nothing else.
@@ -16,6 +17,29 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+
+class Scalars(tuple[jax.Array, ...]):
+    """Arrays that compare by identity, so that leaves can be grouped by them."""
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self)))
+
+    def __eq__(self, other: Any) -> bool:
+        return list(map(id, self)) == list(map(id, other))
+
+    def plus(self, scalar: jax.Array | None) -> "Scalars":
+        return self if scalar is None else Scalars((*self, scalar))
+
+
+class Origin(NamedTuple):
+    """A leaf is `raw` times the factors. If any of the skips is set, its value does not matter."""
+
+    raw: Any
+    factors: Scalars = Scalars()
+    skips: Scalars = Scalars()
+    sharding: NamedSharding | None = None
 
 
 class _Applied(NamedTuple):
@@ -23,48 +47,62 @@ class _Applied(NamedTuple):
     new_param: jax.Array
 
 
-class _Scaled(NamedTuple):
-    raw: jax.Array
-    factor: jax.Array
+class _Frozen(NamedTuple):
+    kept: jax.Array | None
+    skips: Scalars
 
 
-# By identity, as tracers are not hashable. An entry goes when its tracer does.
-_notes: dict[int, _Applied | _Scaled] = {}
+# By kind and identity, as tracers are not hashable. An entry goes when its tracer does.
+_notes: dict[tuple[type, int], Any] = {}
 
 
-def _note(leaf: jax.Array, note: _Applied | _Scaled) -> None:
-    _notes[id(leaf)] = note
-    weakref.finalize(leaf, _notes.pop, id(leaf), None)
+def _note(leaf: Any, note: Any) -> bool:
+    if not isinstance(leaf, jax.core.Tracer):  # Eagerly, a note would only keep arrays in memory.
+        return False
+    key = type(note), id(leaf)
+    _notes[key] = note
+    weakref.finalize(leaf, _notes.pop, key, None)
+    return True
 
 
-def note_scaled(scaled: jax.Array, grad: jax.Array, factor: jax.Array) -> None:
-    """Notes that `scaled` is `grad * factor`."""
-    if isinstance(scaled, jax.core.Tracer):  # Eagerly, a note would only keep `grad` in memory.
-        _note(scaled, _Scaled(grad, factor))
+def note_derived(
+    result: Any,
+    source: Any,
+    factor: jax.Array | None = None,
+    skip: jax.Array | None = None,
+    sharding: NamedSharding | None = None,
+) -> None:
+    """Notes that `result`, a new array, is `source` with these added to its origin."""
+    raw, factors, skips, known = origin(source)
+    _note(result, Origin(raw, factors.plus(factor), skips.plus(skip), sharding or known))
 
 
-def unscaled(grad: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """Returns the raw gradient behind `grad`, and the factors that it is to be multiplied by."""
-    factors = []
-    while isinstance(note := _notes.get(id(grad)), _Scaled):
-        grad = note.raw
-        factors.append(note.factor)
-    return grad, tuple(factors)
+def origin(leaf: Any) -> Origin:
+    return _notes.get((Origin, id(leaf))) or Origin(leaf)
+
+
+def note_frozen(result: Any, kept: jax.Array | None, skips: Scalars) -> None:
+    """Notes that if any of `skips` is set, `result` is `kept`, or zero if that is None."""
+    if skips:
+        _note(result, _Frozen(kept, skips))
+
+
+def is_frozen(result: Any, kept: Any, skip: jax.Array) -> bool:
+    note = _notes.get((_Frozen, id(result)))
+    return note is not None and note.kept is kept and any(flag is skip for flag in note.skips)
 
 
 def note_applied(update: jax.Array, param: jax.Array, new_param: jax.Array) -> None:
     """Notes that `new_param` is `param + update`, cast to the parameter's dtype."""
-    if not isinstance(update, jax.core.Tracer):
-        return
-    _note(update, _Applied(param, new_param))
-    with contextlib.suppress(TypeError, AttributeError):
-        update.__class__ = _deferring_subclass(type(update))
+    if _note(update, _Applied(param, new_param)):
+        with contextlib.suppress(TypeError, AttributeError):
+            update.__class__ = _deferring_subclass(type(update))
 
 
 def applied(param: Any, update: Any) -> jax.Array | None:
     """Returns the kernel's new parameter for this pair, if there is one."""
-    note = _notes.get(id(update))
-    return note.new_param if isinstance(note, _Applied) and note.param is param else None
+    note = _notes.get((_Applied, id(update)))
+    return note.new_param if note is not None and note.param is param else None
 
 
 @functools.cache

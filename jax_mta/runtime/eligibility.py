@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
+from jax_mta.runtime import sharding
 from jax_mta.runtime.custom_call import DTYPE_CODES
+
+EMPTY = "the leaf is empty"
 
 
 def math_dtype(dtypes: Iterable[np.dtype]) -> np.dtype:
@@ -22,9 +25,13 @@ def widen(array: jax.Array, math: Any) -> jax.Array:
     return array.astype(np.promote_types(math, np.complex64) if jnp.iscomplexobj(array) else math)
 
 
-def lie_alike(a: ShapedArray, b: ShapedArray) -> bool:
-    """Whether two arrays have their elements in the same places."""
-    return (a.shape, a.sharding.spec, a.memory_space) == (b.shape, b.sharding.spec, b.memory_space)
+def lies_within(aval: ShapedArray, others: Sequence[ShapedArray]) -> bool:
+    """Whether arithmetic on `others` would keep its shape and placement if `aval` joined in."""
+    if any(
+        (aval.shape, aval.memory_space) != (other.shape, other.memory_space) for other in others
+    ):
+        return False
+    return sharding.merged_spec([aval, *others]) == sharding.merged_spec(others)
 
 
 def reference_reason(avals: Sequence[ShapedArray]) -> str | None:
@@ -32,14 +39,16 @@ def reference_reason(avals: Sequence[ShapedArray]) -> str | None:
     for aval in avals:
         if aval.dtype not in DTYPE_CODES:
             return f"no kernel takes {aval.dtype}"
-        if not lie_alike(aval, avals[0]):
-            return "the leaf's arrays are broadcast against each other, or placed differently"
+        if aval.shape != avals[0].shape:
+            return "the leaf's arrays are broadcast against each other"
         if not all(isinstance(size, int) for size in aval.shape):
             return "the shape is symbolic"
-        if aval.sharding.mesh.explicit_axes and aval.sharding.mesh.size > 1:
-            return "the step runs on several devices"
-        if aval.sharding.mesh.manual_axes:
-            return "the step is inside shard_map or pmap"
+        if aval.size == 0:
+            return EMPTY
         if aval.memory_space != jax.memory.Space.Device:
             return "the leaf is not in device memory"
+        if any(of.reduced or of.unreduced for of in (aval.sharding.spec, aval.manual_axis_type)):
+            return "the leaf is reduced or unreduced over a mesh axis"
+    if sharding.merged_spec(avals) is None:
+        return "the leaf's arrays are split in conflicting ways"
     return None

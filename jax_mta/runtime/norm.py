@@ -1,64 +1,51 @@
-"""The sum of squares over many leaves."""
+"""The one pass over gradients that gives both their norm and whether they are finite."""
 
-import dataclasses
+import collections
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.core import ShapedArray
-from jax.interpreters import mlir
 
-from jax_mta.runtime import primitive, reporting
-from jax_mta.runtime.backends import Backend
-from jax_mta.runtime.custom_call import Operand, absorb_upcast, emit_call
-from jax_mta.runtime.eligibility import math_dtype, reference_reason, widen
+from jax_mta.runtime import deferred, reduction, sharding
+from jax_mta.runtime.eligibility import math_dtype
 
 
-@dataclasses.dataclass(frozen=True)
-class SumSquaresCall:
-    math: np.dtype
-    leaf_count: int
-    name = "sum_squares"
-
-    def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]:
-        return [ShapedArray((), self.math)]
-
-    def reference(self, *leaves: jax.Array) -> list[jax.Array]:
-        total = jnp.zeros((), self.math)
-        for leaf in leaves:
-            wide = widen(leaf, self.math)
-            total += jnp.sum((wide.conj() * wide).real)
-        return [total]
-
-    def pruned(self, used_results: Sequence[bool]) -> tuple["SumSquaresCall", list[bool]]:
-        return self, [True] * self.leaf_count
-
-    def lower(
-        self, ctx: mlir.LoweringRuleContext, backend: Backend, operands: Sequence[Operand]
-    ) -> list[Any]:
-        # A handler may not allocate, so its workspace, one sum per chunk, is a second result.
-        chunk = backend.native.REDUCTION_CHUNK
-        chunks = sum(-(-operand.aval.size // chunk) for operand in operands)
-        results = [ctx.avals_out[0], ShapedArray((chunks,), self.math)]
-        total, _ = emit_call(ctx, self.name, list(map(absorb_upcast, operands)), results)
-        reporting.log_kernel(self.name, backend.platform, self.leaf_count, calls=1)
-        return [total]
+class Measure(NamedTuple):
+    squared_norm: jax.Array  # In f32 or, if any leaf needs it, f64.
+    finite: jax.Array
 
 
-def sum_squares(leaves: Sequence[jax.Array]) -> jax.Array:
-    """Adds up the squared magnitudes of all elements, in f32 or, if any leaf needs it, f64."""
-    math = math_dtype(leaf.dtype for leaf in leaves)
-    leaves = [leaf for leaf in leaves if leaf.size != 0]
-    reasons = [reference_reason([jax.typeof(leaf)]) for leaf in leaves]
-    reporting.log_reference(SumSquaresCall.name, reasons)
-    by_reference = [leaf for leaf, reason in zip(leaves, reasons, strict=True) if reason]
-    by_kernel = [leaf for leaf, reason in zip(leaves, reasons, strict=True) if not reason]
+def measure(leaves: Sequence[Any], names: Sequence[str]) -> Measure:
+    """Reads the raw gradients behind scaled ones. A leaf may be None."""
+    groups = collections.defaultdict(list)
+    for leaf, name in zip(leaves, names, strict=True):
+        if leaf is not None:
+            origin = deferred.origin(leaf)
+            told = origin.sharding or sharding.of_concrete([leaf])
+            groups[origin.factors].append(reduction.Source(origin.raw, told, name))
 
-    totals = []
-    if by_kernel:
-        totals += primitive.bind(SumSquaresCall(math, len(by_kernel)), *by_kernel)
-    if by_reference or not by_kernel:
-        totals += SumSquaresCall(math, len(by_reference)).reference(*by_reference)
-    return sum(totals[1:], totals[0])
+    math = math_dtype(leaf.dtype for leaf in leaves if leaf is not None)
+    parts = [_measure_scaled(sources, factors, math) for factors, sources in groups.items()]
+    if not parts:
+        return Measure(jnp.zeros((), math), jnp.array(True))
+    squares, flags = zip(*parts, strict=True)
+    return Measure(functools.reduce(jnp.add, squares), functools.reduce(jnp.logical_and, flags))
+
+
+def _measure_scaled(
+    sources: Sequence[reduction.Source], factors: deferred.Scalars, math: Any
+) -> Measure:
+    squared, shrunk = reduction.over_all(reduction.SUM_SQUARES, sources)
+    finite = jnp.isfinite(shrunk)
+    if factors:
+        factor = functools.reduce(jnp.multiply, (f.astype(squared.dtype) for f in factors))
+        # The raw squares may overflow where the scaled ones would not.
+        restored = factor / reduction.shrinkage(shrunk.dtype)
+        overflowed = jnp.isinf(squared)
+        squared = jnp.where(overflowed, shrunk, squared)
+        weight = jnp.where(overflowed, restored, factor)
+        squared = squared * weight * weight
+        finite &= (jnp.abs(factor) <= 1) | jnp.isfinite(jnp.sqrt(shrunk) * restored)
+    return Measure(squared.astype(math), finite)

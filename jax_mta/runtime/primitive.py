@@ -10,9 +10,10 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jax_mta.runtime import reporting
-from jax_mta.runtime.backends import BACKENDS, Backend
-from jax_mta.runtime.custom_call import Operand, emit_jax
+from jax_mta.runtime import reporting, sharding
+from jax_mta.runtime.backends import BACKENDS
+from jax_mta.runtime.custom_call import Operand, Target, emit_reference
+from jax_mta.runtime.eligibility import EMPTY
 
 
 class Call(Protocol):
@@ -24,7 +25,15 @@ class Call(Protocol):
     def name(self) -> str: ...
 
     @property
-    def leaf_count(self) -> int: ...
+    def leaves(self) -> Sequence[Any]:
+        """Each has a `name`, and a `sharding` where types do not tell it."""
+
+    @property
+    def is_step(self) -> bool: ...
+
+    @property
+    def scalar_count(self) -> int:
+        """How many operands come before the leaves' arrays."""
 
     def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]: ...
 
@@ -34,9 +43,10 @@ class Call(Protocol):
     def pruned(self, used_results: Sequence[bool]) -> tuple["Call", list[bool]]:
         """The call that gives only the used results, and which operands it still needs."""
 
-    def lower(
-        self, ctx: mlir.LoweringRuleContext, backend: Backend, operands: Sequence[Operand]
-    ) -> list[Any]: ...
+    def batched(self, mapped_scalars: bool) -> "Call":
+        """The call for arrays with one more leading axis. Unless it is this one, scalars get it."""
+
+    def lower(self, target: Target, operands: Sequence[Operand]) -> list[Any]: ...
 
 
 multi_tensor_p = Primitive("jax_mta")
@@ -47,8 +57,11 @@ def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
     return multi_tensor_p.bind(*operands, call=call)
 
 
-def _log_reference(call: Call, reason: str) -> None:
-    reporting.log_reference(call.name, [reason] * call.leaf_count)
+def run(call: Call, operands: Sequence[Any], reference_reason: str | None) -> list[jax.Array]:
+    if reference_reason is None:
+        return bind(call, *operands)
+    with reporting.by_reference(call.name, call.leaves, reference_reason):
+        return call.reference(*operands)
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,8 +73,7 @@ def _jitted(call: Call) -> Callable[..., list[jax.Array]]:
 def _run_eagerly(*operands: jax.Array, call: Call) -> list[jax.Array]:
     # JAX looks for the culprit by running a jitted call op by op, which would lead back here.
     if jax.debug_nans.value or jax.debug_infs.value:
-        _log_reference(call, "JAX is looking for NaNs or infinities")
-        return call.reference(*operands)
+        return run(call, operands, "JAX is looking for NaNs or infinities")
     with jax.disable_jit(False):
         return _jitted(call)(*operands)
 
@@ -101,12 +113,12 @@ def _dependent_results(fun: Any, operands: Sequence[Any], moving: Sequence[int])
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     # Zero tangents must stay symbolic, going in and coming out: times the infinite slope of
     # sqrt(0), an array of zeros would give NaN where Optax gives a number.
-    _log_reference(call, "the call is differentiated")
     moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def of_moving(*values: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(moving, values, strict=True))
-        return call.reference(*(replaced.get(i, primal) for i, primal in enumerate(primals)))
+        operands = [replaced.get(i, primal) for i, primal in enumerate(primals)]
+        return run(call, operands, "the call is differentiated")
 
     results, slopes = jax.jvp(
         of_moving, [primals[i] for i in moving], [tangents[i] for i in moving]
@@ -118,34 +130,44 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
     ]
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    _log_reference(call, "the call is under vmap")
-    mapped = [index for index, axis in enumerate(axes) if axis is not None]
+def _mapped_results(call: Call, operands: Sequence[Any], axes: Sequence[Any]) -> list[bool] | None:
+    """Which results differ between the members of a batch. None stands for all."""
+    if None not in axes[call.scalar_count :]:
+        return None
     members = [
-        jax.ShapeDtypeStruct(
-            [size for i, size in enumerate(operand.shape) if i != axis], operand.dtype
-        )
+        jax.ShapeDtypeStruct([n for i, n in enumerate(operand.shape) if i != axis], operand.dtype)
         for operand, axis in zip(operands, axes, strict=True)
     ]
-    out_axes = [0 if d else None for d in _dependent_results(call.reference, members, mapped)]
-    return jax.vmap(call.reference, tuple(axes), out_axes)(*operands), out_axes
+    mapped = [index for index, axis in enumerate(axes) if axis is not None]
+    dependent = _dependent_results(call.reference, members, mapped)
+    return None if all(dependent) else dependent
 
 
-def _reference_reason(
-    ctx: mlir.LoweringRuleContext, call: Call, platform: str | None
-) -> str | None:
-    if platform is None:
-        return "this platform has no kernels"
-    # XLA cannot partition a custom call: it would gather every leaf on every device.
-    context = ctx.module_context.axis_context
-    if not isinstance(context, mlir.ShardingContext):
-        return "the step is inside shard_map or pmap"
-    if context.num_devices > 1:
-        return "the step runs on several devices"
-    problem = BACKENDS[platform].problem(call.name)
-    if problem:
-        reporting.warn_once(f"running the slower jax.numpy reference, because {problem}.")
-    return problem
+def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    mapped = _mapped_results(call, operands, axes)
+    out_axes = None if mapped is None else [0 if differs else None for differs in mapped]
+    aval, axis = next(
+        (jax.typeof(x), a) for x, a in zip(operands, axes, strict=True) if a is not None
+    )
+
+    reason = None
+    if aval.shape[axis] == 0 or not isinstance(aval.shape[axis], int):
+        reason = EMPTY if aval.shape[axis] == 0 else "the shape is symbolic"
+    elif call.leaves[0].sharding:
+        reason = "the shardings that were given do not cover the axis of vmap"
+    elif mapped and aval.sharding.spec[axis]:
+        reason = "some results do not have the axis of vmap, which is split over devices"
+    if reason:
+        reference = jax.vmap(lambda *xs: run(call, xs, reason), tuple(axes), out_axes or 0)
+        results = reference(*operands)
+        return results, out_axes or [0] * len(results)
+
+    batched = call.batched(any(axis is not None for axis in axes[: call.scalar_count]))
+    shared = call.scalar_count if batched is call else 0
+    leading = jax.vmap(lambda *xs: xs, tuple(axes[shared:]))(*operands[shared:])
+    results = bind(batched, *operands[:shared], *leading)
+    out_axes = out_axes or [0] * len(results)
+    return [r if a == 0 else r[0] for r, a in zip(results, out_axes, strict=True)], out_axes
 
 
 def _lower(
@@ -153,11 +175,20 @@ def _lower(
 ) -> list[Any]:
     avals: Sequence[Any] = ctx.avals_in
     operands = list(map(Operand, values, avals))
-    if reason := _reference_reason(ctx, call, platform):
-        _log_reference(call, reason)
-        return emit_jax(ctx, call.reference, operands)
-    assert platform is not None
-    return call.lower(ctx, BACKENDS[platform], operands)
+    if platform is None:
+        return emit_reference(ctx, call, operands, "this platform has no kernels")
+    if problem := BACKENDS[platform].problem(call.name):
+        reporting.warn_once(f"running the slower jax.numpy reference, because {problem}.")
+        return emit_reference(ctx, call, operands, problem)
+    mesh, reason = sharding.mesh_to_map(ctx, call.leaves[0].sharding)
+    if reason is None:
+        return call.lower(Target(ctx, BACKENDS[platform], mesh), operands)
+    if call.is_step:
+        reporting.warn_once(
+            f"running the slower jax.numpy reference, because {reason}. Wrap the optimizer in "
+            "jax_mta.with_shardings(tx, shardings), or use a mesh with Explicit axes."
+        )
+    return emit_reference(ctx, call, operands, reason)
 
 
 pe.dce_rules[multi_tensor_p] = _drop_dead_results

@@ -1,10 +1,11 @@
 """Tells the user which route ran, and why."""
 
-import collections
+import contextlib
 import logging
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 logger = logging.getLogger("jax_mta")
 
@@ -14,6 +15,10 @@ _warned_lock = threading.Lock()
 
 class PerformanceWarning(UserWarning):
     """The result is right, but slower than it could be. The message says what to change."""
+
+
+def recording() -> bool:
+    return False
 
 
 def warn_once(message: str) -> None:
@@ -28,7 +33,8 @@ def log_kernel(op: str, platform: str, leaves: int, calls: int) -> None:
     logger.info("%s: %s kernel, leaves: %d, calls: %d", op, platform, leaves, calls)
 
 
-def log_reference(op: str, reasons: Iterable[str | None]) -> None:
-    """Takes one reason per leaf. None stands for a leaf that takes the kernel."""
-    for reason, leaves in collections.Counter(filter(None, reasons)).items():
-        logger.info("%s: reference, leaves: %d, because %s", op, leaves, reason)
+@contextlib.contextmanager
+def by_reference(op: str, leaves: Sequence[Any], reason: str) -> Iterator[None]:
+    """Surrounds the tracing of a call's reference."""
+    logger.info("%s: reference, leaves: %d, because %s", op, len(leaves), reason)
+    yield

@@ -1,17 +1,69 @@
-"""Runs an optimizer step on flat leaves: groups them, binds the primitive and leaves the notes."""
+"""Runs an optimizer step on flat leaves: groups them, runs the calls and leaves the notes."""
 
 import collections
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mta.runtime import deferred, primitive, reporting
+from jax_mta.runtime import deferred, elementwise, sharding, trust_ratio
 from jax_mta.runtime.custom_call import DTYPE_CODES
-from jax_mta.runtime.eligibility import lie_alike, math_dtype, reference_reason, widen
-from jax_mta.runtime.step_call import LeafSpec, ResultType, StepCall, StepOp
+from jax_mta.runtime.elementwise import LeafSpec, Member, ResultType
+from jax_mta.runtime.eligibility import lies_within, math_dtype, reference_reason, widen
+
+# As in ffi/core/step.h. The lower flags are the rule's.
+COUPLED_DECAY = 1 << 5
+
+
+@dataclasses.dataclass(frozen=True)
+class StepOp:
+    """An optimizer's rule. Its arrays are the gradient, the parameter and the moments."""
+
+    name: str
+    # A NamedTuple with the fields of the rule's Scalars.
+    scalars: Any
+    # (scalars, flags, grad, param, *moments) -> (update, *moments), in the math dtype.
+    rule: Callable[..., tuple[Any, ...]]
+    # The rule's flags under which the update depends on the parameter.
+    param_flags: int = 0
+    may_skip: bool = False
+
+    is_step = True
+
+    def reads_param(self, flags: int) -> bool:
+        return bool(flags & (self.param_flags | COUPLED_DECAY | trust_ratio.TRUSTED))
+
+    def needs(self, spec: LeafSpec, array: int) -> bool:
+        return array != 1 or spec.wanted[1] or self.reads_param(spec.flags)
+
+    def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
+        grad_scale, skip, coupled_decay, *own = scalars
+        grad, param, *old = arrays
+        grad = 0 if grad is None else grad * grad_scale
+        if spec.flags & COUPLED_DECAY:
+            grad += coupled_decay * param
+        update, *new = self.rule(self.scalars(*own), spec.flags, grad, param, *old)
+        if self.may_skip:
+            update = jnp.where(skip != 0, 0, update)
+            new = [
+                a if a is None else jnp.where(skip != 0, a, b)
+                for a, b in zip(old, new, strict=True)
+            ]
+        if not spec.wanted[1]:
+            return [update, None, *new]
+        return [update, param + spec.types[0].cast(update), *new]
+
+
+class Step(NamedTuple):
+    op: StepOp
+    scalars: Any
+    maximize: bool = False
+    coupled_decay: Any = None
+    trust: trust_ratio.TrustRatio | None = None
 
 
 class Leaf(NamedTuple):
@@ -23,82 +75,117 @@ class Leaf(NamedTuple):
     flags: int
     update_type: ResultType
     moment_types: tuple[ResultType | None, ...]
-
-
-class _Member(NamedTuple):
-    position: int
-    spec: LeafSpec
-    arrays: tuple[Any, ...]
+    name: str
 
 
 class _Group(NamedTuple):
     """What the leaves of one call have in common."""
 
     math: np.dtype
-    factor_ids: tuple[int, ...]
+    factors: deferred.Scalars
+    skips: deferred.Scalars
+    mesh: Any
+    varying: frozenset[Any]
     reference_reason: str | None
 
 
-def run_step(op: StepOp, scalars: Any, leaves: Sequence[Leaf]) -> list[tuple[Any, ...]]:
+def run_step(step: Step, leaves: Sequence[Leaf]) -> list[tuple[Any, ...]]:
     """Returns `(update, *new_moments)` for each leaf."""
-    scalars = [jnp.asarray(scalar) for scalar in scalars]
-    plain = all(scalar.ndim == 0 and not jnp.iscomplexobj(scalar) for scalar in scalars)
-    scalar_reason = None if plain else "a hyperparameter is not a real scalar"
+    coupled_decay = 0.0 if step.coupled_decay is None else step.coupled_decay
+    trust_settings = (step.trust.coefficient, step.trust.eps) if step.trust else ()
+    settings = [jnp.asarray(value) for value in (*step.scalars, coupled_decay, *trust_settings)]
+    plain = all(value.ndim == 0 and not jnp.iscomplexobj(value) for value in settings)
+    varying = sharding.varying_axes(settings)
 
-    groups = collections.defaultdict(list)
-    factors_of = {}
+    groups = collections.defaultdict(dict)  # type: ignore[var-annotated]
     for position, leaf in enumerate(leaves):
-        grad, factors = deferred.unscaled(leaf.grad)
-        spec, arrays = _describe(op, leaf._replace(grad=grad), offer_param=plain)
-        avals = [jax.typeof(array) for array in arrays if array is not None]
-        dtypes = [aval.dtype for aval in avals] + [t.dtype for t in spec.types if t]
-        reason = scalar_reason or reference_reason(avals)
-        group = _Group(math_dtype(dtypes), tuple(map(id, factors)), reason)
-        groups[group].append(_Member(position, spec, arrays))
-        factors_of[group] = factors
+        group, member = _describe(step.op, leaf, plain, varying)
+        groups[group][position] = member
 
     results: list[Any] = [None] * len(leaves)
     for group, members in groups.items():
-        operands = [widen(scalar, group.math) for scalar in scalars]
-        for factor in factors_of[group]:
-            operands[0] *= factor.astype(group.math)
-        operands += [array for member in members for array in member.arrays if array is not None]
-        eager = not any(isinstance(operand, jax.core.Tracer) for operand in operands)
-        call = StepCall(op, group.math, tuple(member.spec for member in members), eager)
-        if group.reference_reason:
-            reporting.log_reference(op.name, [group.reference_reason] * len(members))
-            flat = call.reference(*operands)
-        else:
-            flat = primitive.bind(call, *operands)
-        for member, (update, new_param, *moments) in zip(
-            members, call.split_results(flat), strict=True
-        ):
+        outputs = _run_group(step._replace(coupled_decay=coupled_decay), group, [*members.values()])
+        for position, (update, new_param, *moments) in zip(members, outputs, strict=True):
+            leaf = leaves[position]
             if new_param is not None:
-                deferred.note_applied(update, member.arrays[1], new_param)
-            results[member.position] = (update, *moments)
+                deferred.note_applied(update, members[position].arrays[1], new_param)
+            for new, kept in zip((update, *moments), (None, *leaf.moments), strict=True):
+                deferred.note_frozen(new, kept, group.skips)
+            results[position] = (update, *moments)
     return results
 
 
-def _describe(op: StepOp, leaf: Leaf, offer_param: bool) -> tuple[LeafSpec, tuple[Any, ...]]:
-    param_type = _new_param_type(leaf) if offer_param else None
-    param = leaf.param if param_type or leaf.flags & op.param_flags else None
-    arrays = (leaf.grad, param, *leaf.moments)
+def _run_group(step: Step, group: _Group, members: list[Member]) -> list[list[Any]]:
+    grad_scale: Any = -1.0 if step.maximize else 1.0
+    for factor in group.factors:
+        grad_scale *= widen(factor, group.math)
+    skip = functools.reduce(jnp.logical_or, group.skips) if group.skips else 0.0
+    op = dataclasses.replace(step.op, may_skip=bool(group.skips))
+
+    def run(scalars: Any, members: Sequence[Member], norms: bool = False) -> Any:
+        scalars = [grad_scale, skip, step.coupled_decay, *scalars]
+        return elementwise.run(op, group.math, scalars, members, group.reference_reason, norms)
+
+    if step.trust:
+        return trust_ratio.run_twice(run, step.trust, step.scalars, members, group.math)
+    return run(step.scalars, members)[0]
+
+
+def _describe(
+    op: StepOp, leaf: Leaf, plain: bool, varying: frozenset[Any]
+) -> tuple[_Group, Member]:
+    origin, param_origin = deferred.origin(leaf.grad), deferred.origin(leaf.param)
+    if param_origin.factors or param_origin.skips:  # Only a gradient's are applied.
+        param_origin = deferred.Origin(leaf.param)
+    grad, param = origin.raw, param_origin.raw
+    moments = [moment for moment in leaf.moments if moment is not None]
+    param_type = _new_param_type(param, leaf.update_type, [grad, *moments]) if plain else None
+    if not param_type and not op.reads_param(leaf.flags):
+        param = None
+
+    arrays = [array for array in (grad, param, *moments) if array is not None]
     types = (leaf.update_type, param_type, *leaf.moment_types)
-    given = tuple(array is not None for array in arrays)
-    return LeafSpec(leaf.flags, given, tuple(t is not None for t in types), types), arrays
+    told = origin.sharding or param_origin.sharding or sharding.of_concrete(arrays)
+    with_grad = sharding.varying_axes([grad, *origin.factors, *origin.skips])
+    varying |= with_grad | sharding.varying_axes(arrays)
+    avals = [jax.typeof(array) for array in arrays]
+
+    reason = reference_reason(avals) if plain else "a hyperparameter is not a real scalar"
+    if not reason and not _keeps_placements(grad, moments, avals, with_grad, varying):
+        reason = "the leaf's results are not all placed alike"
+    math = math_dtype([aval.dtype for aval in avals] + [t.dtype for t in types if t])
+    group = _Group(math, origin.factors, origin.skips, told and told.mesh, varying, reason)
+    all_arrays = (grad, param, *leaf.moments)
+    return group, Member.of(leaf.flags, all_arrays, types, sharding=told, name=leaf.name)
 
 
-def _new_param_type(leaf: Leaf) -> ResultType | None:
+def _keeps_placements(
+    grad: Any,
+    moments: Sequence[Any],
+    avals: Sequence[Any],
+    varying_with_grad: frozenset[Any],
+    varying: frozenset[Any],
+) -> bool:
+    """A kernel's results all lie alike, while Optax's moments follow the gradient alone."""
+    spec = sharding.merged_spec(avals)
+    return all(
+        sharding.merged_spec([jax.typeof(grad), jax.typeof(moment)]) == spec
+        and varying_with_grad | sharding.varying_axes([moment]) == varying
+        for moment in moments
+    )
+
+
+def _new_param_type(param: Any, update: ResultType, others: Sequence[Any]) -> ResultType | None:
     """The type of `param + update` in the parameter's dtype, if the kernel should offer it."""
     # Nothing would drop an unused new parameter from an eager call.
-    if not isinstance(leaf.param, jax.core.Tracer):
+    if not isinstance(param, jax.core.Tracer):
         return None
-    param, update = jax.typeof(leaf.param), leaf.update_type
-    if not {param.dtype, update.dtype} <= DTYPE_CODES.keys():
+    aval = jax.typeof(param)
+    if not {aval.dtype, update.dtype} <= DTYPE_CODES.keys():
         return None
-    if not lie_alike(param, jax.typeof(leaf.grad)):
+    if not lies_within(aval, [jax.typeof(other) for other in others]):
         return None
     # A weak type would make JAX add in the narrower dtype.
-    if (param.weak_type or update.weak) and param.dtype != update.dtype:
+    if (aval.weak_type or update.weak) and aval.dtype != update.dtype:
         return None
-    return ResultType(param.dtype, param.weak_type and update.weak)
+    return ResultType(aval.dtype, aval.weak_type and update.weak)

@@ -5,6 +5,7 @@
 #include "check.h"
 #include "core/arg_size.h"
 #include "core/planner.h"
+#include "core/step.h"
 
 using namespace mta;
 
@@ -19,11 +20,13 @@ void* address(size_t leaf, int slot) {
 // Leaves as Adam has them: the gradient is read, and three arrays are read and written.
 Call adam_call(const std::vector<uint64_t>& sizes, bool in_place) {
   Call call;
+  call.scalars = address(0, kMaxSlots);
   for (uint64_t size : sizes) {
     const size_t index = call.leaves.size();
     Leaf& leaf = call.leaves.emplace_back();
     leaf.size = size;
     leaf.codes.add_flags(index % 2);
+    leaf.scalar_set = index;
     for (int array = 0; array < 4; ++array) {
       const int in = input_slot(array), out = output_slot(array);
       leaf.data[in] = address(index, in);
@@ -38,23 +41,23 @@ Call adam_call(const std::vector<uint64_t>& sizes, bool in_place) {
 // Walks every block as a kernel would, and requires each element to come up once, in order.
 template <size_t Bytes>
 int launches_covering(const Call& call, uint32_t max_blocks = kMaxBlocksPerLaunch) {
-  Planner planner(call, kStepChunk, max_blocks);
+  Planner planner(call, kElementwiseChunk, max_blocks);
   Table<Bytes> table;
   size_t index = 0;
-  uint64_t done = 0, total_blocks = 0;
+  uint64_t done = 0;
   const auto skip_finished = [&] {
     for (; index < call.leaves.size() && done == call.leaves[index].size; ++index) done = 0;
   };
   int launches = 0;
   for (; const uint32_t blocks = planner.next(table); ++launches) {
     CHECK(blocks <= max_blocks);
-    total_blocks += blocks;
     for (uint32_t block = 0; block < blocks; ++block) {
       skip_finished();
       CHECK(index < call.leaves.size());
       const Leaf& leaf = call.leaves[index];
-      const Chunk<Bytes> chunk(table, block, kStepChunk);
+      const Chunk chunk(table, block, /*row=*/0, kElementwiseChunk);
       CHECK(chunk.size > 0 && chunk.codes.flags() == leaf.codes.flags());
+      CHECK(chunk.scalars<float>() == static_cast<const float*>(call.scalars) + index);
       for (int slot = 0; slot < kMaxSlots; ++slot) {
         CHECK(!chunk.array(slot) == !leaf.data[slot]);
         if (!leaf.data[slot]) continue;
@@ -67,7 +70,7 @@ int launches_covering(const Call& call, uint32_t max_blocks = kMaxBlocksPerLaunc
     }
   }
   skip_finished();
-  CHECK(index == call.leaves.size() && total_blocks == planner.total_blocks());
+  CHECK(index == call.leaves.size());
   return launches;
 }
 
@@ -76,9 +79,9 @@ void test_planner() {
   for (bool in_place : {true, false}) {
     const size_t capacity = table_capacity(Bytes, in_place ? 4 : 7);
     for (size_t leaves : {capacity - 1, capacity, capacity + 1}) {
-      const Call call = adam_call(std::vector<uint64_t>(leaves, kStepChunk + 1), in_place);
+      const Call call = adam_call(std::vector<uint64_t>(leaves, kElementwiseChunk + 1), in_place);
       CHECK(launches_covering<Bytes>(call) == (leaves > capacity ? 2 : 1));
-      CHECK(Planner(call, kStepChunk).fits_one_table(Bytes) == (leaves <= capacity));
+      CHECK(Planner(call, kElementwiseChunk).fits_one_table(Bytes) == (leaves <= capacity));
     }
     std::vector<uint64_t> full_then_empty(capacity, 3);
     full_then_empty.resize(capacity + 1000);
@@ -87,12 +90,12 @@ void test_planner() {
   CHECK(launches_covering<Bytes>(adam_call({}, true)) == 0);
   CHECK(launches_covering<Bytes>(adam_call({0, 0}, true)) == 0);
   CHECK(launches_covering<Bytes>(adam_call({5, (uint64_t{1} << 32) + 1, 5}, true)) == 1);
-  CHECK(launches_covering<Bytes>(adam_call({10 * kStepChunk + 1}, true), 4) == 3);
+  CHECK(launches_covering<Bytes>(adam_call({10 * kElementwiseChunk + 1}, true), 4) == 3);
 
   std::mt19937 random(0);
   for (int trial = 0; trial < 40; ++trial) {
     std::vector<uint64_t> sizes(random() % 1500);
-    for (uint64_t& size : sizes) size = random() % 4 ? random() % (5 * kStepChunk) : 0;
+    for (uint64_t& size : sizes) size = random() % 4 ? random() % (5 * kElementwiseChunk) : 0;
     Call call = adam_call(sizes, trial % 2);
     for (Leaf& leaf : call.leaves) {
       if (random() % 50 == 0) leaf.data[output_slot(kParam)] = nullptr;

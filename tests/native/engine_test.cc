@@ -1,6 +1,8 @@
 // Runs every op of one back end on buffers that XLA would never hand over: misaligned, and with
-// guard bytes around them. Steps must give the very bits of the functor run on one host element.
+// guard bytes around them. Elementwise ops must give the very bits of the functor on one host
+// element.
 #include <deque>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -48,7 +50,7 @@ class Array {
 #else
     memory_ = std::malloc(host_.size());
 #endif
-    copy(memory_, host_.data());
+    upload();
   }
   Array(const Array&) = delete;
   ~Array() {
@@ -64,6 +66,8 @@ class Array {
   void set(size_t i, double value) {
     write(&host_[start_ + i * byte_width(dtype_)], dtype_, value);
   }
+
+  void upload() { copy(memory_, host_.data()); }
 
   // Takes over the values that the back end wrote, but not the guards.
   void fetch() {
@@ -109,88 +113,174 @@ size_t draw_size(int chunk) {
   return sizes[generator() % std::size(sizes)];
 }
 
-// A donated step has all its arrays but the gradient in place, which gives its table fewer columns.
-template <class Op, class T>
-void test_step(const OpEntry& op, size_t leaves, bool donated) {
-  constexpr int kArrays = kArraysOf<Op>;
-  std::deque<Array> arrays;
-  const Array& scalar_array = arrays.emplace_back(kMath<T>, op.spec.scalars, false);
-  typename Op::template Scalars<T> scalars;
-  for (int i = 0; i < op.spec.scalars; ++i) {
-    write(reinterpret_cast<char*>(&scalars) + i * sizeof(T), kMath<T>, scalar_array.get(i));
+// Gives the call somewhere to put its sums, of each leaf or of all, and checks them after it ran.
+template <class T>
+class SumCheck {
+ public:
+  SumCheck(const OpSpec& op, Call& call, bool per_leaf) : op_(op), per_leaf_(per_leaf) {
+    uint32_t blocks = 0;
+    for (const Leaf& leaf : call.leaves) {
+      const uint32_t own = blocks_for(leaf.size, op.chunk);
+      if (per_leaf) call.segments.push_back({nullptr, blocks, own, uint32_t(kMath<T>)});
+      blocks += own;
+    }
+    if (!per_leaf) call.segments.push_back({nullptr, 0, blocks, uint32_t(kMath<T>)});
+    per_row_ = call.segments.size() * op.sums;
+    expected_.assign(call.rows * per_row_, neutral<double>(op.fold));
+    partials_.emplace(kMath<T>, call.rows * blocks * op.sums, false);
+    results_.emplace(kMath<T>, expected_.size(), false);
+    for (size_t i = 0; i < call.segments.size(); ++i) {
+      call.segments[i].result = static_cast<T*>(results_->data()) + i * op.sums;
+    }
+    const auto sums = static_cast<uint8_t>(op.sums);
+    call.totals = {partials_->data(), blocks, per_row_, sums, sums, op.fold};
   }
 
-  Call call{{}, kMath<T>, scalar_array.data()};
+  void expect(size_t row, size_t leaf, int sum, double term) {
+    double& total = expected_[row * per_row_ + (per_leaf_ ? leaf : 0) * op_.sums + sum];
+    total = combine(op_.fold, total, term);
+  }
+
+  void verify() {
+    partials_->fetch();
+    results_->fetch();
+    CHECK(partials_->is_as_expected() && results_->is_as_expected());
+    for (size_t i = 0; i < expected_.size(); ++i) {
+      const double tolerance = std::abs(expected_[i]) * (sizeof(T) == 8 ? 1e-12 : 1e-6);
+      const double actual = results_->get(i);
+      CHECK(actual == expected_[i] || std::abs(actual - expected_[i]) <= tolerance);
+    }
+  }
+
+ private:
+  const OpSpec& op_;
+  const bool per_leaf_;
+  uint32_t per_row_;
+  std::vector<double> expected_;
+  std::optional<Array> partials_, results_;
+};
+
+// Flags under which the host and a device round alike, and these positive inputs give no NaN.
+uint32_t draw_flags(const std::string& op) {
+  const uint32_t exact_functions[] = {0, 4, 11, 12, 18, 19, 20, 22, 25, 28};
+  if (op == "functions") return exact_functions[generator() % 10] | (generator() & 32);
+  if (op == "arithmetic") return generator() % 11 | (generator() & 48);
+  return generator() & 35;
+}
+
+// A donated call has all its arrays but the first in place, which gives its table fewer columns.
+template <class Op, class T>
+void test_elementwise(const OpEntry& op, size_t leaves, size_t rows, bool donated) {
+  using Scalars = typename Op::template Scalars<T>;
+  constexpr int kSets = 3, kSlots = 2 * Op::kArrays;
+  std::vector<Scalars> scalars(rows * kSets);
+  std::deque<Array> arrays;
+  Array& scalar_array = arrays.emplace_back(kMath<T>, scalars.size() * op.spec.scalars, false);
+  for (size_t i = 0; i < scalars.size() * op.spec.scalars; ++i) {
+    // A step's second scalar skips it. Leave that to one set in four.
+    if (i % op.spec.scalars == 1 && Op::kArrays > 2 && i / op.spec.scalars % 4 != 2) {
+      if (std::string(op.spec.name) != "arithmetic") scalar_array.set(i, 0);
+    }
+    write(reinterpret_cast<char*>(scalars.data()) + i * sizeof(T), kMath<T>, scalar_array.get(i));
+  }
+  scalar_array.upload();
+
+  Call call{{}, kMath<T>, scalar_array.data(), rows, kSets};
+  std::vector<std::array<Array*, kSlots>> slots_of(leaves);
   for (size_t index = 0; index < leaves; ++index) {
     Leaf& leaf = call.leaves.emplace_back();
     leaf.size = draw_size(op.spec.chunk);
-    leaf.codes.add_flags(generator() % 4);
-    const int misaligned_slot = generator() % (4 * kArrays);
-    Array* slots[2 * kArrays];
-    for (int slot = 0; slot < 2 * kArrays; ++slot) {
+    leaf.scalar_set = generator() % kSets;
+    leaf.codes.add_flags(draw_flags(op.spec.name));
+    const int misaligned_slot = generator() % (2 * kSlots);
+    auto& slots = slots_of[index];
+    for (int slot = 0; slot < kSlots; ++slot) {
       const bool in_place = slot % 2 && (donated || generator() % 2);
       const DType dtype = in_place ? leaf.codes.dtype(slot - 1) : draw_dtype<T>(index);
-      slots[slot] = in_place ? slots[slot - 1]
-                             : &arrays.emplace_back(dtype, leaf.size, slot == misaligned_slot);
+      const bool misaligned = slot == misaligned_slot;
+      slots[slot] =
+          in_place ? slots[slot - 1] : &arrays.emplace_back(dtype, rows * leaf.size, misaligned);
       leaf.codes.set_dtype(slot, dtype);
-      const bool unwanted = donated ? slot == output_slot(kGrad) : slot % 2 && generator() % 5 == 0;
+      const bool dropped = donated ? slot == 1 && Op::kWrittenArrays > 1 : generator() % 5 == 0;
+      const bool unwanted = slot % 2 && (dropped || !(Op::kWrittenArrays >> slot / 2 & 1));
       leaf.data[slot] = unwanted ? nullptr : slots[slot]->data();
     }
-    for (size_t i = 0; i < leaf.size; ++i) {
-      T tile[kArrays][1];
-      for (int a = 0; a < kArrays; ++a) tile[a][0] = slots[input_slot(a)]->get(i);
-      step_tile<Op, SoftwareBF16, SoftwareF16>(scalars, leaf.codes.flags(),
-                                               leaf.codes.dtype(output_slot(kGrad)), tile);
-      for (int a = 0; a < kArrays; ++a) {
-        if (leaf.data[output_slot(a)]) slots[output_slot(a)]->set(i, tile[a][0]);
+  }
+
+  std::optional<SumCheck<T>> sums;
+  if (Op::kSums) sums.emplace(op.spec, call, /*per_leaf=*/true);
+  for (size_t index = 0; index < leaves; ++index) {
+    const Leaf& leaf = call.leaves[index];
+    const uint32_t flags = leaf.codes.flags();
+    for (size_t i = 0; i < rows * leaf.size; ++i) {
+      const size_t row = i / leaf.size;
+      T tile[Op::kArrays][1];
+      for (int a = 0; a < Op::kArrays; ++a) {
+        tile[a][0] = Op::reads_inputs(flags) ? slots_of[index][input_slot(a)]->get(i) : 0;
+      }
+      Op::template apply<SoftwareBF16, SoftwareF16>(scalars[row * kSets + leaf.scalar_set], flags,
+                                                    leaf.codes.dtype(output_slot(0)), tile);
+      for (int a = 0; a < Op::kArrays; ++a) {
+        if (leaf.data[output_slot(a)]) slots_of[index][output_slot(a)]->set(i, tile[a][0]);
+        if (a < Op::kSums) sums->expect(row, index, a, tile[a][0] * tile[a][0]);
       }
     }
   }
   CHECK(run(op, call, {}).empty());
+  if (sums) sums->verify();
   for (const Array& array : arrays) CHECK(array.is_as_expected());
 }
 
 template <class Op, class T>
-void test_reduction(const OpEntry& op, size_t leaves) {
+void test_reduction(const OpEntry& op, size_t leaves, size_t rows, bool per_leaf) {
   std::deque<Array> arrays;
-  Call call{{}, kMath<T>};
-  double expected = 0;
-  uint64_t blocks = 0;
+  Call call{{}, kMath<T>, nullptr, rows};
   for (size_t index = 0; index < leaves; ++index) {
     Leaf& leaf = call.leaves.emplace_back();
-    leaf.size = draw_size(op.spec.chunk);
+    leaf.size = rows > kMaxRowsPerLaunch ? 3 : draw_size(op.spec.chunk);
     leaf.codes.set_dtype(0, draw_dtype<T>(index));
-    const Array& array = arrays.emplace_back(leaf.codes.dtype(0), leaf.size, generator() % 3 == 0);
+    leaf.codes.add_flags(generator() % 2);
+    Array& array = arrays.emplace_back(leaf.codes.dtype(0), rows * leaf.size, generator() % 3 == 0);
+    // All negative, so that a zero that was never loaded would show in a maximum.
+    for (size_t i = 0; i < rows * leaf.size; ++i) array.set(i, -array.get(i));
+    array.upload();
     leaf.data[0] = array.data();
-    for (size_t i = 0; i < leaf.size; ++i) expected += Op::term(array.get(i));
-    blocks += blocks_for(leaf.size, op.spec.chunk);
   }
-  Array& partials = arrays.emplace_back(kMath<T>, blocks, false);
-  Array& total = arrays.emplace_back(kMath<T>, 1, false);
-  call.partials = partials.data();
-  call.total = total.data();
+  SumCheck<T> sums(op.spec, call, per_leaf);
+  for (size_t index = 0; index < leaves; ++index) {
+    const Leaf& leaf = call.leaves[index];
+    for (size_t i = 0; i < rows * leaf.size; ++i) {
+      for (int s = 0; s < Op::kSums; ++s) {
+        const T value = arrays[index].get(i);
+        sums.expect(i / leaf.size, index, s, Op::term(s, leaf.codes.flags(), value));
+      }
+    }
+  }
   CHECK(run(op, call, {}).empty());
-  partials.fetch();
-  total.fetch();
-  CHECK(std::abs(total.get(0) - expected) <= expected * (sizeof(T) == 8 ? 1e-12 : 3e-7));
+  sums.verify();
   for (const Array& array : arrays) CHECK(array.is_as_expected());
+}
+
+template <class Op, class T>
+void test_math_type(const OpEntry& op) {
+  for (bool either : {false, true}) {
+    if constexpr (Op::kKind == Kind::kElementwise) {
+      test_elementwise<Op, T>(op, 220, 1, either);
+      test_elementwise<Op, T>(op, 30, 5, either);
+    } else {
+      for (size_t leaves : {0, 3, 300}) test_reduction<Op, T>(op, leaves, 1, either);
+      test_reduction<Op, T>(op, 30, 5, either);
+      test_reduction<Op, T>(op, 2, kMaxRowsPerLaunch + 2, either);
+    }
+  }
 }
 
 template <class Op>
 void test_op(const OpEntry& op) {
   for (ArgMode mode : {ArgMode::kAuto, ArgMode::k4K}) {
     arg_mode = mode;
-    if constexpr (Op::kKind == Kind::kStep) {
-      for (bool donated : {false, true}) {
-        test_step<Op, float>(op, 200, donated);
-        test_step<Op, double>(op, 100, donated);
-      }
-    } else {
-      for (size_t leaves : {0, 3, 250}) {
-        test_reduction<Op, float>(op, leaves);
-        test_reduction<Op, double>(op, leaves);
-      }
-    }
+    test_math_type<Op, float>(op);
+    test_math_type<Op, double>(op);
   }
 }
 

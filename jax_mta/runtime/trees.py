@@ -1,9 +1,13 @@
 """Flattens the trees of an update side by side, with errors that name the leaf."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from jax_mta.runtime import reporting
 
 
 def _is_none(node: Any) -> bool:
@@ -19,12 +23,26 @@ class FlatTree:
     """A tree's leaves, with None as one of them, as Optax treats it."""
 
     def __init__(self, caller: str, role: str, tree: Any) -> None:
-        self._caller, self._role, self._tree = caller, role, tree
+        self.caller, self._role, self._tree = caller, role, tree
         self.structure: Any
         self.leaves, self.structure = jax.tree.flatten(tree, is_leaf=_is_none)
 
     def describe(self, index: int) -> str:
-        return f"jax_mta.{self._caller}: leaf {_paths(self._tree)[index] or '(the root)'}"
+        return f"jax_mta.{self.caller}: leaf {_paths(self._tree)[index] or '(the root)'}"
+
+    def names(self) -> list[str]:
+        """The leaves' paths, if a report is being made. Otherwise nothing would read them."""
+        if reporting.recording():
+            return [path or "(the root)" for path in _paths(self._tree)]
+        return [""] * len(self.leaves)
+
+    @contextlib.contextmanager
+    def naming(self, index: int) -> Iterator[None]:
+        """Adds the leaf's path to what JAX or Optax has to say about it."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self.describe(index)}: {error}") from error
 
     def array(self, index: int, role: str, leaf: Any) -> jax.Array:
         if isinstance(leaf, jax.Array):  # The very object, as notes go by identity.
@@ -44,6 +62,14 @@ class FlatTree:
             for index, leaf in enumerate(self.leaves)
         ]
 
+    def inexact_arrays(self) -> list[Any]:
+        """The same, for leaves that are to be scaled."""
+        leaves = self.arrays()
+        for index, leaf in enumerate(leaves):
+            if leaf is not None and not jnp.issubdtype(leaf.dtype, jnp.inexact):
+                raise TypeError(f"{self.describe(index)} is {leaf.dtype}, which cannot be scaled")
+        return leaves
+
     def beside(self, role: str, other: Any) -> list[Any]:
         """What `other` holds at each of this tree's leaves."""
         try:
@@ -53,7 +79,7 @@ class FlatTree:
             odd = min(ours ^ theirs, key=lambda path: (not path, path), default=None)
             where = f"leaf {odd} is in only one of them" if odd else error
             raise ValueError(
-                f"jax_mta.{self._caller}: {self._role} and {role} differ in structure: {where}"
+                f"jax_mta.{self.caller}: {self._role} and {role} differ in structure: {where}"
             ) from error
 
     def check_shapes(self, index: int, **arrays: Any) -> None:
@@ -71,10 +97,13 @@ class FlatTree:
         # A tree can be callable too, as an Equinox model is; it then holds leaves that are not.
         if (leaves := jax.tree.leaves(mask)) and all(map(callable, leaves)):
             mask = mask(self._tree)
-        prefix = FlatTree(self._caller, "mask", mask)
-        subtrees = prefix.beside(self._role, self._tree)
+        return list(map(bool, self.spread("mask", mask)))
+
+    def spread(self, role: str, prefix: Any) -> list[Any]:
+        """For each leaf, the leaf of `prefix` that stands above it."""
+        flat = FlatTree(self.caller, role, prefix)
         return [
-            bool(selected)
-            for selected, subtree in zip(prefix.leaves, subtrees, strict=True)
+            value
+            for value, subtree in zip(flat.leaves, flat.beside(self._role, self._tree), strict=True)
             for _ in jax.tree.leaves(subtree, is_leaf=_is_none)
         ]

@@ -1,0 +1,74 @@
+// Makes an elementwise op from an optimizer's rule, and adds what all optimizers share.
+//
+// A rule has kMoments, kRequiredMoments, a Scalars<T> struct of T's, and
+//   T update(scalars, flags, grad, param, moments)
+// which advances the moments and returns the update.
+#pragma once
+
+#include "core/op.h"
+
+namespace mta {
+
+// A step's arrays are the gradient, the parameter, then the moments. The gradient's output is the
+// update.
+constexpr int kGrad = 0;
+constexpr int kParam = 1;
+constexpr int kFirstMoment = 2;
+
+// The lower flags are the rule's.
+constexpr uint32_t kCoupledDecay = 1 << 5;
+
+// With `Norms`, the update is measured and not applied: the sums are its squared norm and the
+// parameter's.
+template <class Rule, bool Norms = false>
+struct Step : Elementwise {
+  static constexpr int kArrays = kFirstMoment + Rule::kMoments;
+  static constexpr uint32_t kRequiredArrays = ((1u << Rule::kRequiredMoments) - 1) << kFirstMoment;
+  static constexpr uint32_t kWrittenArrays = (1u << kArrays) - (Norms ? 1u << kFirstMoment : 1);
+  static constexpr int kSums = Norms ? 2 : 0;
+
+  template <class T>
+  struct Scalars {
+    T grad_scale, skip, coupled_decay;
+    typename Rule::template Scalars<T> rule;
+  };
+
+  template <class BF16, class F16, class T, int N>
+  static MTA_INLINE void apply(const Scalars<T>& s, uint32_t flags, DType update_dtype,
+                               T (&tile)[kArrays][N]) {
+    if (s.skip != 0) {
+      MTA_UNROLL
+      for (int i = 0; i < N; ++i) tile[kGrad][i] = 0;
+    } else {
+      advance(s, flags, tile);
+    }
+    if constexpr (!Norms) {
+      // Rounded first, so that the new parameter has the bits that `param + update` would have.
+      round_to<BF16, F16>(update_dtype, tile[kGrad]);
+      MTA_UNROLL
+      for (int i = 0; i < N; ++i) tile[kParam][i] += tile[kGrad][i];
+    }
+  }
+
+ private:
+  template <class T, int N>
+  static MTA_INLINE void advance(const Scalars<T>& s, uint32_t flags, T (&tile)[kArrays][N]) {
+    MTA_UNROLL
+    for (int i = 0; i < N; ++i) tile[kGrad][i] *= s.grad_scale;
+    if (flags & kCoupledDecay) {
+      MTA_UNROLL
+      for (int i = 0; i < N; ++i) tile[kGrad][i] += s.coupled_decay * tile[kParam][i];
+    }
+    MTA_UNROLL
+    for (int i = 0; i < N; ++i) {
+      T moments[Rule::kMoments];
+      MTA_UNROLL
+      for (int m = 0; m < Rule::kMoments; ++m) moments[m] = tile[kFirstMoment + m][i];
+      tile[kGrad][i] = Rule::update(s.rule, flags, tile[kGrad][i], tile[kParam][i], moments);
+      MTA_UNROLL
+      for (int m = 0; m < Rule::kMoments; ++m) tile[kFirstMoment + m][i] = moments[m];
+    }
+  }
+};
+
+}  // namespace mta

@@ -1,0 +1,65 @@
+// The second level of a reduction: from the partial sums of blocks to a call's results.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace mta {
+
+constexpr int kMaxSums = 2;
+
+enum class Fold : uint8_t { kSum, kMax };
+
+template <class T>
+MTA_INLINE T neutral(Fold fold) {
+  return fold == Fold::kSum ? T{0} : -T{INFINITY};
+}
+
+template <class T>
+MTA_INLINE T combine(Fold fold, T a, T b) {
+  return fold == Fold::kSum ? a + b : maximum(a, b);
+}
+
+// The blocks of a leaf, or of all leaves, and where their total goes.
+struct Segment {
+  static constexpr uint64_t kMaxBlocks = (1u << 30) - 1;
+
+  void* result;
+  uint32_t first_block;
+  uint32_t blocks : 30;
+  uint32_t dtype : kDTypeBits;
+};
+
+// What the segments of a call share. Partial sums lie by row, then by block, then by sum.
+struct Totals {
+  void* partials = nullptr;
+  uint32_t blocks_per_row = 0;
+  uint32_t results_per_row = 0;  // In a segment's buffer.
+  uint8_t sums = 0;
+  uint8_t written_sums = 0;
+  Fold fold = Fold::kSum;
+  bool take_root = false;
+
+  template <class T>
+  MTA_INLINE const T* partials_of(const Segment& segment, uint64_t row) const {
+    return static_cast<const T*>(partials) + (row * blocks_per_row + segment.first_block) * sums;
+  }
+
+  template <class T>
+  MTA_INLINE void write(const Segment& segment, uint64_t row, int sum, T value) const {
+    if (take_root) value = root(value);
+    const uint64_t at = row * results_per_row + sum;
+    const auto dtype = static_cast<DType>(segment.dtype);
+    if (dtype == DType::kF64) {
+      static_cast<double*>(segment.result)[at] = value;
+    } else if (dtype == DType::kF32) {
+      static_cast<float*>(segment.result)[at] = value;
+    } else {
+      static_cast<uint16_t*>(segment.result)[at] =
+          dtype == DType::kBF16 ? SoftwareBF16::encode(value) : SoftwareF16::encode(value);
+    }
+  }
+};
+
+}  // namespace mta

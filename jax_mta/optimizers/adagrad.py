@@ -1,0 +1,57 @@
+"""Adagrad. Signature, state and values are Optax's."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jax_mta.optimizers import common
+from jax_mta.runtime.step import Step, StepOp
+from jax_mta.runtime.trees import FlatTree
+
+
+class _Scalars(NamedTuple):
+    step_size: Any
+    eps: Any
+
+
+def _rule(s: _Scalars, flags: int, grad: Any, param: Any, total: Any) -> tuple[Any, Any]:
+    total = (grad.conj() * grad).real + total
+    return s.step_size * (jnp.where(total > 0, jax.lax.rsqrt(total + s.eps), 0) * grad), total
+
+
+_OP = StepOp("adagrad", _Scalars, _rule)
+
+
+def adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: ArrayLike = 0.1,
+    eps: ArrayLike = 1e-7,
+    *,
+    maximize: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Adagrad, as `optax.adagrad`.
+
+    sum_of_squares += g**2
+    update = -learning_rate * g / sqrt(sum_of_squares + eps)
+    """
+
+    def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        sums, rate_state = common.chained("adagrad", state, 2)
+        step_size, rate_state = common.step_size(learning_rate, rate_state)
+
+        def result_types(flags: int, grad: Any, param: Any, total: Any) -> tuple[Any, ...]:
+            common.check_eps(optax.scale_by_rss(eps=eps), total)
+            total = common.promoted(grad, total)
+            return step_size.scale_type(common.promoted(total, eps)), total
+
+        step = Step(_OP, _Scalars(step_size.value, eps), maximize)
+        grads = FlatTree("adagrad", "updates", updates)
+        moments = {"state.sum_of_squares": sums.sum_of_squares}
+        updates, total = common.step_trees(step, grads, params, moments, 0, result_types)
+        return updates, (optax.ScaleByRssState(total), rate_state)
+
+    stock = optax.adagrad(learning_rate, initial_accumulator_value)
+    return common.transformation(stock.init, update)

@@ -1,0 +1,75 @@
+"""AMSGrad. Signature, state and values are Optax's."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_mta.optimizers import common
+from jax_mta.optimizers.adam import DECAY, Adam, Scalars, advance, step_from
+from jax_mta.runtime.step import Step, StepOp
+from jax_mta.runtime.trees import FlatTree
+
+
+def _rule(s: Scalars, flags: int, grad: Any, param: Any, *moments: Any) -> tuple[Any, ...]:
+    mu, nu = advance(s, grad, *moments[:2])
+    nu_max = jnp.maximum(moments[2], s.nu_weight * nu)
+    return step_from(s, flags, param, s.mu_weight * mu, nu_max), mu, nu, nu_max
+
+
+_OP = StepOp("amsgrad", Scalars, _rule, param_flags=DECAY)
+
+
+def amsgrad(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
+    *,
+    weight_decay: ArrayLike | None = None,
+    coupled_weight_decay: ArrayLike | None = None,
+    mask: Any = None,
+    maximize: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam with a second moment that never falls, as `optax.amsgrad`.
+
+        nu_max = max(nu_max, nu_hat)
+        update = -learning_rate * (mu_hat / (sqrt(nu_max + eps_root) + eps) + weight_decay * p)
+
+    `weight_decay` is decoupled, as in `adamw`. The other keyword-only options are as in `adam`.
+    """
+    decay = common.extra("amsgrad", "weight_decay", weight_decay)
+    coupled = common.extra("amsgrad", "coupled_weight_decay", coupled_weight_decay)
+    rule = Adam("amsgrad", b1, b2, eps, eps_root, mask=mask, coupled_decay=coupled)
+
+    def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        moments, rate_state = common.chained("amsgrad", state, 2)
+        step_size, rate_state = common.step_size(learning_rate, rate_state)
+
+        def result_types(flags: int, grad: Any, param: Any, *old: Any) -> tuple[Any, ...]:
+            common.check_eps(optax.scale_by_amsgrad(eps=eps, eps_root=eps_root), old[1])
+            mu, nu = common.promoted(grad, old[0], b1), common.promoted(grad, old[1], b2)
+            # Bias correction ends any weak type.
+            nu_max = common.promoted(old[2], nu.dtype if bias_correction_nu else nu)
+            parts = [mu.dtype if bias_correction_mu else mu, nu_max, eps, eps_root]
+            direction = common.promoted(*parts, *((decay, param) if flags & DECAY else ()))
+            return step_size.scale_type(direction), common.stored_as(mu_dtype, mu), nu, nu_max
+
+        count = optax.safe_increment(moments.count)
+        scalars = rule.scalars(count, step_size.value, decay)
+        scalars = scalars._replace(
+            mu_weight=scalars.mu_weight if bias_correction_mu else 1.0,
+            nu_weight=scalars.nu_weight if bias_correction_nu else 1.0,
+        )
+        grads = FlatTree("amsgrad", "updates", updates)
+        trees = {"state.mu": moments.mu, "state.nu": moments.nu, "state.nu_max": moments.nu_max}
+        step, flags = Step(_OP, scalars, maximize, coupled), rule.decay_flags(grads, decay)
+        updates, *new = common.step_trees(step, grads, params, trees, flags, result_types)
+        return updates, (optax.ScaleByAmsgradState(count, *new), rate_state)
+
+    return common.transformation(optax.amsgrad(learning_rate, mu_dtype=mu_dtype).init, update)

@@ -1,0 +1,40 @@
+"""LAMB. Signature, state and values are Optax's."""
+
+from typing import Any
+
+import optax
+from jax.typing import ArrayLike
+
+from jax_mta.optimizers import common
+from jax_mta.optimizers.adam import Adam
+
+
+def lamb(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-6,
+    eps_root: ArrayLike = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Any = None,
+    *,
+    maximize: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """AdamW with each leaf's step scaled to the leaf's norm, as `optax.lamb`. It takes two passes.
+
+        u = mu_hat / (sqrt(nu_hat + eps_root) + eps) + weight_decay * p
+        update = -learning_rate * u * norm(p) / norm(u)
+
+    The ratio is 1 where either norm is 0.
+    """
+    rule = Adam("lamb", b1, b2, eps, eps_root, maximize=maximize, mask=mask, trust_ratio=True)
+
+    def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        moments, decay_state, trust_state, rate_state = common.chained("lamb", state, 4)
+        decay, decay_state = common.weight_decay("lamb", weight_decay, mask, decay_state, params)
+        step_size, rate_state = common.step_size(learning_rate, rate_state)
+        updates, moments = rule.step(updates, moments, params, step_size, decay)
+        return updates, (moments, decay_state, trust_state, rate_state)
+
+    stock = optax.lamb(learning_rate, weight_decay=weight_decay, mask=mask)
+    return common.transformation(stock.init, update)

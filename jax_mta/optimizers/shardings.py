@@ -1,0 +1,59 @@
+"""Tells the kernels how leaves are split on a mesh whose axes are left to XLA."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jax_mta.runtime import deferred, sharding
+from jax_mta.runtime.trees import FlatTree
+
+
+def with_shardings(
+    tx: optax.GradientTransformation, shardings: Any
+) -> optax.GradientTransformationExtraArgs:
+    """Lets the jax_mta transformations in `tx` run their kernels on a mesh with Auto axes.
+
+    `shardings` is a tree like the parameters, or a prefix of one, of `NamedSharding`s, or of
+    `PartitionSpec`s for the mesh of `jax.set_mesh`. Where the optimizer state is split further than
+    the parameters, give the state's. The state and the values are those of `tx`.
+    """
+    tx = optax.with_extra_args_support(tx)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        # The parameters carry the note too, past transformations that are not ours.
+        params = None if params is None else _noted("params", params, shardings)
+        return tx.update(_noted("updates", updates, shardings), state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+def _noted(role: str, tree: Any, shardings: Any) -> Any:
+    flat = FlatTree("with_shardings", role, tree)
+    leaves = list(flat.leaves)
+    for index, given in enumerate(flat.spread("shardings", shardings)):
+        if not isinstance(leaf := leaves[index], jax.Array):
+            continue
+        with flat.naming(index):
+            told = _checked(given, leaf.shape)
+        if told and isinstance(leaf, jax.core.Tracer):
+            leaves[index] = jnp.copy(leaf)  # A note goes by identity, and the caller keeps `leaf`.
+            deferred.note_derived(leaves[index], leaf, sharding=told)
+    return flat.structure.unflatten(leaves)
+
+
+def _checked(given: Any, shape: tuple[int, ...]) -> NamedSharding | None:
+    if isinstance(given, PartitionSpec):
+        if (mesh := jax.sharding.get_abstract_mesh()).empty:
+            raise ValueError("a PartitionSpec needs the mesh of jax.set_mesh")
+        given = NamedSharding(mesh, given)
+    if not isinstance(given, Sharding):
+        raise TypeError(f"its sharding is {type(given)}, not a NamedSharding or a PartitionSpec")
+    told = sharding.needing_to_be_told(given)
+    if told:
+        if len(told.spec) > len(shape):
+            raise ValueError(f"{told.spec} has more axes than the shape {shape}")
+        told.shard_shape(shape)  # Raises unless the shape divides evenly.
+    return told

@@ -1,0 +1,226 @@
+"""Lowers an elementwise op: which leaves take the kernel, in how many calls, and what in place."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jax_mta.runtime import reporting, sharding
+from jax_mta.runtime.custom_call import (
+    DTYPE_CODES,
+    Grouping,
+    Operand,
+    Sums,
+    Target,
+    emit_jax,
+    emit_reference,
+    launch,
+)
+from jax_mta.runtime.producers import Owner, Ownership, absorb_upcast, comes_from_arithmetic
+
+if TYPE_CHECKING:
+    from jax_mta.runtime.elementwise import ElementwiseCall, LeafSpec
+
+# XLA's time to compile one aliased call is cubic in its leaves on CPU. On GPU it is quadratic, and
+# a call is one full 32KB table.
+CPU_LEAVES_PER_CALL = 64
+
+# All of a call's gradients are alive at once.
+MAX_GRADIENT_BYTES_PER_CALL = 1 << 28
+
+# An update that other code reads costs the kernel an extra pass, where XLA would fuse the reference
+# into the reader. From this many elements on, that costs more than the launch that it saves.
+LIVE_UPDATE_ELEMENTS = 1 << 16
+
+
+@dataclasses.dataclass
+class _Leaf:
+    spec: LeafSpec
+    operands: list[Any]
+    result_avals: list[Any]
+    # For each result, the array whose buffer it takes, if any.
+    homes: Sequence[int | None] = ()
+    results: list[Any] = dataclasses.field(default_factory=list)
+
+    @property
+    def first(self) -> Operand:
+        return next(filter(None, self.operands))
+
+
+def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) -> list[Any]:
+    ctx = target.ctx
+    scalars, arrays = call.split_operands(operands)
+    leaves = list(map(_Leaf, call.leaves, arrays, call.split_results(ctx.avals_out)))
+    by_reason: dict[str | None, list[_Leaf]] = {}
+    for leaf in leaves:
+        by_reason.setdefault(_reference_reason(call, leaf), []).append(leaf)
+    by_kernel = by_reason.pop(None, [])
+
+    for reason, members in by_reason.items():
+        part = dataclasses.replace(call, leaves=tuple(leaf.spec for leaf in members))
+        given = [operand for leaf in members for operand in leaf.operands if operand]
+        _hand_out(emit_reference(ctx, part, [*scalars, *given], str(reason)), members)
+
+    norms = []
+    if by_kernel:
+        ownership = Ownership()
+        for leaf in by_kernel:
+            _place(call, leaf, ownership)
+        stacked = _stack_scalars(call, target, scalars)
+        batches = list(_batches(call, by_kernel, _leaves_per_call(by_kernel, target)))
+        norms = [n for batch in batches for n in _emit_kernel(call, target, stacked, batch)]
+        reporting.log_kernel(call.name, target.backend.platform, len(by_kernel), len(batches))
+
+    results = [result for leaf in leaves for result in leaf.results]
+    if call.norms:
+        results += emit_jax(ctx, lambda *parts: [jnp.concatenate(parts, -2)], norms)
+    return results
+
+
+def _reference_reason(call: ElementwiseCall, leaf: _Leaf) -> str | None:
+    if not call.is_step or call.eager or not leaf.spec.wanted[0]:
+        return None
+    if leaf.first.aval.size >= LIVE_UPDATE_ELEMENTS:
+        return "other code reads the update of a large leaf"
+    if comes_from_arithmetic(leaf.first):
+        return "other code computes the gradient and reads the update, and XLA can fuse all three"
+    return None
+
+
+def _place(call: ElementwiseCall, leaf: _Leaf, ownership: Ownership) -> None:
+    """Narrows the operands that are only read, and finds the results their buffers.
+
+    XLA copies an operand that is aliased but still needed, or donated but not aliased.
+    """
+
+    def home(result: int, arrays: Sequence[int], owners: Sequence[Owner]) -> int | None:
+        aval = leaf.result_avals[result]
+        for array in arrays:
+            operand = leaf.operands[array]
+            fits = aval and operand and aval.dtype == operand.aval.dtype
+            if fits and ownership.of(operand) in owners:
+                return array
+        return None
+
+    arrays = range(len(leaf.operands))
+    inputs = arrays[:1] if call.is_step else arrays
+    for array in inputs:
+        leaf.operands[array] = leaf.operands[array] and absorb_upcast(leaf.operands[array])
+    # Other code may well read an input after us, while a parameter or a moment is being replaced.
+    first = home(0, inputs, [Owner.DONATED])
+    if first is None and not call.is_step:
+        first = home(0, [0], [Owner.CARRIED])
+    not_kept = [Owner.DONATED, Owner.CARRIED, Owner.COMPUTED]
+    leaf.homes = [first, *(home(array, [array], not_kept) for array in arrays[1:])]
+
+
+def _stack_scalars(call: ElementwiseCall, target: Target, scalars: Sequence[Operand]) -> Operand:
+    """One array, by member of the batch, by set, and by scalar."""
+
+    def stack(*values: jax.Array) -> list[jax.Array]:
+        sets = [v if own else v[..., None] for v, own in zip(values, call.per_leaf, strict=True)]
+        return [jnp.stack(jnp.broadcast_arrays(*sets), -1)]
+
+    sets = max(
+        s.aval.shape[-1] if own else 1 for s, own in zip(scalars, call.per_leaf, strict=True)
+    )
+    avals = [scalar.aval for scalar in scalars]
+    aval = sharding.reduced(avals, call.batch_rank, call.math, (sets, len(scalars)))
+    return Operand(emit_jax(target.ctx, stack, scalars)[0], aval)
+
+
+def _pointers(leaves: Sequence[_Leaf]) -> int:
+    """How many pointers the planner will store for each leaf."""
+    pointers = 0
+    for array in range(len(leaves[0].operands)):
+        users = [leaf for leaf in leaves if leaf.spec.given[array] or leaf.spec.wanted[array]]
+        pointers += any(leaf.spec.given[array] for leaf in users)
+        written = any(leaf.spec.wanted[array] for leaf in users)
+        pointers += written and any(leaf.homes[array] != array for leaf in users)
+    return pointers
+
+
+def _leaves_per_call(leaves: Sequence[_Leaf], target: Target) -> int:
+    if target.backend.platform == "cpu":
+        return CPU_LEAVES_PER_CALL
+    return target.backend.native.table_capacity(_pointers(leaves), large=True)
+
+
+def _batches(
+    call: ElementwiseCall, leaves: Sequence[_Leaf], max_leaves: int
+) -> Iterator[list[_Leaf]]:
+    batch: list[_Leaf] = []
+    gradient_bytes = 0
+    for leaf in leaves:
+        if len(batch) == max_leaves or gradient_bytes >= MAX_GRADIENT_BYTES_PER_CALL:
+            yield batch
+            batch, gradient_bytes = [], 0
+        batch.append(leaf)
+        if call.is_step and leaf.spec.given[0]:
+            gradient_bytes += leaf.first.aval.size * leaf.first.aval.dtype.itemsize
+    yield batch
+
+
+def _emit_kernel(
+    call: ElementwiseCall, target: Target, scalars: Operand, leaves: Sequence[_Leaf]
+) -> list[Operand]:
+    """Hands the leaves their results, and returns the norms, if the call takes them."""
+    rank = call.batch_rank
+    specs = [sharding.spec_of(leaf.first.aval, leaf.spec.sharding) for leaf in leaves]
+    operands, in_specs = [scalars], [scalars.aval.sharding.spec]
+    firsts, aliases, slots = [], {}, []
+    results: list[tuple[int, Any]] = []  # The operand that gives the shape, and the dtype.
+    out_specs: list[PartitionSpec] = []
+    for leaf, spec in zip(leaves, specs, strict=True):
+        given = [array for array, operand in enumerate(leaf.operands) if operand]
+        wanted = [array for array, aval in enumerate(leaf.result_avals) if aval]
+        firsts.append(len(operands))
+        for array in wanted:
+            if (home := leaf.homes[array]) is not None:
+                aliases[len(operands) + given.index(home)] = len(results)
+            results.append((len(operands), leaf.result_avals[array].dtype))
+        operands += [leaf.operands[array] for array in given]
+        in_specs += [spec] * len(given)
+        out_specs += [spec] * len(wanted)
+        slots.append(sum(1 << 2 * a for a in given) + sum(2 << 2 * a for a in wanted))
+
+    def on_shard(*local: jax.Array) -> list[jax.Array]:
+        sums = None
+        if call.norms:
+            chunk = target.backend.native.ELEMENTWISE_CHUNK
+            sums = Sums(2, call.math, Grouping.PER_LEAF, chunk, [local[i] for i in firsts])
+        values = launch(
+            call.name,
+            local,
+            [jax.ShapeDtypeStruct(local[like].shape, dtype) for like, dtype in results],
+            rank,
+            sums,
+            aliases,
+            flags=[leaf.spec.flags for leaf in leaves],
+            slots=slots,
+            result_dtypes=[DTYPE_CODES[leaf.spec.types[0].dtype] for leaf in leaves],
+            scalar_sets=[leaf.spec.scalar_set for leaf in leaves],
+        )
+        if call.norms:
+            values[-1] = sharding.fold_shards(values[-1], target.split_axes(specs, rank))
+        return values
+
+    norms = []
+    if call.norms:
+        avals = [leaf.first.aval for leaf in leaves]
+        norms = [sharding.reduced(avals, rank, call.math, (len(leaves), 2))]
+        out_specs.append(norms[0].sharding.spec)
+    values = target.emit(on_shard, operands, in_specs, out_specs)
+    _hand_out(values, leaves)
+    return [Operand(values[-1], aval) for aval in norms]
+
+
+def _hand_out(values: Sequence[Any], leaves: Sequence[_Leaf]) -> None:
+    remaining = iter(values)
+    for leaf in leaves:
+        leaf.results = [next(remaining) for wanted in leaf.spec.wanted if wanted]

@@ -1,0 +1,185 @@
+"""Sums and maxima over many leaves: of all of them together, or of each."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
+
+from jax_mta.runtime import primitive, reporting, sharding
+from jax_mta.runtime.custom_call import Grouping, Operand, Sums, Target, launch
+from jax_mta.runtime.eligibility import math_dtype, reference_reason, widen
+from jax_mta.runtime.producers import absorb_upcast
+
+
+class ReductionOp(NamedTuple):
+    """The Python side of a functor in ffi/ops."""
+
+    name: str
+    terms: tuple[Callable[[jax.Array], jax.Array], ...]  # One for each sum.
+    is_max: bool = False
+    root: bool = False
+    flags: int = 0
+
+
+def shrinkage(dtype: Any) -> float:
+    """The factor on the elements of the second sum: see ffi/ops/sum_squares.h."""
+    return 2.0 ** (-3 * jnp.finfo(dtype).maxexp // 4)
+
+
+def _square(x: jax.Array) -> jax.Array:
+    return (x.conj() * x).real
+
+
+def _shrunk_square(x: jax.Array) -> jax.Array:
+    return _square(x * shrinkage(x.dtype))
+
+
+SUM_SQUARES = ReductionOp("sum_squares", (_square, _shrunk_square), root=True)
+SUM_ABS = ReductionOp("sum_abs", (jnp.abs,))
+MAX = ReductionOp("max", (jnp.positive,), is_max=True)
+MAX_ABS = ReductionOp("max", (jnp.abs,), is_max=True, flags=1)
+
+
+class Source(NamedTuple):
+    array: jax.Array
+    sharding: NamedSharding | None
+    name: str
+
+
+class _LeafSpec(NamedTuple):
+    dtype: np.dtype  # Of the leaf's own result.
+    sharding: NamedSharding | None
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class ReductionCall:
+    op: ReductionOp
+    math: np.dtype
+    leaves: tuple[_LeafSpec, ...]
+    # The op's sums that are wanted, each over all leaves. None asks for each leaf's own result.
+    sums: tuple[int, ...] | None
+    batch_rank: int = 0
+
+    is_step = False
+    scalar_count = 0
+
+    def __repr__(self) -> str:
+        return f"{self.name}[{len(self.leaves)} leaves, {self.math}]"
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]:
+        if self.sums is not None:
+            return [sharding.reduced(avals, self.batch_rank, self.math)] * len(self.sums)
+        pairs = zip(avals, self.leaves, strict=True)
+        return [sharding.reduced([aval], self.batch_rank, leaf.dtype) for aval, leaf in pairs]
+
+    def reference(self, *arrays: jax.Array) -> list[jax.Array]:
+        def fold(term: int) -> Iterator[jax.Array]:
+            for array in arrays:
+                terms = self.op.terms[term](widen(array, self.math))
+                axes = range(self.batch_rank, terms.ndim)
+                is_max = self.op.is_max and terms.size != 0  # The norm of nothing is 0.
+                yield (jnp.max if is_max else jnp.sum)(terms, tuple(axes))
+
+        if self.sums is None:
+            return list(map(self._finish, fold(0), self.leaves))
+        return [functools.reduce(_combiner(self.op), fold(term)) for term in self.sums]
+
+    def _finish(self, value: jax.Array, leaf: _LeafSpec) -> jax.Array:
+        return (jnp.sqrt(value) if self.op.root else value).astype(leaf.dtype)
+
+    def pruned(self, used_results: Sequence[bool]) -> tuple["ReductionCall", list[bool]]:
+        def used(items: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(item for item, keep in zip(items, used_results, strict=True) if keep)
+
+        if self.sums is None:
+            return dataclasses.replace(self, leaves=used(self.leaves)), list(used_results)
+        return dataclasses.replace(self, sums=used(self.sums)), [True] * len(self.leaves)
+
+    def batched(self, mapped_scalars: bool) -> "ReductionCall":
+        return dataclasses.replace(self, batch_rank=self.batch_rank + 1)
+
+    def lower(self, target: Target, operands: Sequence[Operand]) -> list[Any]:
+        # The kernel takes all its sums, wanted or not. So a finite check, a clip and a logged norm
+        # make the same call, and XLA keeps one of them.
+        rank, total = self.batch_rank, self.sums is not None
+        pairs = zip(operands, self.leaves, strict=True)
+        specs = [sharding.spec_of(operand.aval, leaf.sharding) for operand, leaf in pairs]
+        split_axes = target.split_axes(specs, rank)
+        grouping = Grouping.TOTAL if total else Grouping.APART
+        if any(split_axes):
+            grouping = Grouping.PER_LEAF
+
+        def on_shard(*local: jax.Array) -> list[jax.Array]:
+            chunk, batch = target.backend.native.REDUCTION_CHUNK, local[0].shape[:rank]
+            apart = self.leaves if grouping == Grouping.APART else ()
+            values = launch(
+                self.name,
+                local,
+                [jax.ShapeDtypeStruct(batch, leaf.dtype) for leaf in apart],
+                rank,
+                Sums(len(self.op.terms), self.math, grouping, chunk, local),
+                flags=[self.op.flags] * len(local),
+            )
+            if apart:
+                return values
+            sums = sharding.fold_shards(values[0], split_axes, self.op.is_max, total)
+            if self.sums is not None:
+                return [sums[..., 0, term] for term in self.sums]
+            return [self._finish(sums[..., i, 0], leaf) for i, leaf in enumerate(self.leaves)]
+
+        avals: Sequence[Any] = target.ctx.avals_out or ()
+        out_specs = [aval.sharding.spec for aval in avals]
+        reporting.log_kernel(self.name, target.backend.platform, len(self.leaves), calls=1)
+        return target.emit(on_shard, list(map(absorb_upcast, operands)), specs, out_specs)
+
+
+def _combiner(op: ReductionOp) -> Callable[[Any, Any], jax.Array]:
+    return jnp.maximum if op.is_max else jnp.add
+
+
+def _run(
+    op: ReductionOp, sources: Sequence[Source], dtypes: Sequence[Any], sums: tuple[int, ...] | None
+) -> Iterator[tuple[list[int], list[jax.Array]]]:
+    """Yields the positions of the sources in each call, and its results."""
+    groups = collections.defaultdict(list)
+    for position, (source, dtype) in enumerate(zip(sources, dtypes, strict=True)):
+        reason = reference_reason([jax.typeof(source.array)])
+        groups[math_dtype([dtype]), reason, source.sharding and source.sharding.mesh].append(
+            position
+        )
+    for (math, reason, _), members in groups.items():
+        leaves = tuple(_LeafSpec(dtypes[i], sources[i].sharding, sources[i].name) for i in members)
+        arrays = [sources[i].array for i in members]
+        yield members, primitive.run(ReductionCall(op, math, leaves, sums), arrays, reason)
+
+
+def over_all(op: ReductionOp, sources: Sequence[Source]) -> list[jax.Array]:
+    """Each of the op's sums, in f32 or, if any leaf needs it, f64. With no elements they are 0."""
+    math = math_dtype(source.array.dtype for source in sources)
+    sources = [source for source in sources if source.array.size != 0]
+    if not sources:
+        return [jnp.zeros((), math)] * len(op.terms)
+    calls = _run(op, sources, [math] * len(sources), tuple(range(len(op.terms))))
+    by_sum = zip(*(sums for _, sums in calls), strict=True)
+    return [functools.reduce(_combiner(op), parts) for parts in by_sum]
+
+
+def of_each(op: ReductionOp, sources: Sequence[Source], dtypes: Sequence[Any]) -> list[jax.Array]:
+    """Each leaf's own result, in its entry of `dtypes`."""
+    results: list[Any] = [None] * len(sources)
+    for positions, values in _run(op, sources, dtypes, None):
+        for position, value in zip(positions, values, strict=True):
+            results[position] = value
+    return results

@@ -1,0 +1,148 @@
+"""Where the elements of a leaf lie, and how a kernel comes to run on each device's shard.
+
+XLA cannot partition a custom call: left alone, it would gather every leaf on every device.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+UNKNOWN_SHARDINGS = "the step runs on several devices, and its shardings are left to XLA"
+
+
+def axes_of(spec: Iterable[Any]) -> frozenset[Any]:
+    entries = (entry if isinstance(entry, tuple) else (entry,) for entry in spec)
+    return frozenset(axis for entry in entries for axis in entry if axis is not None)
+
+
+def varying_axes(arrays: Iterable[Any]) -> frozenset[Any]:
+    """The axes of an enclosing shard_map along which any of the arrays differs."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return frozenset()
+    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
+
+
+def merged_spec(avals: Sequence[ShapedArray]) -> tuple[Any, ...] | None:
+    """How arithmetic on arrays of one shape is split on an Explicit mesh; None if they conflict."""
+    choices = [set(each) - {None} for each in zip(*(a.sharding.spec for a in avals), strict=True)]
+    if any(len(choice) > 1 for choice in choices):
+        return None
+    return tuple(choice.pop() if choice else None for choice in choices)
+
+
+def align(arrays: Sequence[Any], varying: frozenset[Any]) -> list[Any]:
+    """Gives a leaf's arrays one placement. A device has the part of a replica that it needs."""
+    avals = [jax.typeof(array) for array in arrays]
+    if mesh := next((a.sharding.mesh for a in avals if a.sharding.mesh.explicit_axes), None):
+        merged = NamedSharding(mesh, PartitionSpec(*merged_spec(avals) or ()))
+        arrays = [
+            array if aval.sharding == merged else jax.sharding.reshard(array, merged)
+            for array, aval in zip(arrays, avals, strict=True)
+        ]
+    if varying := varying | varying_axes(arrays):
+        lacking = (tuple(varying - varying_axes([array])) for array in arrays)
+        arrays = [
+            jax.lax.pcast(array, axes, to="varying") if axes else array
+            for array, axes in zip(arrays, lacking, strict=True)
+        ]
+    return list(arrays)
+
+
+def needing_to_be_told(sharding: Any) -> NamedSharding | None:
+    """The sharding, without its devices, if it says more than the types of arrays do."""
+    if not isinstance(sharding, NamedSharding) or jax.sharding.get_abstract_mesh().manual_axes:
+        return None
+    mesh = sharding.mesh.abstract_mesh
+    return NamedSharding(mesh, sharding.spec) if mesh.auto_axes else None
+
+
+def of_concrete(arrays: Sequence[Any]) -> NamedSharding | None:
+    """Outside a trace, arrays know where they lie. The last one decides."""
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return None
+    told = (needing_to_be_told(getattr(array, "sharding", None)) for array in reversed(arrays))
+    return next(filter(None, told), None)
+
+
+def spec_of(aval: ShapedArray, told: NamedSharding | None) -> PartitionSpec:
+    return (told or aval.sharding).spec
+
+
+def reduced(
+    avals: Sequence[ShapedArray], batch_rank: int, dtype: Any, shape: tuple[int, ...] = ()
+) -> ShapedArray:
+    """The type of a result that has `shape` for each member of a batch, whole on every device."""
+    like = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
+    spec = PartitionSpec(*like.sharding.spec[:batch_rank], *[None] * len(shape))
+    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+    return like.update(
+        shape=like.shape[:batch_rank] + shape,
+        dtype=dtype,
+        weak_type=False,
+        sharding=like.sharding.update(spec=spec),
+        manual_axis_type=like.manual_axis_type.update(varying=varying),
+    )
+
+
+def mesh_to_map(
+    ctx: mlir.LoweringRuleContext, told: NamedSharding | None
+) -> tuple[AbstractMesh | None, str | None]:
+    """The mesh to run the kernel over, if it needs one, or else why it cannot run."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        devices = math.prod(size for axis, size in sizes if axis not in context.manual_axes)
+    else:
+        devices = getattr(context, "num_devices", 1)
+
+    shardings: list[Any] = [told] if told else [aval.sharding for aval in ctx.avals_in]  # type: ignore[attr-defined]
+    for mesh in dict.fromkeys(sharding.mesh for sharding in shardings):
+        known = mesh.explicit_axes + (mesh.auto_axes if told else ())
+        if known and math.prod(mesh.shape[axis] for axis in known) == devices:
+            return mesh, None
+    return None, UNKNOWN_SHARDINGS if devices > 1 else None
+
+
+def per_shard(
+    fun: Any,
+    mesh: AbstractMesh,
+    in_specs: Sequence[PartitionSpec],
+    out_specs: Sequence[PartitionSpec],
+) -> Any:
+    return jax.shard_map(
+        fun,
+        mesh=mesh,
+        in_specs=tuple(in_specs),
+        out_specs=list(out_specs),
+        axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
+        check_vma=False,
+    )
+
+
+def fold_shards(
+    sums: jax.Array, split_axes: Sequence[frozenset[Any]], is_max: bool = False, total: bool = False
+) -> jax.Array:
+    """Joins the shards' sums, which are by leaf and by sum, in one all-reduce."""
+    axes = tuple(sorted(frozenset().union(*split_axes), key=str))
+    if not axes:
+        return sums
+    # Of the devices that hold the same part of a leaf, only the first counts.
+    for axis in axes:
+        split = np.array([[axis in own] for own in split_axes])
+        if not split.all():
+            counts = split | (jax.lax.axis_index(axis) == 0)
+            sums = jnp.where(jnp.broadcast_to(counts, sums.shape), sums, -jnp.inf if is_max else 0)
+    if total:
+        sums = (jnp.max if is_max else jnp.sum)(sums, axis=-2, keepdims=True)
+    if not is_max:
+        return jax.lax.psum(sums, axes)
+    # A collective's maximum may drop a NaN.
+    largest, has_nan = jax.lax.pmax(jnp.stack([sums, jnp.isnan(sums).astype(sums.dtype)]), axes)
+    return jnp.where(has_nan > 0, jnp.nan, largest)
