@@ -212,6 +212,16 @@ def assert_same_bits(actual, expected):
         assert np.asarray(a).tobytes() == np.asarray(e).tobytes()
 
 
+def assert_same_values(actual, expected, rtol, atol=0):
+    """Element by element. NaN, infinities and the signs of zeros count."""
+    assert_same_types(actual, expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
+        np.testing.assert_allclose(a, e, rtol, atol)
+        zeros = (a == 0) & (e == 0)
+        np.testing.assert_array_equal(np.signbit(a) & zeros, np.signbit(e) & zeros)
+
+
 def our_calls(text):
     """The ops that lowered or compiled code calls, in order."""
     return re.findall(r'(?:custom_call @|custom_call_target=")jax_mta_(\w+)', text)
@@ -233,6 +243,22 @@ def array_work(compiled):
         if max(sizes, default=0) > 128:  # The scalars of a few leaves are fewer.
             work.append(match[2])
     return work
+
+
+COMPILED_SHAPES = [(40, 30), (700,), (600, 500), (20, 3, 5)]
+
+
+def compile_step(tx, step=None, dtype=jnp.float32, grad_dtype=None, donate=(0, 1)):
+    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in COMPILED_SHAPES]
+    grads = [jax.ShapeDtypeStruct(shape, grad_dtype or dtype) for shape in COMPILED_SHAPES]
+    jitted = jax.jit(step or make_step(tx), donate_argnums=donate)
+    return jitted.lower(params, jax.eval_shape(tx.init, params), grads).compile()
+
+
+def assert_one_pass(compiled, calls):
+    assert our_calls(compiled.as_text()) == calls
+    assert array_work(compiled) == []
+    assert compiled.memory_analysis().temp_size_in_bytes < 16_384
 
 
 def run_python(*arguments, cwd=ROOT, **environment):

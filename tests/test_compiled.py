@@ -9,13 +9,16 @@ import optax
 import pytest
 from flax.training.train_state import TrainState
 from support import (
+    COMPILED_SHAPES,
     OPTIMIZERS,
     array_work,
     assert_close,
+    assert_one_pass,
     assert_same_bits,
     by_kernel,
     calls_of,
     clip_adamw,
+    compile_step,
     every_shape_of_step,
     first_step,
     make_step,
@@ -27,22 +30,6 @@ from support import (
 
 import jax_mta
 from jax_mta.runtime import deferred, elementwise_lowering
-
-SHAPES = [(40, 30), (700,), (600, 500), (20, 3, 5)]
-
-
-def compile_step(tx, step=None, dtype=jnp.float32, grad_dtype=None, donate=(0, 1)):
-    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in SHAPES]
-    grads = [jax.ShapeDtypeStruct(shape, grad_dtype or dtype) for shape in SHAPES]
-    jitted = jax.jit(step or make_step(tx), donate_argnums=donate)
-    return jitted.lower(params, jax.eval_shape(tx.init, params), grads).compile()
-
-
-def assert_one_pass(compiled, calls):
-    assert our_calls(compiled.as_text()) == calls
-    assert array_work(compiled) == []
-    assert compiled.memory_analysis().temp_size_in_bytes < 16_384
-
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "scale_by_adam"])
 @pytest.mark.parametrize("donate", [(0, 1), ()], ids=["donated", "undonated"])
@@ -73,7 +60,7 @@ def test_either_order_of_the_sum_is_one_pass():
 
 
 def test_flax_train_state_is_one_pass():
-    params = {"w": random_tree(0, SHAPES)}
+    params = {"w": random_tree(0, COMPILED_SHAPES)}
     state = TrainState.create(apply_fn=None, params=params, tx=clip_adamw(jax_mta))
     step = jax.jit(lambda state, grads: state.apply_gradients(grads=grads), donate_argnums=0)
     assert_one_pass(step.lower(state, params).compile(), ["sum_squares", "adam"])
@@ -81,7 +68,7 @@ def test_flax_train_state_is_one_pass():
 
 def test_donated_gradients_hold_the_updates():
     tx = jax_mta.adam(0.1)
-    grads = random_tree(0, SHAPES[:2])
+    grads = random_tree(0, COMPILED_SHAPES[:2])
     update = jax.jit(lambda g, s, p: tx.update(g, s, p), donate_argnums=(0, 1))
     assert_one_pass(update.lower(grads, tx.init(grads), grads).compile(), ["adam"])
 
@@ -96,7 +83,7 @@ def test_gradient_upcasts_are_absorbed(make, dtype):
 
     compiled = compile_step(tx, step, grad_dtype=dtype)
     assert array_work(compiled) == []
-    params, grads = random_tree(0, SHAPES), random_tree(1, SHAPES, dtype)
+    params, grads = random_tree(0, COMPILED_SHAPES), random_tree(1, COMPILED_SHAPES, dtype)
     expected = oracle_step(make, params, optax.tree.cast(grads, jnp.float32))
     assert_close(by_kernel(lambda: compiled(params, warm_state(tx, params), grads)), expected)
 
