@@ -42,7 +42,7 @@ def summarize(activities: Sequence[Activity], steps: int) -> dict[str, Any]:
     for name, start, end in sorted(activities, key=lambda activity: activity.start):
         busy += max(0.0, end - max(start, covered_until))
         covered_until = max(covered_until, end)
-        by_name[name[:80]] += (end - start) / steps
+        by_name[name[:100]] += (end - start) / steps
     return {
         "device_us": busy / steps,
         "kernels": round(len(activities) / steps),

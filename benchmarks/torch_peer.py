@@ -12,12 +12,21 @@ Tensors = list[Any]
 RATE = 3e-4
 
 
+def _adagrad(params: Tensors) -> Any:
+    try:
+        fused = torch.optim.Adagrad(params, RATE, fused=True)
+        fused.step()
+    except RuntimeError:  # Older versions fuse it on the CPU only.
+        return torch.optim.Adagrad(params, RATE, foreach=True)
+    return fused
+
+
 def _built_in(rule: str, params: Tensors) -> Any:
     optim = torch.optim
     makers = {
         "adamw": lambda: optim.AdamW(params, RATE, weight_decay=1e-4, fused=True),
         "amsgrad": lambda: optim.Adam(params, RATE, amsgrad=True, fused=True),
-        "adagrad": lambda: optim.Adagrad(params, RATE, fused=True),
+        "adagrad": lambda: _adagrad(params),
         "rmsprop": lambda: optim.RMSprop(params, RATE, foreach=True),
         "sgd": lambda: optim.SGD(params, RATE, fused=True),
         "momentum": lambda: optim.SGD(params, RATE, 0.9, fused=True),

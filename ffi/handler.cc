@@ -187,29 +187,29 @@ void read_elementwise(Call& call, const OpSpec& op, Buffers& buffers,
   }
 }
 
-// How sums come back: see TOTAL, PER_LEAF and APART in jax_mta/runtime/custom_call.py.
-enum Grouping { kTotal, kPerLeaf, kApart };
+// How sums come back: see Grouping in jax_mta/runtime/custom_call.py.
+enum Grouping { kTotal, kPerLeaf, kApart, kPartial };
 
 void read_totals(Call& call, const OpSpec& op, const Buffer& workspace, Buffers& buffers,
                  uint64_t grouping) {
+  const bool apart = grouping == kApart, by_leaf = apart || grouping == kPerLeaf;
   uint64_t blocks = 0;
   for (const Leaf& leaf : call.leaves) {
     const auto first = static_cast<uint32_t>(blocks);
     blocks += blocks_for(leaf.size, op.chunk);
     if (blocks > Segment::kMaxBlocks) reject("the leaves are too large to sum in one call");
-    if (grouping != kTotal) call.segments.push_back({nullptr, first, uint32_t(blocks - first), 0});
+    if (by_leaf) call.segments.push_back({nullptr, first, uint32_t(blocks - first), 0});
   }
   if (grouping == kTotal) call.segments.push_back({nullptr, 0, uint32_t(blocks), 0});
   expect_size(workspace, "the workspace", call.rows * blocks * op.sums);
   if (workspace.dtype != call.math) reject("the workspace must have the scalars' dtype");
 
-  const bool apart = grouping == kApart;
   const auto sums = static_cast<uint8_t>(op.sums);
   const auto per_row = static_cast<uint32_t>(apart ? 1 : call.segments.size() * sums);
   call.totals = {workspace.data, uint32_t(blocks), per_row, sums, apart ? uint8_t{1} : sums,
                  op.fold,        apart && op.root};
   Buffer result{};
-  if (!apart) result = buffers.next_result();
+  if (!apart && grouping != kPartial) result = buffers.next_result();
   for (Segment& segment : call.segments) {
     if (apart) result = buffers.next_result();
     expect_size(result, "a total", call.rows * per_row);
@@ -235,7 +235,8 @@ Call decode(const OpSpec& op, Buffers& buffers, const ffi::Dictionary& attribute
   } else {
     for (const int32_t bits : flags) LeafReader(call, bits).set_slot(0, buffers.next_operand());
   }
-  if (op.sums) read_totals(call, op, workspace, buffers, number(attributes, "grouping", 0, kApart));
+  if (op.sums)
+    read_totals(call, op, workspace, buffers, number(attributes, "grouping", 0, kPartial));
   buffers.expect_end();
   return call;
 }

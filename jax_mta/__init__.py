@@ -1,6 +1,7 @@
 """Fused multi-tensor optimizers for JAX, as drop-in Optax transformations."""
 
 from jax_mta import foreach
+from jax_mta.explanation import Explanation, Route, explain
 from jax_mta.optimizers.adagrad import adagrad
 from jax_mta.optimizers.adam import adam, adamw, nadam, nadamw, scale_by_adam
 from jax_mta.optimizers.amsgrad import amsgrad
@@ -19,9 +20,11 @@ from jax_mta.runtime.reporting import PerformanceWarning
 __version__ = "0.1.0"
 
 __all__ = [
+    "Explanation",
     "LaunchCounts",
     "LossScaleState",
     "PerformanceWarning",
+    "Route",
     "adagrad",
     "adam",
     "adamw",
@@ -29,6 +32,7 @@ __all__ = [
     "apply_if_finite",
     "apply_updates",
     "clip_by_global_norm",
+    "explain",
     "export_checks",
     "foreach",
     "global_norm",

@@ -8,6 +8,8 @@ import pytest
 from jax_mta.runtime import reporting
 from jax_mta.runtime.backends import set_kernel_args
 
+pytest.register_assert_rewrite("support")
+
 # Workers and subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The suite's time goes into compiling Optax's steps, which then run once.

@@ -227,7 +227,7 @@ def our_calls(text):
     return re.findall(r'(?:custom_call @|custom_call_target=")jax_mta_(\w+)', text)
 
 
-def array_work(compiled):
+def array_work(compiled, beyond=128):
     """The instructions of a compiled program, other than ours, that write a non-trivial array."""
     free = {"parameter", "get-tuple-element", "tuple", "bitcast", "constant", "while", "call"}
     text, work, fused = compiled.as_text(), [], False
@@ -240,7 +240,7 @@ def array_work(compiled):
         sizes = [
             np.prod([int(n) for n in d.split(",")]) for d in re.findall(r"\[([\d,]+)]", match[1])
         ]
-        if max(sizes, default=0) > 128:  # The scalars of a few leaves are fewer.
+        if max(sizes, default=0) > beyond:  # The scalars of a few leaves are fewer.
             work.append(match[2])
     return work
 
@@ -255,8 +255,8 @@ def compile_step(tx, step=None, dtype=jnp.float32, grad_dtype=None, donate=(0, 1
     return jitted.lower(params, jax.eval_shape(tx.init, params), grads).compile()
 
 
-def assert_one_pass(compiled, calls):
-    assert our_calls(compiled.as_text()) == calls
+def assert_one_pass(compiled, calls, in_order=True):
+    assert (list if in_order else sorted)(our_calls(compiled.as_text())) == calls
     assert array_work(compiled) == []
     assert compiled.memory_analysis().temp_size_in_bytes < 16_384
 

@@ -24,6 +24,11 @@ for tx in jax_mta.sgd(0.5), jax_mta.adam(0.5):
 """
 
 
+def only(*ops):
+    """Keeps a test's build short."""
+    return "-DJAX_MTA_DISABLE_OPS=" + ",".join(op for op, _ in ROWS if op not in ops)
+
+
 def install(folder):
     build(folder, "all")
     cmake("--install", folder, "--prefix", folder / "site")
@@ -50,12 +55,13 @@ def test_one_distinct_unit_per_supported_pair(tmp_path):
 
 
 def test_an_op_that_is_switched_off_takes_the_reference_and_says_so(tmp_path):
-    configure(tmp_path, "-DJAX_MTA_DISABLE_OPS=sgd")
+    configure(tmp_path, only("adam"))
     environment = install(tmp_path) | {"JAX_PLATFORMS": "cpu"}
     done = run_python("-c", ONE_STEP, **environment)
     assert done.stdout == "-0.5 0\n-0.5 1\n", done.stderr
     assert "PerformanceWarning" in done.stderr and "built without sgd" in done.stderr
-    assert "through the reference: sgd" in run_python("-m", "jax_mta", **environment).stdout
+    report = run_python("-m", "jax_mta", **environment).stdout
+    assert re.search("ops: adam; through the reference: .* sgd,", report)
 
 
 def test_bad_settings_are_errors(tmp_path):
@@ -98,7 +104,7 @@ def test_default_cuda_architectures(tmp_path):
     known = subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split()
     native = [f"sm_{n}" for n in (80, 90, 100, 110, 120) if f"sm_{n}" in known]
     for target in ("cuda_launcher", "cuda_kSmallArgBytes", "cuda_kLargeArgBytes"):
-        assert cuda_codes(tmp_path, target) == {*native, native[-1].replace("sm", "compute")}
+        assert cuda_codes(tmp_path, target) == {*native, "compute_80"}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +134,7 @@ def test_default_hip_build_has_4kb_tables_and_128_bit_accesses(tmp_path):
         command = [word for word in command if word not in flags(command, "--offload-arch")[1:]]
         assembly = subprocess.check_output([*command, "-S", "--cuda-device-only"], text=True)
         assert "_load_dwordx4 v" in assembly
-        assert ("_store_dwordx4 v" in assembly) == ("step_kernel" in assembly)
+        assert ("_store_dwordx4 v" in assembly) == ("elementwise_kernel" in assembly)
         # hipcc accepts an oversized argument silently, and may copy it to each thread's stack.
         assert max(map(int, re.findall(r"\.kernarg_segment_size: +(\d+)", assembly))) <= 4096
         assert max(map(int, re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly))) == 0
@@ -144,7 +150,7 @@ def test_an_architecture_in_the_hip_flags_replaces_ours(tmp_path):
 def test_a_users_hip_flags_and_architectures_win_and_an_rdc_build_links(tmp_path):
     require("hipcc")
     # gfx1030 has 32-wide wavefronts, where the default has 64.
-    options = ["-DCMAKE_HIP_ARCHITECTURES=gfx1030", "-DJAX_MTA_DISABLE_OPS=sgd:hip"]
+    options = ["-DCMAKE_HIP_ARCHITECTURES=gfx1030", only("adam", "sum_squares")]
     configure(tmp_path, *options, hip="on", HIPFLAGS="-fgpu-rdc")
     printed = build(tmp_path, "hip_module")
     link = re.search(r": && (\S*clang\S* (?:(?!&&).)* -o hip\.\S*so)", printed)[1].split()
@@ -162,7 +168,7 @@ def test_a_users_hip_flags_and_architectures_win_and_an_rdc_build_links(tmp_path
 def test_a_module_for_another_gpu_warns_and_takes_the_reference(tmp_path):
     require("nvcc")
     other = "90-real" if jax.devices()[0].compute_capability.startswith("8") else "80-real"
-    configure(tmp_path, cuda="on", CUDAARCHS=other)
+    configure(tmp_path, only("adam", "sgd"), cuda="on", CUDAARCHS=other)
     done = run_python("-c", ONE_STEP, **install(tmp_path))
     assert done.stdout == "-0.5 0\n-0.5 0\n", done.stderr
     assert done.stderr.count("PerformanceWarning") == 1 and "ARCHITECTURES" in done.stderr

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax.training.train_state import TrainState
 from support import (
     COMPILED_SHAPES,
     OPTIMIZERS,
@@ -30,6 +29,7 @@ from support import (
 
 import jax_mta
 from jax_mta.runtime import deferred, elementwise_lowering
+
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "scale_by_adam"])
 @pytest.mark.parametrize("donate", [(0, 1), ()], ids=["donated", "undonated"])
@@ -57,13 +57,6 @@ def test_either_order_of_the_sum_is_one_pass():
     tx = jax_mta.adamw(0.1)
     step = make_step(tx, lambda params, updates: jax.tree.map(lambda p, u: u + p, params, updates))
     assert_one_pass(compile_step(tx, step), ["adam"])
-
-
-def test_flax_train_state_is_one_pass():
-    params = {"w": random_tree(0, COMPILED_SHAPES)}
-    state = TrainState.create(apply_fn=None, params=params, tx=clip_adamw(jax_mta))
-    step = jax.jit(lambda state, grads: state.apply_gradients(grads=grads), donate_argnums=0)
-    assert_one_pass(step.lower(state, params).compile(), ["sum_squares", "adam"])
 
 
 def test_donated_gradients_hold_the_updates():

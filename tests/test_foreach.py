@@ -23,14 +23,10 @@ from jax_mta import foreach
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 
+NAMESAKES = """abs acos asin atan ceil cos cosh exp expm1 floor log log10 log1p log2 reciprocal
+    round sign sin sinh sqrt tan tanh trunc zeros_like copy"""
 UNARY = {
-    **{
-        name: getattr(jnp, name)
-        for name in (
-            "abs acos asin atan ceil cos cosh exp expm1 floor log log10 log1p log2 reciprocal "
-            "round sign sin sinh sqrt tan tanh trunc zeros_like copy"
-        ).split()
-    },
+    **{name: getattr(jnp, name) for name in NAMESAKES.split()},
     "erf": special.erf,
     "erfc": special.erfc,
     "frac": lambda x: jnp.modf(x)[0],

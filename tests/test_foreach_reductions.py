@@ -110,7 +110,7 @@ def test_the_max_of_an_empty_leaf_is_an_error(function):
 def test_other_bad_arguments():
     with pytest.raises(ValueError, match="has no leaves"):
         foreach.global_max({})
-    with pytest.raises(ValueError, match="ord must be 1, 2 or jnp.inf, not 3"):
+    with pytest.raises(ValueError, match=r"ord must be 1, 2 or jnp.inf, not 3"):
         foreach.norm([jnp.ones(1)], 3)
     with pytest.raises(ValueError, match="scale must be a scalar"):
         foreach.unscale_and_check([jnp.ones(2)], jnp.ones(2))

@@ -2,20 +2,21 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from support import (
-    assert_close,
     assert_same_bits,
     by_kernel,
+    distance,
     every_op,
     launches_since,
     make_step,
+    our_calls,
     random_tree,
 )
 
 import jax_mta
+from jax_mta import foreach
 from jax_mta.runtime.backends import BACKENDS
 
 pytestmark = pytest.mark.gpu
@@ -30,27 +31,29 @@ SHAPES = [(2, 1 + 700 * (i % 5)) for i in range(180)]
 STEPS = 12
 
 
-def train(tx, options, device=None):
+def train(step, make_state, options, device=None):
     params, grads = (jax.device_put(random_tree(seed, SHAPES), device) for seed in (0, 1))
-    step = jax.jit(make_step(tx), donate_argnums=(0, 1), compiler_options=options)
-    state = jax.device_put(tx.init(params), device)
+    state = jax.device_put(make_state(params), device)
+    step = jax.jit(step, donate_argnums=(0, 1), compiler_options=options)
+    step = step.lower(params, state, grads).compile()
     # XLA runs a program once the ordinary way before it captures it.
     params, state = jax.block_until_ready(step(params, state, grads))
     before = jax_mta.launch_counts()
     for _ in range(STEPS):
         params, state = step(params, state, grads)
-    return jax.block_until_ready((params, state)), launches_since(before)
+    return jax.block_until_ready((params, state)), launches_since(before), step
 
 
-@every_op
-def test_every_mode_gives_the_same_bits_captured_or_not(make, kernel_args):
+def same_in_every_mode(step, make_state, kernel_args):
     if not BACKENDS["cuda"].local_devices():
         pytest.skip("only CUDA has two table sizes")
     native, results = BACKENDS["cuda"].native, []
     for mode in ("auto", "no-capture", "4k"):
         kernel_args(mode)
         for capturing in (False, True):
-            result, counts = train(make(jax_mta), CAPTURED if capturing else UNCAPTURED)
+            result, counts, compiled = train(
+                step, make_state, CAPTURED if capturing else UNCAPTURED
+            )
             results.append(result)
 
             assert (counts.captures > 0) == capturing
@@ -58,37 +61,75 @@ def test_every_mode_gives_the_same_bits_captured_or_not(make, kernel_args):
                 assert counts.launches_4k > 0 and counts.launches_32k == 0
             elif native.arg_size(0, capturing)[0] > 4096:
                 assert counts.launches_32k > 0 and counts.launches_4k == 0
-            # Two calls a step. A replay does not reach the handlers.
-            assert counts.captures < 2 * STEPS
+            # A replay does not reach the handlers.
+            assert counts.captures < STEPS * len(our_calls(compiled.as_text()))
             assert_same_bits(results[-1], results[0])
+    return results[0]
 
+
+@every_op
+def test_every_mode_gives_the_same_bits_captured_or_not(make, kernel_args):
+    tx, stock = jax_mta.apply_if_finite(make(jax_mta), 1), make(optax)
+    params, state = same_in_every_mode(make_step(tx), tx.init, kernel_args)
     # So the replayed steps saw the count and the learning rate advance.
-    assert_close(results[0], train(make(optax), None, jax.devices("cpu")[0])[0], 1e-5)
+    expected = train(make_step(stock), stock.init, None, jax.devices("cpu")[0])[0]
+    assert distance(params, expected[0]) < 1e-5 and distance(state[-1], expected[1]) < 1e-5
 
 
+def test_list_operations_give_the_same_bits_in_every_mode(kernel_args):
+    def step(tree, totals, other):
+        tree = foreach.sin(foreach.lerp(tree, other, 0.25))
+        return tree, foreach.add(foreach.norm(tree, 1), foreach.max(tree))
+
+    def stock(tree, totals, other):
+        tree = [jnp.sin(x + 0.25 * (y - x)) for x, y in zip(tree, other, strict=True)]
+        return tree, [abs(x).sum() + x.max() for x in tree]
+
+    def zeros(tree):
+        return [jnp.zeros(()) for _ in tree]
+
+    ours = same_in_every_mode(step, zeros, kernel_args)
+    assert distance(ours, train(stock, zeros, None, jax.devices("cpu")[0])[0]) < 1e-5
+
+
+SIZE = 2**31 + 1
+
+
+@jax.jit
+def huge(first, middle, last):
+    parts = (1, first), (SIZE - 2, middle), (1, last)
+    return jnp.concatenate([jnp.full(*part, jnp.bfloat16) for part in parts])
+
+
+@jax.jit
+def probes(leaf):
+    return jnp.concatenate([jax.lax.slice(leaf, (i,), (i + 1,)) for i in (0, SIZE - 2, SIZE - 1)])
+
+
+# One test, so that parallel workers do not need this memory several times over.
 def test_leaf_of_more_than_2_to_the_31_elements():
-    size = 2**31 + 1
-    if jax.devices()[0].memory_stats()["bytes_limit"] < 16 * size:
+    if jax.devices()[0].memory_stats()["bytes_limit"] < 16 * SIZE:
         pytest.skip("needs 35 GB of GPU memory")
-
-    def leaf(first, middle, last):
-        ends = [jnp.full(1, value, jnp.bfloat16) for value in (first, last)]
-        return jnp.concatenate([ends[0], jnp.full(size - 2, middle, jnp.bfloat16), ends[1]])
-
-    leaf = jax.jit(leaf)
-    grad = leaf(2.0**15, 1.0, 2.0**15)
+    grad = huge(2.0**15, 1.0, 2.0**15)
     # The middle and the two ends each give half of the sum of squares.
     assert by_kernel(lambda: jax_mta.global_norm(grad)) == 2.0**16
+    assert by_kernel(lambda: foreach.norm(grad, 1)) == 2.0**31
+    assert by_kernel(lambda: foreach.max(huge(-3.0, -2.0, -1.0))) == -1
+    assert by_kernel(lambda: probes(foreach.log2(grad))).tolist() == [15, 0, 15]
+    assert by_kernel(lambda: probes(foreach.mul(grad, 2))).tolist() == [2**16, 2, 2**16]
 
-    for tx, expected in [
-        (jax_mta.adam(0.5), [0.5] * 3),
-        (jax_mta.sgd(1.0), [-(2**15), 0, -(2**15)]),
+    # Each takes a parameter of 1 to these values at the ends and in the middle.
+    for tx, ends, middle in [
+        (jax_mta.adam(0.5), 0.5, 0.5),
+        (jax_mta.amsgrad(0.5), 0.5, 0.5),
+        (jax_mta.adagrad(0.5, 0.0), 0.5, 0.5),
+        (jax_mta.rmsprop(0.25, 0.75), 0.5, 0.5),
+        (jax_mta.lion(0.5, weight_decay=0), 0.5, 0.5),
+        (jax_mta.lamb(0.5), 0.5, 0.5),
+        (jax_mta.lars(1.0, trust_coefficient=0.5**0.5), -(2**14), 0.5),
+        (jax_mta.sgd(1.0), -(2**15), 0),
     ]:
-        step = jax.jit(make_step(tx), donate_argnums=(0, 1))
-        param = leaf(1.0, 1.0, 1.0)
+        step, param = jax.jit(make_step(tx), donate_argnums=(0, 1)), huge(1.0, 1.0, 1.0)
         param = by_kernel(lambda: step(param, tx.init(param), grad))[0]  # noqa: B023
-        ends = jax.jit(
-            lambda x: [jax.lax.slice(x, (i,), (i + 1,)) for i in (0, size - 2, size - 1)]
-        )
-        np.testing.assert_array_equal(np.float32(ends(param)).ravel(), expected)
+        assert probes(param).tolist() == [ends, middle, ends]
         param = None

@@ -19,7 +19,14 @@ from support import (
 
 import jax_mta
 
-NAMES = "adam adamw nadam nadamw amsgrad adagrad rmsprop lion lamb lars sgd".split()
+
+def is_optimizer(value):
+    return inspect.isroutine(getattr(value, "func", value)) and (
+        "learning_rate" in inspect.signature(value).parameters
+    )
+
+
+NAMES = [name for name in jax_mta.__all__ if is_optimizer(getattr(jax_mta, name))]
 STEPS = 4
 
 

@@ -5,6 +5,7 @@ import math
 import re
 
 import pytest
+from building import skip
 from support import ROOT, run_python
 
 EXAMPLE = ROOT / "examples/train_lm.py"
@@ -25,6 +26,24 @@ def test_example_refuses_a_bad_text(content, message, tmp_path):
         (tmp_path / "text").write_text(content)
     done = run_python(EXAMPLE, tmp_path / "text")
     assert done.returncode == 2 and message in done.stderr
+
+
+def test_two_processes_train_to_the_result_of_one():
+    done = run_python(ROOT / "examples/two_processes.py")
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"differ by .*launches_4k=[1-9]", done.stdout)) == 2
+
+
+@pytest.mark.download
+def test_finetuning_a_pretrained_model_gives_optaxs_losses():
+    done = run_python(ROOT / "examples/finetune_gpt2.py")
+    if "cannot load" in done.stderr:
+        skip(f"the model could not be downloaded: {done.stderr}")
+    assert done.returncode == 0, done.stderr
+    rows = [list(map(float, row)) for row in re.findall(r"\n +\d+ +(\S+) +(\S+)", done.stdout)]
+    assert len(rows) == 20 and all(abs(theirs - ours) <= 1e-3 for theirs, ours in rows)
+    assert rows[0][0] < 6  # Random weights would give 10.8.
+    assert re.search(r"launches_4k=[1-9]|launches_32k=[1-9]", done.stdout)
 
 
 @pytest.mark.parametrize("jobs", [1, 2])

@@ -4,6 +4,7 @@ import dataclasses
 import doctest
 import importlib
 import importlib.resources
+import pathlib
 import re
 import types
 import warnings
@@ -25,6 +26,8 @@ from support import (
 
 import jax_mta
 from jax_mta.runtime.backends import BACKENDS, Backend
+
+PACKAGE = pathlib.Path(jax_mta.__file__).parent
 
 
 def lower_for(platform):
@@ -137,7 +140,14 @@ def test_version_is_the_projects():
     assert f'version = "{jax_mta.__version__}"' in (ROOT / "pyproject.toml").read_text()
 
 
-@pytest.mark.parametrize("name", ["adam", "clipping"])
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+    for path in sorted(PACKAGE.rglob("*.py"))
+    if ">>>" in path.read_text()
+]
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_docstring_examples(name):
-    failed, attempted = doctest.testmod(importlib.import_module(f"jax_mta.optimizers.{name}"))
+    failed, attempted = doctest.testmod(importlib.import_module(name))
     assert attempted and not failed

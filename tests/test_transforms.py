@@ -1,23 +1,27 @@
-"""Under JAX's transformations and on several devices: right, and with no gathering."""
-
-import re
+"""Under JAX's transformations, exported, and from the compilation cache."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.experimental import checkify
 from support import (
+    OPS,
+    ROOT,
+    array_work,
     assert_close,
+    assert_same_types,
     by_kernel,
+    clip_adamw,
+    every_op,
     every_shape_of_step,
     first_step,
     make_step,
     oracle_step,
     our_calls,
     random_tree,
+    run_python,
     warm_state,
 )
 
@@ -59,13 +63,6 @@ def test_debug_nans_finds_the_culprit(wrap):
         wrap(make_step(tx))(params, tx.init(params), grads)
 
 
-def test_offloaded_params_that_the_optimizer_does_not_read():
-    tx, grads = jax_mta.adam(0.1), jnp.ones(8)
-    params = jax.device_put(grads, grads.sharding.with_memory_kind("pinned_host"))
-    ours = by_kernel(lambda: jax.jit(tx.update)(grads, tx.init(grads), params))
-    assert_close(ours, optax.adam(0.1).update(grads, tx.init(grads)))
-
-
 @every_shape_of_step
 def test_disable_jit(make):
     trees = random_tree(0), random_tree(1)
@@ -82,15 +79,56 @@ def test_strict_promotion():
         assert_close(first_step(tx, *trees), expected, 0)
 
 
-@every_shape_of_step
-def test_vmap(make, routes):
+@every_op
+def test_vmap_over_gradients_takes_a_norm_for_each_member(make):
     def run(library):
         tx = make(library)
-        grads = jax.tree.map(lambda a, b: jnp.stack([a, 9 * b], -1), random_tree(1), random_tree(2))
-        return jax.vmap(lambda g: first_step(tx, random_tree(0), g), in_axes=-1)(grads)
+        grads = jax.tree.map(lambda a, b: jnp.stack([a / 999, b], -1), *map(random_tree, (1, 2)))
+        return jax.jit(jax.vmap(lambda g: first_step(tx, random_tree(0), g), in_axes=-1))(grads)
 
-    assert_close(run(jax_mta), run(optax))
-    assert "vmap" in routes.text
+    assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
+
+
+@pytest.mark.parametrize("name", ["adam", "lamb"])
+def test_vmap_over_seeds_is_the_same_calls(name):
+    # Rows of odd sizes start at every alignment.
+    shapes = [(9, 33, 71), (9, 45), (9, 2049), (9,)]
+
+    def run(library):
+        tx = OPS[name](library)
+        params, grads = random_tree(0, shapes), random_tree(1, shapes)
+        arguments = params, jax.vmap(lambda p: warm_state(tx, p))(params), grads
+        step = jax.jit(jax.vmap(make_step(tx)), donate_argnums=(0, 1))
+        compiled = step.lower(*arguments).compile()
+        return compiled(*arguments), compiled
+
+    ours, compiled = by_kernel(lambda: run(jax_mta))
+    assert_close(ours, run(optax)[0])
+    assert len(our_calls(compiled.as_text())) == {"adam": 2, "lamb": 3}[name]
+    assert array_work(compiled, beyond=1000) == []
+
+
+@every_shape_of_step
+def test_nested_vmap(make):
+    trees = [random_tree(seed, [(2, 3, 5, 7), (2, 3, 11)]) for seed in (0, 1)]
+
+    def run(library):
+        return jax.jit(jax.vmap(jax.vmap(lambda p, g: first_step(make(library), p, g))))(*trees)
+
+    assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
+
+
+def test_vmap_over_every_hyperparameter():
+    def run(library):
+        def step(rate, b1, decay, max_norm):
+            clip = library.clip_by_global_norm(max_norm)
+            both = library.adamw(rate, b1, weight_decay=decay), library.lars(rate, momentum=b1)
+            return [first_step(optax.chain(clip, tx), *map(random_tree, (0, 1))) for tx in both]
+
+        settings = jnp.array([[0.1, 0.2, 0.3], [0.9, 0.5, 0.0], [0, 0.1, 0.5], [1e3, 1, 0.1]])
+        return jax.jit(jax.vmap(step))(*settings)
+
+    assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
 
 
 def test_vmap_over_the_learning_rate_leaves_the_moments_unbatched():
@@ -100,10 +138,33 @@ def test_vmap_over_the_learning_rate_leaves_the_moments_unbatched():
 
         return jax.vmap(step, out_axes=(0, None))(jnp.array([0.1, 0.2]))
 
-    assert_close(run(jax_mta), run(optax))
+    assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
+
+
+@every_op
+def test_eval_shape_runs_nothing(make):
+    trees, before = (random_tree(0), random_tree(1)), jax_mta.launch_counts()
+    ours, theirs = (jax.eval_shape(lambda: first_step(make(x), *trees)) for x in (jax_mta, optax))  # noqa: B023
+    assert_same_types(ours, theirs)
+    assert jax_mta.launch_counts() == before
 
 
 @every_shape_of_step
+def test_checkify(make):
+    def step(params, grads):
+        result = first_step(jax_mta.apply_if_finite(make(jax_mta), 1), params, grads)
+        checkify.check(result[1].last_finite, "not finite")
+        return result[0]
+
+    checked = jax.jit(checkify.checkify(step, checkify.user_checks | checkify.index_checks))
+    params, grads = random_tree(0), random_tree(1)
+    error, ours = by_kernel(lambda: checked(params, grads))
+    assert error.get() is None
+    assert_close(ours, oracle_step(make, params, grads)[0])
+    assert "not finite" in checked(params, grads | {"gain": jnp.float32(jnp.nan)})[0].get()
+
+
+@every_op
 def test_grad_through_two_steps(make, routes):
     def run(library):
         def loss(params, grads):
@@ -137,73 +198,58 @@ def test_grad_of_clip_is_finite_at_zero():
     assert slope.tolist() == [1, 1, 1]
 
 
-def collectives(compiled):
-    return re.findall(r" (all-\w+|collective-\w+|reduce-scatter)(?:-start)?\(", compiled.as_text())
+@every_op
+def test_tpu_lowering_has_no_custom_call(make, routes):
+    def step(params):
+        params, state = first_step(jax_mta.apply_if_finite(make(jax_mta), 1), params, params)
+        return jax_mta.foreach.norm(jax_mta.foreach.exp(params)), state
 
-
-@every_shape_of_step
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_sharded_step_never_gathers(make, axis_type, routes):
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
-    shapes, specs = [(8, 6), (8,), (3,)], [P("x", "y"), P("x"), P()]
-    shardings = [NamedSharding(mesh, spec) for spec in specs]
-    params, grads = (jax.device_put(random_tree(seed, shapes), shardings) for seed in (0, 1))
-
-    def run(library):
-        tx = make(library)
-        with jax.set_mesh(mesh):
-            arguments = params, tx.init(params), grads
-            compiled = jax.jit(make_step(tx)).lower(*arguments).compile()
-            assert_close(make_step(tx)(*arguments), compiled(*arguments))
-            return compiled(*arguments), collectives(compiled)
-
-    (ours, our_collectives), (theirs, their_collectives) = run(jax_mta), run(optax)
-    assert_close(ours, theirs)
-    assert set(our_collectives) == {"all-reduce"}
-    assert len(our_collectives) <= len(their_collectives)
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
-    assert "several devices" in routes.text
-
-
-@every_shape_of_step
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("context", [True, False], ids=["set_mesh", "no context"])
-def test_mesh_of_one_device(make, axis_type, context):
-    mesh = jax.make_mesh((1,), ("x",), (axis_type,))
-    trees = [random_tree(seed, [(8, 6), (8,)]) for seed in (0, 1)]
-    sharded = jax.device_put(trees, NamedSharding(mesh, P("x")))
-    with jax.set_mesh(mesh if context else None):
-        tx, (params, grads) = make(jax_mta), sharded
-        ours = by_kernel(lambda: jax.jit(make_step(tx))(params, warm_state(tx, params), grads))
-    assert_close(ours, oracle_step(make, *trees))
-
-
-@every_shape_of_step
-@pytest.mark.parametrize("mapper", ["shard_map", "pmap"])
-def test_inside_a_manual_map(make, mapper, routes):
-    devices = jax.devices("cpu")
-    params, grads = (jax.device_get(random_tree(seed, [(4, 3, 5), (4, 7)])) for seed in (0, 1))
-
-    def run(library):
-        def step(params, grads):
-            return first_step(make(library), params, grads)[0]
-
-        if mapper == "pmap":
-            return jax.pmap(step, devices=devices)(params, grads)
-        mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,), devices=devices)
-        mapped = jax.shard_map(step, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
-        return jax.jit(mapped)(params, grads)
-
-    assert_close(run(jax_mta), run(optax))
-    assert "shard_map or pmap" in routes.text
-
-
-def test_another_platform_gets_no_custom_call(routes):
-    tx, params = jax_mta.adamw(0.1), random_tree(0)
-    traced = jax.jit(make_step(tx)).trace(params, tx.init(params), params)
-    assert our_calls(traced.lower(lowering_platforms=("tpu",)).as_text()) == []
+    lowered = jax.jit(step).trace(random_tree(0)).lower(lowering_platforms=("tpu",))
+    assert "custom_call" not in lowered.as_text()
     assert "no kernels" in routes.text
+
+
+@every_shape_of_step
+def test_export(make, routes):
+    step = jax.jit(lambda params, grads: first_step(make(jax_mta), params, grads)[0])
+    trees, here = (random_tree(0), random_tree(1)), jax.export.default_export_platform()
+    with pytest.raises(ValueError, match="jax_mta_"):
+        jax.export.export(step)(*trees)
+    exported = jax.export.export(step, disabled_checks=jax_mta.export_checks())(*trees)
+    loaded, expected = jax.export.deserialize(exported.serialize()), oracle_step(make, *trees)[0]
+    assert_close(by_kernel(lambda: loaded.call(*trees)), expected)
+
+    portable = jax.export.export(step, platforms=(here, "tpu"))(*trees)
+    assert_close(portable.call(*trees), expected)
+    assert "several platforms" in routes.text
+
+
+def test_an_exported_step_leaves_its_inputs_alone():
+    tx, params = clip_adamw(jax_mta), random_tree(0)
+    step = jax.jit(make_step(tx))
+    arguments = params, tx.init(params), random_tree(1)
+    exported = jax.export.export(step, disabled_checks=jax_mta.export_checks())(*arguments)
+    assert_close(by_kernel(lambda: exported.call(*arguments)), step(*arguments))
+    assert_close(arguments[:2], (random_tree(0), tx.init(params)), 0)
+
+
+CACHED_STEP = """
+import sys, jax, jax_mta, support
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+tx, params = jax_mta.apply_if_finite(support.OPS["lamb"](jax_mta), 1), support.random_tree(0)
+step, state, events = jax.jit(support.make_step(tx)), tx.init(params), []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
+params, _ = support.by_kernel(lambda: step(params, state, params))
+print(events.count("cache_hits"), events.count("cache_misses"), params["gain"])
+"""
+
+
+def test_the_persistent_cache_hits_in_a_second_process(tmp_path):
+    runs = [run_python("-c", CACHED_STEP, tmp_path, cwd=ROOT / "tests") for _ in range(2)]
+    first, second = (run.stdout.split() for run in runs)
+    assert first[:2] == ["0", "1"], runs[0].stderr
+    assert second == ["1", "0", first[2]]
 
 
 def test_symbolic_shapes_take_the_reference():

@@ -73,10 +73,10 @@ Failure launch_tables(Planner& planner, uint64_t rows, const void* kernel, Launc
 
 // Calls `launch(kernel, table, blocks, rows)` until every leaf is covered.
 template <class Launch>
-Failure launch_all(const OpEntry& op, const Call& call, const DeviceFacts& device, bool capturing,
-                   Launch launch) {
+Failure launch_all(const OpEntry& op, const Call& call, int chunk, const DeviceFacts& device,
+                   bool capturing, Launch launch) {
   if (capturing) ++counters.captures;
-  Planner planner(call, op.spec.chunk);
+  Planner planner(call, chunk);
   const CallFacts facts{arg_mode, capturing, planner.fits_one_table(kSmallArgBytes)};
   if (choose_arg_size(device, facts).bytes == kSmallArgBytes) {
     return launch_tables<kSmallArgBytes>(planner, call.rows, op.small.of(call.math), launch);

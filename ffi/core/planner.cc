@@ -79,7 +79,8 @@ uint32_t Planner::fill(TableHeader& header, uint64_t* words, size_t capacity) {
             call_.scalar_sets_per_row,
             totals.blocks_per_row,
             columns_,
-            static_cast<uint16_t>(leaves)};
+            static_cast<uint16_t>(leaves),
+            chunk_};
   planned_pieces_ += leaves;
   planned_blocks_ += blocks;
   return blocks;

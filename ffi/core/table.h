@@ -57,6 +57,7 @@ struct TableHeader {
   uint32_t blocks_per_row;  // Over all the tables of the call.
   Columns columns;
   uint16_t leaves;
+  int32_t chunk;  // Elements in one block of work.
 };
 
 // The size of a leaf's row shares a word with the number of its set of scalars.
@@ -99,8 +100,9 @@ static_assert(table_capacity(kLargeArgBytes, 0) <= UINT16_MAX);
 // One block's share of one row of one leaf.
 class Chunk {
  public:
-  MTA_INLINE Chunk(TableView table, uint32_t block, uint32_t row, int chunk_size)
+  MTA_INLINE Chunk(TableView table, uint32_t block, uint32_t row)
       : table_(table), block_(block), row_(table.header.first_row + row) {
+    const int chunk_size = table.header.chunk;
     uint32_t leaf = 0;
     for (uint32_t last = table.header.leaves - 1; leaf < last;) {
       const uint32_t middle = (leaf + last) / 2;
@@ -119,9 +121,11 @@ class Chunk {
     size = remaining < static_cast<uint64_t>(chunk_size) ? static_cast<int>(remaining) : chunk_size;
   }
 
-  // Whether a vector can start at `begin`: of eight half values, or of four of any type.
-  MTA_INLINE bool aligned() const {
-    return codes.aligned() && !(begin & (codes.all_half() ? 7 : 3));
+  // How many elements come before the first at which a vector can start: one of eight half values,
+  // or of four of any type. Under vmap, a row may begin anywhere.
+  MTA_INLINE int unaligned_head() const {
+    const int head = -static_cast<uint32_t>(begin) & (codes.all_half() ? 7 : 3);
+    return codes.aligned() && head < size ? head : size;
   }
 
   template <class Scalars>

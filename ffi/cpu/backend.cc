@@ -70,7 +70,7 @@ const Device& describe_device(int) {
 }
 
 Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
-  launch_all(op, call, describe_device(0).facts, /*capturing=*/false,
+  launch_all(op, call, op.spec.chunk, describe_device(0).facts, /*capturing=*/false,
              [&](const void* kernel, const auto& table, uint32_t blocks, uint64_t rows) {
                launch(kernel, table, blocks * rows, op.spec.chunk, queue);
                return Failure{};

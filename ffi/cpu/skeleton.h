@@ -85,7 +85,7 @@ struct Blocks {
   static void baseline(TableView table, uint64_t first, uint64_t end) {
     const uint32_t per_row = table.blocks();
     for (uint64_t block = first; block < end; ++block) {
-      const Chunk chunk(table, block % per_row, block / per_row, spec_of<Op>("").chunk);
+      const Chunk chunk(table, block % per_row, block / per_row);
       if constexpr (Op::kKind == Kind::kElementwise) {
         apply_to_chunk<Op, T>(chunk);
       } else {

@@ -71,6 +71,13 @@ Failure launch(const void* kernel, dim3 grid, int threads, void* argument, gpu::
   return failure_of(MTA_GPU(LaunchKernel)(kernel, grid, dim3(threads), &argument, 0, stream));
 }
 
+// A leaf of a few elements holds a whole block's registers. Sums keep their chunks, and their bits.
+bool wants_narrow_blocks(const OpSpec& op, const Call& call) {
+  uint64_t elements = 0;
+  for (const Leaf& leaf : call.leaves) elements += leaf.size;
+  return op.sums == 0 && elements < call.leaves.size() * op.chunk;
+}
+
 template <int Capacity>
 Failure launch_totals(const Call& call, gpu::Stream stream) {
   const void* kernel = total_kernel<Capacity>(call.math, call.totals.fold);
@@ -111,10 +118,13 @@ Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
   if (!device.problem.empty()) return device.problem;
 
   const bool capturing = capture != MTA_GPU(StreamCaptureStatusNone);
+  const bool narrow = wants_narrow_blocks(op.spec, call);
+  const int threads = narrow ? gpu::kNarrowThreads : gpu::kThreads;
+  const int chunk = narrow ? threads * gpu::kVector : op.spec.chunk;
   const auto launch_table = [&](const void* kernel, auto& table, uint32_t blocks, uint32_t rows) {
-    return launch(kernel, dim3(blocks, rows), gpu::kThreads, &table, stream);
+    return launch(kernel, dim3(blocks, rows), threads, &table, stream);
   };
-  const Failure failure = launch_all(op, call, device.facts, capturing, launch_table);
+  const Failure failure = launch_all(op, call, chunk, device.facts, capturing, launch_table);
   if (!failure.empty()) return failure;
   return call.segments.size() > 1 ? launch_totals<gpu::kManySegments>(call, stream)
                                   : launch_totals<1>(call, stream);

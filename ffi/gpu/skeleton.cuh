@@ -8,18 +8,21 @@
 
 namespace mta::gpu {
 
-// How many of a chunk's elements go by vectors.
-MTA_DEVICE int vector_count(const Chunk& chunk) {
-  return chunk.aligned() ? chunk.size & -kVector : 0;
-}
+// The elements of a chunk that go by vectors.
+struct Vectors {
+  MTA_DEVICE explicit Vectors(const Chunk& chunk)
+      : head(chunk.unaligned_head()), count((chunk.size - head) & -kVector) {}
+
+  int head, count;
+};
 
 // Visits the rest, starting from the block's last thread, which seldom had vector work.
 template <class Visit>
-MTA_DEVICE void for_each_scalar(const Chunk& chunk, Visit visit) {
+MTA_DEVICE void for_each_scalar(const Chunk& chunk, int threads, Visit visit) {
+  const auto [head, count] = Vectors(chunk);
 #pragma unroll 1
-  for (int at = vector_count(chunk) + (kThreads - 1 - threadIdx.x); at < chunk.size;
-       at += kThreads) {
-    visit(ScalarLane{chunk.begin + at});
+  for (int i = threads - 1 - threadIdx.x; i < chunk.size - count; i += threads) {
+    visit(ScalarLane{chunk.begin + (i < head ? i : i + count)});
   }
 }
 
@@ -59,16 +62,18 @@ MTA_DEVICE void apply_to_lane(const Chunk& chunk, Lane lane, T (&sums)[kMaxSums]
 template <class Op, class T, size_t Bytes>
 __global__ void __launch_bounds__(kThreads, (kResidentBlocks<T, Op::kArrays>))
     elementwise_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
-  const Chunk chunk(in_place(argument), blockIdx.x, blockIdx.y, kElementwiseChunk);
+  const TableView table = in_place(argument);
+  const Chunk chunk(table, blockIdx.x, blockIdx.y);
   T sums[kMaxSums] = {};
-  if (const int count = vector_count(chunk); has_vector_work(count)) {
+  if (const auto [head, count] = Vectors(chunk); has_vector_work(count)) {
     if (sizeof(T) == 4 && chunk.codes.all_half()) {
-      apply_to_lane<Op>(chunk, HalfLane(chunk.begin, count), sums);
+      apply_to_lane<Op>(chunk, HalfLane(chunk.begin + head, count), sums);
     } else {
-      apply_to_lane<Op>(chunk, WideLane(chunk.begin, count), sums);
+      apply_to_lane<Op>(chunk, WideLane(chunk.begin + head, count), sums);
     }
   }
-  for_each_scalar(chunk, [&](ScalarLane scalar) { apply_to_lane<Op>(chunk, scalar, sums); });
+  for_each_scalar(chunk, table.header.chunk / kVector,
+                  [&](ScalarLane scalar) { apply_to_lane<Op>(chunk, scalar, sums); });
 
   if constexpr (Op::kSums > 0) {
     static_assert(Op::kSums == kMaxSums);
@@ -95,17 +100,18 @@ template <class Op, class Lane, class T>
 MTA_DEVICE void fold_vectors(const Chunk& chunk, T (&sums)[Op::kSums]) {
   constexpr int kSweeps = kReductionChunk / kSweep;
   const DType dtype = chunk.codes.dtype(0);
+  const Vectors vectors(chunk);
   Raw<T, kVector> raw[kSweeps];
   MTA_UNROLL
   for (int sweep = 0; sweep < kSweeps; ++sweep) {
-    const int count = vector_count(chunk) - sweep * kSweep;
-    const Lane lane(chunk.begin + sweep * kSweep, count);
+    const int count = vectors.count - sweep * kSweep;
+    const Lane lane(chunk.begin + (vectors.head + sweep * kSweep), count);
     if (has_vector_work(count)) lane.template transfer<Load>(chunk.array(0), dtype, raw[sweep]);
   }
   MTA_UNROLL
   for (int sweep = 0; sweep < kSweeps; ++sweep) {
     // Elements that were not loaded are zero, which adds nothing, but may be above a maximum.
-    if (Op::kFold == Fold::kSum || has_vector_work(vector_count(chunk) - sweep * kSweep)) {
+    if (Op::kFold == Fold::kSum || has_vector_work(vectors.count - sweep * kSweep)) {
       fold_terms<Op>(raw[sweep], chunk.codes, sums);
     }
   }
@@ -118,7 +124,7 @@ __global__ void __launch_bounds__(kThreads)
   // Backwards, so that the step that follows starts on gradients that are still in the L2 cache.
   // Reading gridDim would make HIP append hidden arguments, past the 4KB.
   const uint32_t block = table.blocks() - 1 - blockIdx.x;
-  const Chunk chunk(table, block, blockIdx.y, kReductionChunk);
+  const Chunk chunk(table, block, blockIdx.y);
   T sums[Op::kSums];
   MTA_UNROLL
   for (T& sum : sums) sum = neutral<T>(Op::kFold);
@@ -127,7 +133,7 @@ __global__ void __launch_bounds__(kThreads)
   } else {
     fold_vectors<Op, WideLane>(chunk, sums);
   }
-  for_each_scalar(chunk, [&](ScalarLane scalar) {
+  for_each_scalar(chunk, kThreads, [&](ScalarLane scalar) {
     Raw<T, 1> element;
     scalar.transfer<Load>(chunk.array(0), chunk.codes.dtype(0), element);
     fold_terms<Op>(element, chunk.codes, sums);

@@ -7,6 +7,7 @@ namespace mta::gpu {
 constexpr int kThreads = 256;
 constexpr int kVector = 8;  // Elements that a thread holds of each array: 128 bits of a half type.
 constexpr int kSweep = kThreads * kVector;  // Elements that a block covers in one go.
+constexpr int kNarrowThreads = 64;          // Of a block of a call whose leaves are mostly small.
 constexpr int kTotalThreads = 1024;         // Of a block that folds partial sums.
 
 // Blocks of an elementwise op that should fit on a multiprocessor. It caps a thread's registers.

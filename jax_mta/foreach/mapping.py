@@ -19,7 +19,7 @@ from jax_mta.runtime.trees import FlatTree
 
 class _Leaf(NamedTuple):
     position: int
-    name: str
+    name: reporting.Name
     values: list[Any]  # The formula's arguments.
     arrays: list[Any]  # x, y and z as far as the operation has them. None stands for a scalar.
     result: ResultType

@@ -22,6 +22,7 @@ class Operation:
     formula: Callable[..., jax.Array]
     operands: int = 1
     has_alpha: bool = False
+    reads_inputs: bool = True
 
     is_step = False
 
@@ -43,7 +44,7 @@ def _sub(x: Any, y: Any, alpha: Any = None) -> jax.Array:
 
 
 COPY = Operation("arithmetic", 0, jnp.copy)
-ZEROS_LIKE = Operation("arithmetic", 1, jnp.zeros_like)
+ZEROS_LIKE = Operation("arithmetic", 1, jnp.zeros_like, reads_inputs=False)
 ADD = Operation("arithmetic", 2, _add, 2, has_alpha=True)
 SUB = Operation("arithmetic", 3, _sub, 2, has_alpha=True)
 MUL = Operation("arithmetic", 4, jnp.multiply, 2)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jax_mta.optimizers import common
+from jax_mta.optimizers import common, stock
 from jax_mta.runtime.step import Step, StepOp
 from jax_mta.runtime.trees import FlatTree
 
@@ -53,5 +53,5 @@ def adagrad(
         updates, total = common.step_trees(step, grads, params, moments, 0, result_types)
         return updates, (optax.ScaleByRssState(total), rate_state)
 
-    stock = optax.adagrad(learning_rate, initial_accumulator_value)
-    return common.transformation(stock.init, update)
+    original = stock.adagrad(learning_rate, initial_accumulator_value)
+    return common.transformation(original.init, update)

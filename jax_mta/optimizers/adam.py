@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mta.optimizers import common
+from jax_mta.optimizers import common, stock
 from jax_mta.runtime.elementwise import ResultType
 from jax_mta.runtime.step import COUPLED_DECAY, Step, StepOp
 from jax_mta.runtime.trees import FlatTree
@@ -77,7 +77,7 @@ class Adam:
         decay: Any = None,
     ) -> tuple[Any, optax.ScaleByAdamState]:
         def result_types(flags: int, grad: Any, param: Any, mu: Any, nu: Any) -> tuple[Any, ...]:
-            common.check_eps(optax.scale_by_adam(eps=self.eps, eps_root=self.eps_root), nu)
+            common.check_eps(stock.scale_by_adam(eps=self.eps, eps_root=self.eps_root), nu)
             new_mu = common.promoted(grad, mu, self.b1)
             # Bias correction ends any weak type, and so does the trust ratio.
             parts = [new_mu.dtype, common.promoted(grad, nu, self.b2, 1.0).dtype]
@@ -147,7 +147,7 @@ def scale_by_adam(
     def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
         return rule.step(updates, state, params, common.StepSize(1.0))
 
-    return common.transformation(optax.scale_by_adam(mu_dtype=mu_dtype).init, update)
+    return common.transformation(stock.scale_by_adam(mu_dtype=mu_dtype).init, update)
 
 
 def adam(
@@ -184,7 +184,7 @@ def adam(
         updates, moments = rule.step(updates, moments, params, step_size)
         return updates, (moments, rate_state)
 
-    return common.transformation(optax.adam(learning_rate, mu_dtype=mu_dtype).init, update)
+    return common.transformation(stock.adam(learning_rate, mu_dtype=mu_dtype).init, update)
 
 
 def adamw(
@@ -222,8 +222,8 @@ def adamw(
         updates, moments = rule.step(updates, moments, params, step_size, decay)
         return updates, (moments, decay_state, rate_state)
 
-    stock = optax.adamw(learning_rate, mu_dtype=mu_dtype, weight_decay=weight_decay, mask=mask)
-    return common.transformation(stock.init, update)
+    original = stock.adamw(learning_rate, mu_dtype=mu_dtype, weight_decay=weight_decay, mask=mask)
+    return common.transformation(original.init, update)
 
 
 nadam = functools.partial(adam, nesterov=True)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mta.optimizers import common
+from jax_mta.optimizers import common, stock
 from jax_mta.optimizers.adam import DECAY, Adam, Scalars, advance, step_from
 from jax_mta.runtime.step import Step, StepOp
 from jax_mta.runtime.trees import FlatTree
@@ -72,4 +72,4 @@ def amsgrad(
         updates, *new = common.step_trees(step, grads, params, trees, flags, result_types)
         return updates, (optax.ScaleByAmsgradState(count, *new), rate_state)
 
-    return common.transformation(optax.amsgrad(learning_rate, mu_dtype=mu_dtype).init, update)
+    return common.transformation(stock.amsgrad(learning_rate, mu_dtype=mu_dtype).init, update)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jax_mta.optimizers import common
+from jax_mta.optimizers import common, stock
 from jax_mta.runtime import norm, scaling
 from jax_mta.runtime.trees import FlatTree
 
@@ -47,4 +47,4 @@ def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtr
         scaled = scaling.scale(leaves, factor, [getattr(leaf, "dtype", None) for leaf in leaves])
         return grads.structure.unflatten(scaled), state
 
-    return common.transformation(optax.clip_by_global_norm(max_norm).init, update)
+    return common.transformation(stock.clip_by_global_norm(max_norm).init, update)

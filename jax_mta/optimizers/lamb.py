@@ -5,7 +5,7 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike
 
-from jax_mta.optimizers import common
+from jax_mta.optimizers import common, stock
 from jax_mta.optimizers.adam import Adam
 
 
@@ -36,5 +36,5 @@ def lamb(
         updates, moments = rule.step(updates, moments, params, step_size, decay)
         return updates, (moments, decay_state, trust_state, rate_state)
 
-    stock = optax.lamb(learning_rate, weight_decay=weight_decay, mask=mask)
-    return common.transformation(stock.init, update)
+    original = stock.lamb(learning_rate, weight_decay=weight_decay, mask=mask)
+    return common.transformation(original.init, update)

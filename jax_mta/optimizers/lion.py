@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mta.optimizers import common
+from jax_mta.optimizers import common, stock
 from jax_mta.runtime.step import Step, StepOp
 from jax_mta.runtime.trees import FlatTree
 
@@ -69,5 +69,5 @@ def lion(
         moments = optax.ScaleByLionState(optax.safe_increment(moments.count), mu)
         return updates, (moments, decay_state, rate_state)
 
-    stock = optax.lion(learning_rate, mu_dtype=mu_dtype, weight_decay=weight_decay, mask=mask)
-    return common.transformation(stock.init, update)
+    original = stock.lion(learning_rate, mu_dtype=mu_dtype, weight_decay=weight_decay, mask=mask)
+    return common.transformation(original.init, update)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jax_mta.optimizers import common
+from jax_mta.optimizers import common, stock
 from jax_mta.optimizers.sgd import momentum_flags, with_momentum
 from jax_mta.runtime.step import Step, StepOp
 from jax_mta.runtime.trees import FlatTree
@@ -96,11 +96,11 @@ def rmsprop(
         moments = moments._replace(nu=nu, mu=mu) if centered else moments._replace(nu=nu)
         return updates, (moments, rate_state, optax.TraceState(trace) if has_trace else trace_state)
 
-    stock = optax.rmsprop(
+    original = stock.rmsprop(
         learning_rate,
         initial_scale=initial_scale,
         centered=centered,
         momentum=momentum,
         bias_correction=bias_correction,
     )
-    return common.transformation(stock.init, update)
+    return common.transformation(original.init, update)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mta.optimizers import common
+from jax_mta.optimizers import common, stock
 from jax_mta.runtime.step import COUPLED_DECAY, Step, StepOp
 from jax_mta.runtime.trees import FlatTree
 from jax_mta.runtime.trust_ratio import TRUSTED, TrustRatio
@@ -99,7 +99,7 @@ def sgd(
 
     rate = optax.constant_schedule(1.0) if adds_count else learning_rate
     return common.transformation(
-        optax.sgd(rate, momentum, nesterov, accumulator_dtype).init, update
+        stock.sgd(rate, momentum, nesterov, accumulator_dtype).init, update
     )
 
 
@@ -147,7 +147,7 @@ def lars(
         updates, trace = common.step_trees(step, grads, params, moments, flags, result_types)
         return updates, (decay_state, trust_state, rate_state, optax.TraceState(trace))
 
-    stock = optax.lars(
+    original = stock.lars(
         learning_rate, weight_decay, weight_decay_mask, trust_ratio_mask=trust_ratio_mask
     )
-    return common.transformation(stock.init, update)
+    return common.transformation(original.init, update)

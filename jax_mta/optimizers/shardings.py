@@ -12,35 +12,40 @@ from jax_mta.runtime.trees import FlatTree
 
 
 def with_shardings(
-    tx: optax.GradientTransformation, shardings: Any
+    tx: optax.GradientTransformation, shardings: Any, *, grad_shardings: Any = None
 ) -> optax.GradientTransformationExtraArgs:
     """Lets the jax_mta transformations in `tx` run their kernels on a mesh with Auto axes.
 
     `shardings` is a tree like the parameters, or a prefix of one, of `NamedSharding`s, or of
     `PartitionSpec`s for the mesh of `jax.set_mesh`. Where the optimizer state is split further than
-    the parameters, give the state's. The state and the values are those of `tx`.
+    the parameters, give the state's. If gradients are then bound to lie otherwise, as arguments of
+    the step do, `grad_shardings` says how, and their norm is taken there.
+
+    The state and the values are those of `tx`.
     """
     tx = optax.with_extra_args_support(tx)
+    both = shardings, shardings if grad_shardings is None else grad_shardings
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         # The parameters carry the note too, past transformations that are not ours.
-        params = None if params is None else _noted("params", params, shardings)
-        return tx.update(_noted("updates", updates, shardings), state, params, **extra_args)
+        params = None if params is None else _noted("params", params, *both)
+        return tx.update(_noted("updates", updates, *both), state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
-def _noted(role: str, tree: Any, shardings: Any) -> Any:
+def _noted(role: str, tree: Any, shardings: Any, grad_shardings: Any) -> Any:
     flat = FlatTree("with_shardings", role, tree)
     leaves = list(flat.leaves)
-    for index, given in enumerate(flat.spread("shardings", shardings)):
-        if not isinstance(leaf := leaves[index], jax.Array):
+    columns = flat.spread("shardings", shardings), flat.spread("grad_shardings", grad_shardings)
+    for index, (leaf, *given) in enumerate(zip(flat.leaves, *columns, strict=True)):
+        if not isinstance(leaf, jax.Array):
             continue
         with flat.naming(index):
-            told = _checked(given, leaf.shape)
-        if told and isinstance(leaf, jax.core.Tracer):
+            of_state, own = (_checked(each, leaf.shape) for each in given)
+        if (own or of_state) and isinstance(leaf, jax.core.Tracer):
             leaves[index] = jnp.copy(leaf)  # A note goes by identity, and the caller keeps `leaf`.
-            deferred.note_derived(leaves[index], leaf, sharding=told)
+            deferred.note_derived(leaves[index], leaf, sharding=own, state_sharding=of_state)
     return flat.structure.unflatten(leaves)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jax_mta.optimizers import common
+from jax_mta.optimizers import common, stock
 from jax_mta.runtime import deferred, norm
 from jax_mta.runtime.trees import FlatTree
 
@@ -87,5 +87,5 @@ def apply_if_finite(
         updates, inner_state = update_unless(skip, inner, grads, inner_state, params, extra_args)
         return updates, optax.ApplyIfFiniteState(errors, finite, total, inner_state)
 
-    stock = optax.apply_if_finite(inner, max_consecutive_errors)
-    return optax.GradientTransformationExtraArgs(stock.init, update)
+    original = stock.apply_if_finite(inner, max_consecutive_errors)
+    return optax.GradientTransformationExtraArgs(original.init, update)

@@ -11,6 +11,7 @@ import jaxlib
 from packaging.version import Version
 
 TARGET_PREFIX = "jax_mta_"
+_SMALL_TABLE = 4096
 _KERNEL_ARGS = os.environ.get("JAX_MTA_KERNEL_ARGS", "auto")
 
 
@@ -48,6 +49,13 @@ class Backend:
             f"the driver supports and CMAKE_ARGS=-DCMAKE_{self.module_name.upper()}_ARCHITECTURES="
             "<this GPU's>"
         )
+
+    def tables(self, leaves: int, pointers: int) -> tuple[int, int]:
+        """How many tables a call takes outside of capture, and their size in bytes."""
+        if leaves <= self.native.table_capacity(pointers, large=False):
+            return 1, _SMALL_TABLE
+        size, _ = self.native.arg_size(self.local_devices()[0].local_hardware_id, capturing=False)
+        return -(-leaves // self.native.table_capacity(pointers, large=size > _SMALL_TABLE)), size
 
     def problem(self, op: str) -> str | None:
         """Why `op` cannot take this back end's kernel, with the cure; None if it can."""

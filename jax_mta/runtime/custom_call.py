@@ -28,6 +28,7 @@ class Grouping(enum.IntEnum):
     TOTAL = 0  # One array, with the sums over all leaves.
     PER_LEAF = 1  # One array, with the sums of each leaf.
     APART = 2  # For each leaf, an array with its finished result.
+    PARTIAL = 3  # Only the workspace, with the sums of each chunk.
 
 
 class Sums(NamedTuple):
@@ -36,6 +37,10 @@ class Sums(NamedTuple):
     grouping: Grouping
     chunk: int
     leaves: Sequence[jax.Array]
+
+    def chunks(self, batch_rank: int) -> int:
+        """In one member of the batch."""
+        return sum(-(-math.prod(leaf.shape[batch_rank:]) // self.chunk) for leaf in self.leaves)
 
 
 class Operand(NamedTuple):
@@ -52,7 +57,9 @@ class Target(NamedTuple):
 
     def split_axes(self, specs: Sequence[PartitionSpec], batch_rank: int) -> list[frozenset[Any]]:
         """For each leaf, the mesh axes over which one member of a batch is split."""
-        return [sharding.axes_of(spec[batch_rank:] if self.mesh else ()) for spec in specs]
+        sizes = self.mesh.shape.items() if self.mesh else ()
+        several = frozenset(axis for axis, size in sizes if size > 1)
+        return [sharding.axes_of(spec[batch_rank:]) & several for spec in specs]
 
     def emit(
         self,
@@ -75,7 +82,7 @@ def launch(
     aliases: Mapping[int, int] | None = None,
     **per_leaf: Sequence[int],
 ) -> list[jax.Array]:
-    """Returns the results, and after them the sums, unless those are apart."""
+    """Returns the results, and after them the sums, unless those are apart. See `Grouping`."""
     batch = operands[0].shape[:batch_rank]
     rows = math.prod(batch)
     attributes: dict[str, Any] = {name: np.array(v, np.int32) for name, v in per_leaf.items()}
@@ -84,16 +91,16 @@ def launch(
     if sums:
         attributes["grouping"] = np.int64(sums.grouping)
         # A handler may not allocate, so the partial sums of its chunks are a result.
-        chunks = sum(-(-leaf.size // (rows * sums.chunk)) for leaf in sums.leaves)
-        workspace = [jax.ShapeDtypeStruct((rows * chunks * sums.count,), sums.math)]
-        if sums.grouping != Grouping.APART:
+        workspace = [jax.ShapeDtypeStruct((*batch, sums.chunks(batch_rank), sums.count), sums.math)]
+        if sums.grouping in (Grouping.TOTAL, Grouping.PER_LEAF):
             segments = len(sums.leaves) if sums.grouping == Grouping.PER_LEAF else 1
             results = [*results, jax.ShapeDtypeStruct((*batch, segments, sums.count), sums.math)]
     aliases = {operand: result + len(workspace) for operand, result in (aliases or {}).items()}
     call = jax.ffi.ffi_call(
         TARGET_PREFIX + op, [*workspace, *results], input_output_aliases=aliases
     )
-    return list(call(*operands, **attributes)[len(workspace) :])
+    values = list(call(*operands, **attributes))
+    return values if sums and sums.grouping == Grouping.PARTIAL else values[len(workspace) :]
 
 
 def emit_jax(ctx: mlir.LoweringRuleContext, fun: Any, operands: Sequence[Operand]) -> list[Any]:
@@ -107,7 +114,7 @@ def emit_reference(
     ctx: mlir.LoweringRuleContext, call: Any, operands: Sequence[Operand], reason: str
 ) -> list[Any]:
     def reference(*arrays: jax.Array) -> list[jax.Array]:
-        with reporting.by_reference(call.name, call.leaves, reason):
+        with reporting.by_reference(call.name, call.leaves, reason, lowering=True):
             return call.reference(*arrays)
 
     return emit_jax(ctx, reference, operands)

@@ -40,6 +40,7 @@ class Origin(NamedTuple):
     factors: Scalars = Scalars()
     skips: Scalars = Scalars()
     sharding: NamedSharding | None = None
+    state_sharding: NamedSharding | None = None  # Of the leaf's moments, and so of its step.
 
 
 class _Applied(NamedTuple):
@@ -70,11 +71,12 @@ def note_derived(
     source: Any,
     factor: jax.Array | None = None,
     skip: jax.Array | None = None,
-    sharding: NamedSharding | None = None,
+    **shardings: Any,
 ) -> None:
     """Notes that `result`, a new array, is `source` with these added to its origin."""
-    raw, factors, skips, known = origin(source)
-    _note(result, Origin(raw, factors.plus(factor), skips.plus(skip), sharding or known))
+    old = origin(source)
+    new = old._replace(factors=old.factors.plus(factor), skips=old.skips.plus(skip), **shardings)
+    _note(result, new)
 
 
 def origin(leaf: Any) -> Origin:

@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding
 from jax_mta.runtime import elementwise_lowering, primitive, sharding
 from jax_mta.runtime.custom_call import Operand, Target
 from jax_mta.runtime.eligibility import widen
+from jax_mta.runtime.reporting import Name
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ class LeafSpec(NamedTuple):
     types: tuple[Any, ...]  # A ResultType wherever a result is wanted, and always for the first.
     scalar_set: int = 0  # The leaf's entry in the scalars that are per leaf.
     sharding: NamedSharding | None = None  # On a mesh where types do not tell.
-    name: str = ""
+    name: Name = Name()
 
 
 class Op(Protocol):
@@ -55,6 +56,9 @@ class Op(Protocol):
 
     @property
     def is_step(self) -> bool: ...
+
+    @property
+    def reads_inputs(self) -> bool: ...
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> Sequence[Any]:
         """A leaf's results from its arrays, in the math dtype."""

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_mta.runtime import reporting, sharding
+from jax_mta.runtime import reporting, sharding, traffic
 from jax_mta.runtime.custom_call import (
     DTYPE_CODES,
     Grouping,
@@ -39,7 +39,7 @@ LIVE_UPDATE_ELEMENTS = 1 << 16
 
 
 @dataclasses.dataclass
-class _Leaf:
+class PlacedLeaf:
     spec: LeafSpec
     operands: list[Any]
     result_avals: list[Any]
@@ -55,8 +55,8 @@ class _Leaf:
 def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) -> list[Any]:
     ctx = target.ctx
     scalars, arrays = call.split_operands(operands)
-    leaves = list(map(_Leaf, call.leaves, arrays, call.split_results(ctx.avals_out)))
-    by_reason: dict[str | None, list[_Leaf]] = {}
+    leaves = list(map(PlacedLeaf, call.leaves, arrays, call.split_results(ctx.avals_out)))
+    by_reason: dict[str | None, list[PlacedLeaf]] = {}
     for leaf in leaves:
         by_reason.setdefault(_reference_reason(call, leaf), []).append(leaf)
     by_kernel = by_reason.pop(None, [])
@@ -66,7 +66,7 @@ def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) ->
         given = [operand for leaf in members for operand in leaf.operands if operand]
         _hand_out(emit_reference(ctx, part, [*scalars, *given], str(reason)), members)
 
-    norms = []
+    norms, batches = [], []
     if by_kernel:
         ownership = Ownership()
         for leaf in by_kernel:
@@ -75,6 +75,9 @@ def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) ->
         batches = list(_batches(call, by_kernel, _leaves_per_call(by_kernel, target)))
         norms = [n for batch in batches for n in _emit_kernel(call, target, stacked, batch)]
         reporting.log_kernel(call.name, target.backend.platform, len(by_kernel), len(batches))
+    if record := reporting.record():
+        record.calls += (_describe(call, target, batch) for batch in batches)
+        record.advice += dict.fromkeys(traffic.advise(leaves) if call.is_step else ())
 
     results = [result for leaf in leaves for result in leaf.results]
     if call.norms:
@@ -82,7 +85,17 @@ def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) ->
     return results
 
 
-def _reference_reason(call: ElementwiseCall, leaf: _Leaf) -> str | None:
+def _describe(
+    call: ElementwiseCall, target: Target, leaves: Sequence[PlacedLeaf]
+) -> reporting.KernelCall:
+    names = [leaf.spec.name for leaf in leaves]
+    sizes = traffic.count_bytes(leaves, call.is_step, call.op.reads_inputs)
+    return reporting.KernelCall(
+        call.name, target.backend.platform, names, _pointers(leaves), *sizes
+    )
+
+
+def _reference_reason(call: ElementwiseCall, leaf: PlacedLeaf) -> str | None:
     if not call.is_step or call.eager or not leaf.spec.wanted[0]:
         return None
     if leaf.first.aval.size >= LIVE_UPDATE_ELEMENTS:
@@ -92,7 +105,7 @@ def _reference_reason(call: ElementwiseCall, leaf: _Leaf) -> str | None:
     return None
 
 
-def _place(call: ElementwiseCall, leaf: _Leaf, ownership: Ownership) -> None:
+def _place(call: ElementwiseCall, leaf: PlacedLeaf, ownership: Ownership) -> None:
     """Narrows the operands that are only read, and finds the results their buffers.
 
     XLA copies an operand that is aliased but still needed, or donated but not aliased.
@@ -124,7 +137,11 @@ def _stack_scalars(call: ElementwiseCall, target: Target, scalars: Sequence[Oper
 
     def stack(*values: jax.Array) -> list[jax.Array]:
         sets = [v if own else v[..., None] for v, own in zip(values, call.per_leaf, strict=True)]
-        return [jnp.stack(jnp.broadcast_arrays(*sets), -1)]
+        # On a GPU, a concatenation would take its branches, and wait for their loads, one by one.
+        stacked = sets[0][..., None]
+        for index, value in enumerate(sets[1:], 1):
+            stacked = jnp.where(jnp.arange(len(sets)) == index, value[..., None], stacked)
+        return [stacked]
 
     sets = max(
         s.aval.shape[-1] if own else 1 for s, own in zip(scalars, call.per_leaf, strict=True)
@@ -134,7 +151,7 @@ def _stack_scalars(call: ElementwiseCall, target: Target, scalars: Sequence[Oper
     return Operand(emit_jax(target.ctx, stack, scalars)[0], aval)
 
 
-def _pointers(leaves: Sequence[_Leaf]) -> int:
+def _pointers(leaves: Sequence[PlacedLeaf]) -> int:
     """How many pointers the planner will store for each leaf."""
     pointers = 0
     for array in range(len(leaves[0].operands)):
@@ -145,16 +162,16 @@ def _pointers(leaves: Sequence[_Leaf]) -> int:
     return pointers
 
 
-def _leaves_per_call(leaves: Sequence[_Leaf], target: Target) -> int:
+def _leaves_per_call(leaves: Sequence[PlacedLeaf], target: Target) -> int:
     if target.backend.platform == "cpu":
         return CPU_LEAVES_PER_CALL
     return target.backend.native.table_capacity(_pointers(leaves), large=True)
 
 
 def _batches(
-    call: ElementwiseCall, leaves: Sequence[_Leaf], max_leaves: int
-) -> Iterator[list[_Leaf]]:
-    batch: list[_Leaf] = []
+    call: ElementwiseCall, leaves: Sequence[PlacedLeaf], max_leaves: int
+) -> Iterator[list[PlacedLeaf]]:
+    batch: list[PlacedLeaf] = []
     gradient_bytes = 0
     for leaf in leaves:
         if len(batch) == max_leaves or gradient_bytes >= MAX_GRADIENT_BYTES_PER_CALL:
@@ -167,7 +184,7 @@ def _batches(
 
 
 def _emit_kernel(
-    call: ElementwiseCall, target: Target, scalars: Operand, leaves: Sequence[_Leaf]
+    call: ElementwiseCall, target: Target, scalars: Operand, leaves: Sequence[PlacedLeaf]
 ) -> list[Operand]:
     """Hands the leaves their results, and returns the norms, if the call takes them."""
     rank = call.batch_rank
@@ -220,7 +237,7 @@ def _emit_kernel(
     return [Operand(values[-1], aval) for aval in norms]
 
 
-def _hand_out(values: Sequence[Any], leaves: Sequence[_Leaf]) -> None:
+def _hand_out(values: Sequence[Any], leaves: Sequence[PlacedLeaf]) -> None:
     remaining = iter(values)
     for leaf in leaves:
         leaf.results = [next(remaining) for wanted in leaf.spec.wanted if wanted]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jax_mta.runtime import deferred, reduction, sharding
 from jax_mta.runtime.eligibility import math_dtype
+from jax_mta.runtime.reporting import Name
 
 
 class Measure(NamedTuple):
@@ -17,7 +18,7 @@ class Measure(NamedTuple):
     finite: jax.Array
 
 
-def measure(leaves: Sequence[Any], names: Sequence[str]) -> Measure:
+def measure(leaves: Sequence[Any], names: Sequence[Name]) -> Measure:
     """Reads the raw gradients behind scaled ones. A leaf may be None."""
     groups = collections.defaultdict(list)
     for leaf, name in zip(leaves, names, strict=True):

@@ -170,12 +170,13 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple
     return [r if a == 0 else r[0] for r, a in zip(results, out_axes, strict=True)], out_axes
 
 
-def _lower(
-    platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, call: Call
-) -> list[Any]:
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> list[Any]:
     avals: Sequence[Any] = ctx.avals_in
     operands = list(map(Operand, values, avals))
-    if platform is None:
+    platform, *others = ctx.platforms or ctx.module_context.platforms
+    if others:  # JAX cannot choose among platforms for a rule that is not cacheable.
+        return emit_reference(ctx, call, operands, "it is lowered for several platforms at once")
+    if platform not in BACKENDS:
         return emit_reference(ctx, call, operands, "this platform has no kernels")
     if problem := BACKENDS[platform].problem(call.name):
         reporting.warn_once(f"running the slower jax.numpy reference, because {problem}.")
@@ -194,8 +195,5 @@ def _lower(
 pe.dce_rules[multi_tensor_p] = _drop_dead_results
 ad.primitive_jvps[multi_tensor_p] = _jvp
 batching.primitive_batchers[multi_tensor_p] = _batch
-for _platform in (None, *BACKENDS):
-    # A cached lowering is emitted out of line, where it cannot see its operands' producers.
-    mlir.register_lowering(
-        multi_tensor_p, functools.partial(_lower, _platform), _platform, cacheable=False
-    )
+# A cached lowering is emitted out of line, where it cannot see its operands' producers.
+mlir.register_lowering(multi_tensor_p, _lower, cacheable=False)

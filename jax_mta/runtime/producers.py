@@ -1,6 +1,7 @@
 """Reads from the surrounding MLIR where an operand comes from, and so how best to pass it."""
 
 import enum
+import re
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,6 +38,17 @@ def absorb_upcast(operand: Operand) -> Operand:
 def comes_from_arithmetic(operand: Operand) -> bool:
     producer = _producer(operand.value)
     return producer is not None and producer.name in _ARITHMETIC
+
+
+def optax_function_behind(operand: Operand) -> str | None:
+    """The Optax transformation that has computed an operand, going by its source location."""
+    producer = _producer(operand.value)
+    if producer is None or producer.name in ("stablehlo.custom_call", _SHARD_MAP):
+        return None
+    innermost = re.search(
+        r'"(\w+)\.<locals>\.update\w*[^"]*"\("[^"]*/optax/', str(producer.location)
+    )
+    return innermost and innermost[1]
 
 
 class Owner(enum.Enum):

@@ -16,6 +16,10 @@ from jax_mta.runtime import primitive, reporting, sharding
 from jax_mta.runtime.custom_call import Grouping, Operand, Sums, Target, launch
 from jax_mta.runtime.eligibility import math_dtype, reference_reason, widen
 from jax_mta.runtime.producers import absorb_upcast
+from jax_mta.runtime.traffic import bytes_of
+
+# Up to here XLA adds the chunks' sums, inside whatever reads the total, which saves a launch.
+MAX_CHUNKS_LEFT_TO_XLA = 16
 
 
 class ReductionOp(NamedTuple):
@@ -50,13 +54,13 @@ MAX_ABS = ReductionOp("max", (jnp.abs,), is_max=True, flags=1)
 class Source(NamedTuple):
     array: jax.Array
     sharding: NamedSharding | None
-    name: str
+    name: reporting.Name
 
 
 class _LeafSpec(NamedTuple):
     dtype: np.dtype  # Of the leaf's own result.
     sharding: NamedSharding | None
-    name: str
+    name: reporting.Name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,16 +128,16 @@ class ReductionCall:
         def on_shard(*local: jax.Array) -> list[jax.Array]:
             chunk, batch = target.backend.native.REDUCTION_CHUNK, local[0].shape[:rank]
             apart = self.leaves if grouping == Grouping.APART else ()
-            values = launch(
-                self.name,
-                local,
-                [jax.ShapeDtypeStruct(batch, leaf.dtype) for leaf in apart],
-                rank,
-                Sums(len(self.op.terms), self.math, grouping, chunk, local),
-                flags=[self.op.flags] * len(local),
-            )
+            wanted = Sums(len(self.op.terms), self.math, grouping, chunk, local)
+            if grouping == Grouping.TOTAL and wanted.chunks(rank) <= MAX_CHUNKS_LEFT_TO_XLA:
+                wanted = wanted._replace(grouping=Grouping.PARTIAL)
+            results = [jax.ShapeDtypeStruct(batch, leaf.dtype) for leaf in apart]
+            flags = [self.op.flags] * len(local)
+            values = launch(self.name, local, results, rank, wanted, flags=flags)
             if apart:
                 return values
+            if wanted.grouping == Grouping.PARTIAL:
+                values = [_fold_pairwise(self.op, values[0])]
             sums = sharding.fold_shards(values[0], split_axes, self.op.is_max, total)
             if self.sums is not None:
                 return [sums[..., 0, term] for term in self.sums]
@@ -141,12 +145,29 @@ class ReductionCall:
 
         avals: Sequence[Any] = target.ctx.avals_out or ()
         out_specs = [aval.sharding.spec for aval in avals]
-        reporting.log_kernel(self.name, target.backend.platform, len(self.leaves), calls=1)
-        return target.emit(on_shard, list(map(absorb_upcast, operands)), specs, out_specs)
+        operands = list(map(absorb_upcast, operands))
+        self._report(target.backend.platform, operands)
+        return target.emit(on_shard, operands, specs, out_specs)
+
+    def _report(self, platform: str, operands: Sequence[Operand]) -> None:
+        reporting.log_kernel(self.name, platform, len(self.leaves), calls=1)
+        if record := reporting.record():
+            names, size = [x.name for x in self.leaves], sum(bytes_of(x.aval) for x in operands)
+            identity = self.op, self.math, self.sums is None, tuple(hash(x.value) for x in operands)
+            call = reporting.KernelCall(self.name, platform, names, 1, size, size, identity)
+            record.calls.append(call)
 
 
 def _combiner(op: ReductionOp) -> Callable[[Any, Any], jax.Array]:
     return jnp.maximum if op.is_max else jnp.add
+
+
+def _fold_pairwise(op: ReductionOp, sums: jax.Array) -> jax.Array:
+    """Folds the chunks' axis without a `reduce`, which would be a kernel of its own."""
+    if (chunks := sums.shape[-2]) == 1:
+        return sums
+    halves = sums[..., : chunks // 2, :], sums[..., chunks // 2 :, :]
+    return _combiner(op)(*(_fold_pairwise(op, half) for half in halves))
 
 
 def _run(

@@ -1,11 +1,14 @@
-"""Tells the user which route ran, and why."""
+"""Tells the user which route ran, and why: by log, by warning, and in a record for `explain`."""
 
 import contextlib
+import dataclasses
 import logging
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
 
 logger = logging.getLogger("jax_mta")
 
@@ -17,11 +20,48 @@ class PerformanceWarning(UserWarning):
     """The result is right, but slower than it could be. The message says what to change."""
 
 
-def recording() -> bool:
-    return False
+class Name(NamedTuple):
+    """Of a leaf. It is blank unless a record is being made."""
+
+    caller: str = ""
+    path: str = ""
+
+
+class KernelCall(NamedTuple):
+    op: str
+    platform: str
+    names: Sequence[Name]
+    pointers: int  # In a table, for each leaf.
+    bytes_moved: int
+    least_bytes: int
+    identity: Hashable = None  # Equal for calls that XLA will merge.
+
+
+class ReferenceCall(NamedTuple):
+    op: str
+    names: Sequence[Name]
+    reason: str
+    scope: str | None  # Of a reference that was traced, and so may yet turn out to be dead code.
+
+
+@dataclasses.dataclass(eq=False)
+class Record:
+    calls: list[KernelCall | ReferenceCall] = dataclasses.field(default_factory=list)
+    advice: list[str] = dataclasses.field(default_factory=list)
+
+
+# Under a new record, JAX finds nothing in its caches, and traces and lowers everything again.
+recording = jax.make_user_context(None)
+
+
+def record() -> Record | None:
+    return recording.value
 
 
 def warn_once(message: str) -> None:
+    if current := record():
+        current.advice.append(message)
+        return
     with _warned_lock:
         if message in _warned:
             return
@@ -34,7 +74,14 @@ def log_kernel(op: str, platform: str, leaves: int, calls: int) -> None:
 
 
 @contextlib.contextmanager
-def by_reference(op: str, leaves: Sequence[Any], reason: str) -> Iterator[None]:
-    """Surrounds the tracing of a call's reference."""
+def by_reference(
+    op: str, leaves: Sequence[Any], reason: str, lowering: bool = False
+) -> Iterator[None]:
+    """Surrounds the tracing of a call's reference. Each leaf has a `name`."""
     logger.info("%s: reference, leaves: %d, because %s", op, len(leaves), reason)
-    yield
+    scope = None
+    if current := record():
+        scope = None if lowering else f"jax_mta_reference_{len(current.calls)}_"
+        current.calls.append(ReferenceCall(op, [leaf.name for leaf in leaves], reason, scope))
+    with jax.named_scope(scope) if scope else contextlib.nullcontext():
+        yield

@@ -14,6 +14,7 @@ from jax_mta.runtime import deferred, elementwise, sharding, trust_ratio
 from jax_mta.runtime.custom_call import DTYPE_CODES
 from jax_mta.runtime.elementwise import LeafSpec, Member, ResultType
 from jax_mta.runtime.eligibility import lies_within, math_dtype, reference_reason, widen
+from jax_mta.runtime.reporting import Name
 
 # As in ffi/core/step.h. The lower flags are the rule's.
 COUPLED_DECAY = 1 << 5
@@ -32,7 +33,7 @@ class StepOp:
     param_flags: int = 0
     may_skip: bool = False
 
-    is_step = True
+    is_step = reads_inputs = True
 
     def reads_param(self, flags: int) -> bool:
         return bool(flags & (self.param_flags | COUPLED_DECAY | trust_ratio.TRUSTED))
@@ -75,7 +76,7 @@ class Leaf(NamedTuple):
     flags: int
     update_type: ResultType
     moment_types: tuple[ResultType | None, ...]
-    name: str
+    name: Name
 
 
 class _Group(NamedTuple):
@@ -145,7 +146,7 @@ def _describe(
 
     arrays = [array for array in (grad, param, *moments) if array is not None]
     types = (leaf.update_type, param_type, *leaf.moment_types)
-    told = origin.sharding or param_origin.sharding or sharding.of_concrete(arrays)
+    told = origin.state_sharding or param_origin.state_sharding or sharding.of_concrete(arrays)
     with_grad = sharding.varying_axes([grad, *origin.factors, *origin.skips])
     varying |= with_grad | sharding.varying_axes(arrays)
     avals = [jax.typeof(array) for array in arrays]

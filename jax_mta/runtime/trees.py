@@ -30,11 +30,10 @@ class FlatTree:
     def describe(self, index: int) -> str:
         return f"jax_mta.{self.caller}: leaf {_paths(self._tree)[index] or '(the root)'}"
 
-    def names(self) -> list[str]:
-        """The leaves' paths, if a report is being made. Otherwise nothing would read them."""
-        if reporting.recording():
-            return [path or "(the root)" for path in _paths(self._tree)]
-        return [""] * len(self.leaves)
+    def names(self) -> list[reporting.Name]:
+        if reporting.record():
+            return [reporting.Name(self.caller, p or "(the root)") for p in _paths(self._tree)]
+        return [reporting.Name()] * len(self.leaves)
 
     @contextlib.contextmanager
     def naming(self, index: int) -> Iterator[None]:

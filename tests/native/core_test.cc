@@ -55,7 +55,7 @@ int launches_covering(const Call& call, uint32_t max_blocks = kMaxBlocksPerLaunc
       skip_finished();
       CHECK(index < call.leaves.size());
       const Leaf& leaf = call.leaves[index];
-      const Chunk chunk(table, block, /*row=*/0, kElementwiseChunk);
+      const Chunk chunk(table, block, /*row=*/0);
       CHECK(chunk.size > 0 && chunk.codes.flags() == leaf.codes.flags());
       CHECK(chunk.scalars<float>() == static_cast<const float*>(call.scalars) + index);
       for (int slot = 0; slot < kMaxSlots; ++slot) {

@@ -1,0 +1,53 @@
+"""For `explain`: the bytes that an elementwise call moves, and what it could do without."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jax_mta.runtime.producers import optax_function_behind
+
+if TYPE_CHECKING:
+    from jax_mta.runtime.elementwise_lowering import PlacedLeaf
+
+
+def bytes_of(aval: Any) -> int:
+    return 0 if aval is None else aval.size * aval.dtype.itemsize
+
+
+def count_bytes(leaves: Sequence[PlacedLeaf], is_step: bool, reads: bool) -> tuple[int, int]:
+    """What the kernel moves and makes XLA move, and the least that the same results need."""
+    moved = least = 0
+    for leaf in leaves:
+        inputs = [bytes_of(operand and operand.aval) * reads for operand in leaf.operands]
+        outputs = list(map(bytes_of, leaf.result_avals))
+        moved += sum(inputs + outputs)
+        least += sum(inputs + outputs)
+        if not is_step:
+            continue
+        if update := outputs[0]:
+            param = inputs[1] or update
+            # Other code reads the update, and then has the parameter to read and write.
+            moved += update + (0 if outputs[1] else 2 * param)
+            least += 2 * param - update - inputs[1] - outputs[1]
+        if leaf.operands[0] and optax_function_behind(leaf.operands[0]):
+            moved += 2 * inputs[0]
+    return moved, least
+
+
+def advise(leaves: Sequence[PlacedLeaf]) -> Iterator[str]:
+    """What to change about a step, whichever route its leaves take."""
+    for leaf in leaves:
+        caller = leaf.spec.name.caller
+        if leaf.spec.wanted[0]:
+            yield (
+                f"updates are read after {caller}, which costs a pass. Put it last in the chain, "
+                "and apply its updates in the same traced function."
+            )
+        before = leaf.operands[0] and optax_function_behind(leaf.operands[0])
+        if before == "clip_by_global_norm":
+            yield f"Optax's clip comes before {caller}: swap it too, for jax_mta.{before}."
+        elif before and leaf.homes:
+            yield f"{before} rewrites the gradients before {caller}, which costs a pass."
+        if any(leaf.result_avals[a] and home is None for a, home in enumerate(leaf.homes) if a):
+            yield f"{caller} writes new arrays. Donate parameters and state to save that memory."

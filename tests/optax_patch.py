@@ -1,0 +1,31 @@
+"""A pytest plugin that puts our functions in the place of Optax's, for Optax's own tests."""
+
+import re
+import sys
+
+import optax
+
+import jax_mta
+
+OURS = {name: getattr(jax_mta, name) for name in jax_mta.__all__ if hasattr(optax, name)}
+THEIRS = {name: getattr(optax, name) for name in OURS}
+
+for module in [module for name, module in sys.modules.items() if name.split(".")[0] == "optax"]:
+    for name, function in OURS.items():
+        if vars(module).get(name) is THEIRS[name]:
+            setattr(module, name, function)
+
+
+def is_about_another_optimizer(item):
+    parameters = getattr(item.cls, "_test_params_reprs", {}).get(item.name, "")
+    named = re.search(r"opt_name'?[=:] ?'(\w+)'", parameters)
+    return named and named[1] not in OURS
+
+
+def pytest_collection_modifyitems(items):
+    # The only exclusion: these cases would take minutes to test Optax itself.
+    items[:] = [item for item in items if not is_about_another_optimizer(item)]
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"jax_mta: {jax_mta.launch_counts()}")

@@ -1,0 +1,355 @@
+"""On meshes: the kernel runs on each shard, with no more collectives than Optax has."""
+
+import collections
+import re
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.experimental import compute_on
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import (
+    OPS,
+    array_work,
+    assert_close,
+    assert_same_bits,
+    by_kernel,
+    clip_adamw,
+    every_op,
+    every_shape_of_step,
+    first_step,
+    make_step,
+    oracle_step,
+    our_calls,
+    random_tree,
+    warm_state,
+)
+
+import jax_mta
+from jax_mta import foreach
+
+SHAPES = [(32, 400), (400, 16), (16,), (3,)]
+WHOLE = [P()] * 4
+SPLIT = [P("data"), P("data"), P("data"), P()]
+# The parameters' specs, and the moments'.
+LAYOUTS = {
+    "data parallel": (WHOLE, WHOLE),
+    "fsdp": (SPLIT, SPLIT),
+    "tensor parallel": ([P(None, "model"), P("model"), P(), P()],) * 2,
+    "both": ([P("data", "model"), P(("data", "model")), P("model"), P()],) * 2,
+    "zero-1": (WHOLE, SPLIT),
+}
+
+every_axis_type = pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
+
+
+@pytest.fixture(params=["8 CPUs", "1 of the default"])
+def devices(request):
+    return np.reshape(jax.devices("cpu"), (4, 2)) if "8" in request.param else [jax.devices()[:1]]
+
+
+def make_mesh(axis_type, devices=None):
+    devices = np.reshape(jax.devices("cpu"), (4, 2)) if devices is None else np.array(devices)
+    return jax.sharding.Mesh(devices, ("data", "model"), (axis_type,) * 2)
+
+
+def on(mesh, specs):
+    return [NamedSharding(mesh, spec) for spec in specs]
+
+
+def collectives(compiled):
+    found = re.findall(r" (all-\w+|collective-\w+|reduce-scatter)(?:-start)?\(", compiled.as_text())
+    return collections.Counter(found)
+
+
+def placed_arguments(tx, mesh, layout):
+    params, grads = random_tree(0, SHAPES), random_tree(1, SHAPES)
+    of_params, of_moments = (on(mesh, specs) for specs in LAYOUTS[layout])
+    by_shape = dict(zip(SHAPES, of_moments, strict=True))
+    state = jax.tree.map(
+        lambda leaf: jax.device_put(leaf, by_shape.get(leaf.shape, NamedSharding(mesh, P()))),
+        warm_state(tx, params),
+    )
+    return jax.device_put(params, of_params), state, jax.device_put(grads, of_params)
+
+
+def run_sharded(tx, mesh, layout):
+    arguments = placed_arguments(tx, mesh, layout)
+    with jax.set_mesh(mesh):
+        # Under ZeRO-1 the new parameters come out split, and cannot take the old ones' place.
+        step = jax.jit(make_step(tx), donate_argnums=1 if layout == "zero-1" else (0, 1))
+        compiled = step.lower(*arguments).compile()
+        return compiled(*arguments), compiled
+
+
+def told(tx, mesh, layout, given_grads=True):
+    of_grads, of_moments = (on(mesh, specs) for specs in LAYOUTS[layout])
+    options = {"grad_shardings": of_grads} if layout == "zero-1" and given_grads else {}
+    return jax_mta.with_shardings(tx, of_moments, **options) if mesh.auto_axes else tx
+
+
+def assert_as_optax(ours, theirs):
+    (ours, our_program), (theirs, their_program) = ours, theirs
+    assert_close(ours, theirs)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
+        by_index = {}
+        for shard in a.addressable_shards:  # Replicas agree to the bit.
+            assert_same_bits(shard.data, by_index.setdefault(str(shard.index), shard.data))
+    assert collectives(our_program) <= collectives(their_program)
+
+
+@every_shape_of_step
+@every_axis_type
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_kernel_runs_on_each_shard(make, axis_type, layout, devices):
+    mesh = make_mesh(axis_type, devices)
+    ours = by_kernel(lambda: run_sharded(told(make(jax_mta), mesh, layout), mesh, layout))
+    assert_as_optax(ours, run_sharded(make(optax), mesh, layout))
+    if layout != "zero-1":  # There the parameters are sliced.
+        assert array_work(ours[1]) == []
+
+
+@every_op
+def test_every_op_on_a_mesh(make):
+    mesh = make_mesh(AxisType.Explicit)
+    ours = by_kernel(lambda: run_sharded(make(jax_mta), mesh, "both"))
+    assert_as_optax(ours, run_sharded(make(optax), mesh, "both"))
+
+
+@every_axis_type
+def test_check_and_clip_are_one_all_reduce_and_all_devices_skip(axis_type):
+    mesh = make_mesh(axis_type)
+    tx = told(jax_mta.apply_if_finite(clip_adamw(jax_mta), 3), mesh, "both")
+    params, state, grads = placed_arguments(tx, mesh, "both")
+    spoiled = np.array(grads[0])
+    spoiled[-1, -1] = np.nan  # On one device alone.
+    grads[0] = jax.device_put(spoiled, grads[0].sharding)
+    compiled = jax.jit(make_step(tx)).lower(params, state, grads).compile()
+    new_params, new_state = by_kernel(lambda: compiled(params, state, grads))
+    assert_same_bits((new_params, new_state.inner_state), (params, state.inner_state))
+    assert not any(shard.data for shard in new_state.last_finite.addressable_shards)
+    assert collectives(compiled) == {"all-reduce": 1}
+    assert our_calls(compiled.as_text()) == ["sum_squares", "adam"]
+
+
+@every_shape_of_step
+@pytest.mark.parametrize("layout", ["both", "zero-1"])
+def test_an_auto_mesh_without_shardings_takes_the_reference_and_says_so_once(make, layout):
+    mesh = make_mesh(AxisType.Auto)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ours, _ = (run_sharded(make(jax_mta), mesh, layout) for _ in range(2))
+    assert [w.category for w in caught] == [jax_mta.PerformanceWarning]
+    assert "with_shardings" in str(caught[0].message)
+    assert our_calls(ours[1].as_text()) == []
+    assert_as_optax(ours, run_sharded(make(optax), mesh, layout))
+
+
+@every_shape_of_step
+@every_axis_type
+@pytest.mark.parametrize("context", [True, False], ids=["set_mesh", "no context"])
+def test_a_mesh_of_one_needs_no_shardings(make, axis_type, context):
+    mesh, tx = make_mesh(axis_type, [jax.devices()[:1]]), make(jax_mta)
+    arguments = placed_arguments(tx, mesh, "both")
+    with jax.set_mesh(mesh if context else None):
+        ours = by_kernel(lambda: jax.jit(make_step(tx))(*arguments))
+    assert_close(ours, oracle_step(make, random_tree(0, SHAPES), random_tree(1, SHAPES)))
+
+
+@every_shape_of_step
+@every_axis_type
+def test_eager_steps_take_the_kernel(make, axis_type):
+    mesh, tx = make_mesh(axis_type), make(jax_mta)
+    arguments = placed_arguments(tx, mesh, "both")
+    with jax.set_mesh(mesh):
+        ours = by_kernel(lambda: make_step(tx)(*arguments))
+    assert_close(ours, oracle_step(make, random_tree(0, SHAPES), random_tree(1, SHAPES)))
+    assert ours[0][0].sharding.is_equivalent_to(arguments[0][0].sharding, 2)
+
+
+@every_axis_type
+@pytest.mark.parametrize("layout", ["data parallel", "fsdp", "zero-1"])
+def test_a_whole_training_step(axis_type, layout):
+    mesh = make_mesh(axis_type)
+    batch = jax.device_put(random_tree(2, (8, 32)), NamedSharding(mesh, P("data")))
+
+    def loss(params, x):
+        if mesh.explicit_axes:
+            params = jax.sharding.reshard(params, P())
+        return jnp.mean((jnp.tanh(x @ params[0] / 9) @ params[1] + params[2]) ** 2) + params[3][0]
+
+    def run(tx):
+        def step(params, state, x):
+            new_params, state = make_step(tx)(params, state, jax.grad(loss)(params, x))
+            if mesh.explicit_axes:
+                new_params = jax.sharding.reshard(new_params, LAYOUTS[layout][0])
+            return new_params, state
+
+        arguments = placed_arguments(tx, mesh, layout)[:2]
+        with jax.set_mesh(mesh):
+            jitted = jax.jit(step, out_shardings=jax.tree.map(lambda x: x.sharding, arguments))
+            compiled = jitted.lower(*arguments, batch).compile()
+            return compiled(*arguments, batch), compiled
+
+    ours = by_kernel(lambda: run(told(clip_adamw(jax_mta), mesh, layout, given_grads=False)))
+    assert_as_optax(ours, run(clip_adamw(optax)))
+
+
+def test_shardings_may_be_specs_or_a_prefix():
+    mesh = make_mesh(AxisType.Auto)
+    expected = run_sharded(clip_adamw(optax), mesh, "data parallel")
+    for shardings in (P(), WHOLE, NamedSharding(mesh, P())):
+        tx = jax_mta.with_shardings(clip_adamw(jax_mta), shardings)
+        assert_as_optax(by_kernel(lambda tx=tx: run_sharded(tx, mesh, "data parallel")), expected)
+
+
+def test_wrong_shardings_cost_time_but_give_the_right_result():
+    mesh = make_mesh(AxisType.Auto)
+    tx = told(OPS["lamb"](jax_mta), mesh, "tensor parallel")
+    ours, _ = by_kernel(lambda: run_sharded(tx, mesh, "fsdp"))
+    assert_close(ours, run_sharded(OPS["lamb"](optax), mesh, "fsdp")[0])
+
+
+@pytest.mark.parametrize(
+    ("shardings", "message"),
+    [
+        (P("data"), r"leaf \[3]: .*divi"),
+        (P(None, None), r"leaf \[2]: .* more axes"),
+        (["data"] * 4, r"leaf \[0]: its sharding is <class 'str'>"),
+        (WHOLE[:3], r"differ in structure: leaf \[3]"),
+    ],
+)
+def test_bad_shardings(shardings, message):
+    tx = jax_mta.with_shardings(jax_mta.adam(0.1), shardings)
+    with pytest.raises((TypeError, ValueError), match=f"jax_mta.with_shardings: .*{message}"):
+        run_sharded(tx, make_mesh(AxisType.Auto), "fsdp")
+
+
+@every_shape_of_step
+@pytest.mark.parametrize("mapper", ["shard_map", "unchecked", "pmap"])
+def test_inside_a_manual_map(make, mapper, devices):
+    devices = list(np.ravel(devices))
+    shapes = [(len(devices), 3, 5), (len(devices), 7)]
+    params, grads = (jax.device_get(random_tree(seed, shapes)) for seed in (0, 1))
+
+    def run(library):
+        def step(params, grads):
+            # The first leaf's gradient is the same on all devices.
+            return first_step(make(library), params, [jax.lax.pmean(grads[0], "x"), grads[1]])[0]
+
+        if mapper == "pmap":
+            return jax.pmap(step, "x", devices=devices)(params, grads)
+        mesh = jax.make_mesh((len(devices),), ("x",), (AxisType.Auto,), devices=devices)
+        specs = {"in_specs": P("x"), "out_specs": P("x"), "check_vma": mapper == "shard_map"}
+        return jax.jit(jax.shard_map(step, mesh=mesh, **specs))(params, grads)
+
+    assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
+
+
+@every_shape_of_step
+def test_data_parallel_shard_map_keeps_its_state_replicated(make):
+    mesh = make_mesh(AxisType.Explicit)
+
+    def run(tx):
+        def step(params, state, grads):
+            return make_step(tx)(params, state, jax.lax.pmean(grads, "data"))
+
+        params, state, _ = placed_arguments(tx, mesh, "data parallel")
+        grads = random_tree(1, [(4 * rows, *rest) for rows, *rest in SHAPES])
+        arguments = params, state, jax.device_put(grads, NamedSharding(mesh, P("data")))
+        mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P())
+        compiled = jax.jit(mapped, donate_argnums=(0, 1)).lower(*arguments).compile()
+        return compiled(*arguments), compiled
+
+    assert_as_optax(by_kernel(lambda: run(make(jax_mta))), run(make(optax)))
+
+
+@every_shape_of_step
+def test_seeds_split_over_devices_need_no_collective(make):
+    mesh, shapes = make_mesh(AxisType.Explicit), [(8, 5, 7), (8, 3)]
+    trees = [random_tree(seed, shapes) for seed in (0, 1)]
+
+    def step(library):
+        return jax.jit(jax.vmap(lambda p, g: first_step(make(library), p, g)[0]))
+
+    sharded = jax.device_put(trees, NamedSharding(mesh, P("data")))
+    with jax.set_mesh(mesh):
+        compiled = step(jax_mta).lower(*sharded).compile()
+        ours = by_kernel(lambda: compiled(*sharded))
+    assert_close(ours, step(optax)(*trees))
+    assert not collectives(compiled)
+
+
+@pytest.mark.parametrize(
+    ("function", "all_reduces"),
+    [
+        (lambda tree: foreach.lerp(tree, foreach.exp(tree), [0.1, 0.2, 0.3, 0.4]), 0),
+        (foreach.norm, 1),
+        (foreach.max, 1),
+        (foreach.global_max, 1),
+        (foreach.all_finite, 1),
+        (lambda tree: foreach.global_norm(tree, 1), 1),
+        (jax_mta.global_norm, 1),
+    ],
+)
+def test_list_operations_on_partly_replicated_leaves(function, all_reduces):
+    tree = random_tree(0, SHAPES)
+    sharded = jax.device_put(tree, on(make_mesh(AxisType.Explicit), LAYOUTS["both"][0]))
+    compiled = jax.jit(function).lower(sharded).compile()
+    assert_close(by_kernel(lambda: compiled(sharded)), function(tree))
+    assert collectives(compiled) == collections.Counter({"all-reduce": all_reduces})
+
+
+def test_a_nan_on_one_device_reaches_every_maximum():
+    leaf = np.arange(8, dtype=np.float32)
+    leaf[2] = np.nan
+    sharded = jax.device_put(leaf, NamedSharding(make_mesh(AxisType.Explicit), P("data")))
+    assert all(np.isnan(s.data) for s in by_kernel(lambda: foreach.max(sharded)).addressable_shards)
+
+
+@every_shape_of_step
+@every_axis_type
+def test_state_offloaded_to_the_host(make, axis_type, devices):
+    mesh = make_mesh(axis_type, devices)
+
+    def run(tx):
+        params, state, grads = placed_arguments(tx, mesh, "fsdp")
+        on_device = jax.tree.map(lambda leaf: leaf.sharding, state)
+        on_host = jax.tree.map(lambda s: s.with_memory_kind("pinned_host"), on_device)
+
+        def step(params, state, grads):
+            params, state = make_step(tx)(params, jax.device_put(state, on_device), grads)
+            return params, jax.device_put(state, on_host)
+
+        jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=(on(mesh, SPLIT), on_host))
+        return jitted(params, jax.device_put(state, on_host), grads)
+
+    def kinds(tree):
+        return [leaf.sharding.memory_kind for leaf in jax.tree.leaves(tree)]
+
+    theirs, ours = run(make(optax)), by_kernel(lambda: run(told(make(jax_mta), mesh, "fsdp")))
+    assert_close(ours, theirs)
+    assert kinds(ours) == kinds(theirs) and set(kinds(ours[1])) == {"pinned_host"}
+
+
+def test_a_step_computed_on_the_host():
+    def run(library):
+        tx, params = clip_adamw(library), random_tree(0, SHAPES)
+        decorator = getattr(compute_on, "compute_on2", compute_on.compute_on)
+        on_host = decorator(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+        step = jax.jit(on_host(jax.jit(make_step(tx))))
+        return step(params, warm_state(tx, params), random_tree(1, SHAPES))
+
+    assert_close(run(jax_mta), run(optax))
+
+
+def test_offloaded_params_that_the_optimizer_does_not_read():
+    tx, grads = jax_mta.adam(0.1), jnp.ones(8)
+    params = jax.device_put(grads, grads.sharding.with_memory_kind("pinned_host"))
+    ours = by_kernel(lambda: jax.jit(tx.update)(grads, tx.init(grads), params))
+    assert_close(ours, optax.adam(0.1).update(grads, tx.init(grads)))
