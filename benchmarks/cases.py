@@ -109,7 +109,8 @@ class SeedsCase(Case):
             return (*jax.vmap(one_seed)(params, state, grads), grads), None
 
         def step(*carry: Any) -> tuple[Any, Any, None]:
-            return *jax.lax.scan(body, carry, length=self.scan_steps)[0][:2], None
+            (params, state, _), _ = jax.lax.scan(body, carry, length=self.scan_steps)
+            return params, state, None
 
         return jax.jit(step, donate_argnums=(0, 1))
 
@@ -158,7 +159,7 @@ def all_cases() -> Iterator[Case]:
 
     for tree in ("resnet50", "gpt2"):
         for rule in [rule for rule in RULES if "adam" not in rule]:
-            peers = ("optax", "torch", "jax_mta")
+            peers: tuple[str, ...] = ("optax", "torch", "jax_mta")
             yield Case(f"{rule}/{tree}", TREES[tree](), contenders=peers, rule=rule)
         yield Case(f"if-finite/{tree}", TREES[tree](), True, guard="apply_if_finite")
         yield Case(

@@ -103,7 +103,7 @@ def main() -> None:
     jax.config.update("jax_default_matmul_precision", "highest")
     # The text is the help topics that ship with Python.
     text = " ".join(" ".join(topics.values()).split())
-    tokens = np.int32(tokenizer.compile().encode(text).ids)
+    tokens = np.array(tokenizer.compile().encode(text).ids, np.int32)
     starts = np.random.default_rng(0).integers(
         tokens.size - CONTEXT, size=(options.steps, BATCH, 1)
     )

@@ -141,11 +141,8 @@ def _table(routes: Sequence[Route]) -> list[str]:
         kind, figures = ("kernel", figures) if route.kernel else ("reference", [""] * len(figures))
         rows.append([route.function, route.op, kind, str(len(route.leaves)), *figures])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligners = [str.ljust] * 3 + [str.rjust] * 6
-    return [
-        "  ".join(align(*cell) for align, *cell in zip(aligners, row, widths, strict=True)).rstrip()
-        for row in rows
-    ]
+    line = "  ".join(f"{{:{'<' if i < 3 else '>'}{width}}}" for i, width in enumerate(widths))
+    return [line.format(*row).rstrip() for row in rows]
 
 
 def _size(count: int) -> str:

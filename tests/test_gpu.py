@@ -31,10 +31,11 @@ SHAPES = [(2, 1 + 700 * (i % 5)) for i in range(180)]
 STEPS = 12
 
 
-def train(step, make_state, options, device=None):
+def train(function, make_state, options, device=None):
     params, grads = (jax.device_put(random_tree(seed, SHAPES), device) for seed in (0, 1))
     state = jax.device_put(make_state(params), device)
-    step = jax.jit(step, donate_argnums=(0, 1), compiler_options=options)
+    # A new function, as a command buffer that exists cannot change its number of launches.
+    step = jax.jit(lambda *args: function(*args), donate_argnums=(0, 1), compiler_options=options)
     step = step.lower(params, state, grads).compile()
     # XLA runs a program once the ordinary way before it captures it.
     params, state = jax.block_until_ready(step(params, state, grads))

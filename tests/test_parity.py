@@ -123,6 +123,7 @@ DTYPE_ROWS = {
 
 @pytest.mark.parametrize("make", DTYPE_ROWS.values(), ids=DTYPE_ROWS)
 @pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.filterwarnings("ignore:Casting from complex")  # To a real mu_dtype, as in Optax.
 def test_dtypes(make, x64):
     with jax.enable_x64(x64):
         kinds = [F32, BF16, F16, jnp.complex64, *([jnp.float64] if x64 else [])]

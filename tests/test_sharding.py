@@ -337,7 +337,7 @@ def test_state_offloaded_to_the_host(make, axis_type, devices):
     assert kinds(ours) == kinds(theirs) and set(kinds(ours[1])) == {"pinned_host"}
 
 
-def test_a_step_computed_on_the_host():
+def test_a_step_computed_on_the_host(routes):
     def run(library):
         tx, params = clip_adamw(library), random_tree(0, SHAPES)
         decorator = getattr(compute_on, "compute_on2", compute_on.compute_on)
@@ -346,6 +346,7 @@ def test_a_step_computed_on_the_host():
         return step(params, warm_state(tx, params), random_tree(1, SHAPES))
 
     assert_close(run(jax_mta), run(optax))
+    assert "adam: reference, leaves: 4, because compute_on" in routes.text
 
 
 def test_offloaded_params_that_the_optimizer_does_not_read():

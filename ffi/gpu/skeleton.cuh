@@ -110,8 +110,7 @@ MTA_DEVICE void fold_vectors(const Chunk& chunk, T (&sums)[Op::kSums]) {
   }
   MTA_UNROLL
   for (int sweep = 0; sweep < kSweeps; ++sweep) {
-    // Elements that were not loaded are zero, which adds nothing, but may be above a maximum.
-    if (Op::kFold == Fold::kSum || has_vector_work(vectors.count - sweep * kSweep)) {
+    if (has_vector_work(vectors.count - sweep * kSweep)) {
       fold_terms<Op>(raw[sweep], chunk.codes, sums);
     }
   }

@@ -29,7 +29,8 @@ class Operation:
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
         x, *others = arrays
         others = [scalars[i] if other is None else other for i, other in enumerate(others)]
-        return [self.formula(x, *others, *scalars[2:] * self.has_alpha), *[None] * len(others)]
+        alpha = scalars[2:] if self.has_alpha else ()
+        return [self.formula(x, *others, *alpha), *[None] * len(others)]
 
     def needs(self, spec: LeafSpec, array: int) -> bool:
         return True

@@ -82,9 +82,9 @@ def rmsprop(
         if bias_correction:
             moments = moments._replace(count=optax.safe_increment(moments.count))
             weight = 1 / common.bias_correction(rate, moments.count)
-        both_eps = (eps, 0.0) if eps_in_sqrt else (0.0, eps)
+        inside, outside = (eps, 0.0) if eps_in_sqrt else (0.0, eps)
         scalars = _Scalars(
-            step_size.value, rate, 1 - rate, weight, *both_eps, momentum if has_trace else 0.0
+            step_size.value, rate, 1 - rate, weight, inside, outside, momentum if has_trace else 0.0
         )
         trees = {
             "state.nu": moments.nu,

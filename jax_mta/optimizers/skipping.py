@@ -55,8 +55,8 @@ def update_unless(
         grads.structure.unflatten(guarded), state, params, **extra_args
     )
 
-    update_leaves, structure = jax.tree.flatten(updates)
-    updates = structure.unflatten(_frozen(skip, [None] * len(update_leaves), update_leaves))
+    flat = FlatTree(grads.caller, "updates", updates)
+    updates = flat.structure.unflatten(_frozen(skip, [None] * len(flat.leaves), flat.leaves))
     flat = FlatTree(grads.caller, "the new inner state", new_state)
     new_state = flat.structure.unflatten(_frozen(skip, flat.beside("the old", state), flat.leaves))
     return updates, new_state

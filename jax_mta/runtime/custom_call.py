@@ -32,7 +32,7 @@ class Grouping(enum.IntEnum):
 
 
 class Sums(NamedTuple):
-    count: int
+    terms: int
     math: np.dtype
     grouping: Grouping
     chunk: int
@@ -91,10 +91,10 @@ def launch(
     if sums:
         attributes["grouping"] = np.int64(sums.grouping)
         # A handler may not allocate, so the partial sums of its chunks are a result.
-        workspace = [jax.ShapeDtypeStruct((*batch, sums.chunks(batch_rank), sums.count), sums.math)]
+        workspace = [jax.ShapeDtypeStruct((*batch, sums.chunks(batch_rank), sums.terms), sums.math)]
         if sums.grouping in (Grouping.TOTAL, Grouping.PER_LEAF):
             segments = len(sums.leaves) if sums.grouping == Grouping.PER_LEAF else 1
-            results = [*results, jax.ShapeDtypeStruct((*batch, segments, sums.count), sums.math)]
+            results = [*results, jax.ShapeDtypeStruct((*batch, segments, sums.terms), sums.math)]
     aliases = {operand: result + len(workspace) for operand, result in (aliases or {}).items()}
     call = jax.ffi.ffi_call(
         TARGET_PREFIX + op, [*workspace, *results], input_output_aliases=aliases

@@ -98,7 +98,8 @@ def note_applied(update: jax.Array, param: jax.Array, new_param: jax.Array) -> N
     """Notes that `new_param` is `param + update`, cast to the parameter's dtype."""
     if _note(update, _Applied(param, new_param)):
         with contextlib.suppress(TypeError, AttributeError):
-            update.__class__ = _deferring_subclass(type(update))
+            tracer_class: Any = type(update)
+            update.__class__ = _deferring_subclass(tracer_class)
 
 
 def applied(param: Any, update: Any) -> jax.Array | None:

@@ -170,12 +170,20 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple
     return [r if a == 0 else r[0] for r, a in zip(results, out_axes, strict=True)], out_axes
 
 
+def _is_moved_to_host(context: Any) -> bool:
+    """A GPU's XLA compiles such code apart, and aborts at a custom call that it does not know."""
+    # JAX 0.12 has the compute type among its unnamed `configs`.
+    return "device_host" in getattr(context, "configs", [getattr(context, "compute_type", None)])
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> list[Any]:
     avals: Sequence[Any] = ctx.avals_in
     operands = list(map(Operand, values, avals))
     platform, *others = ctx.platforms or ctx.module_context.platforms
     if others:  # JAX cannot choose among platforms for a rule that is not cacheable.
         return emit_reference(ctx, call, operands, "it is lowered for several platforms at once")
+    if _is_moved_to_host(ctx.jaxpr_eqn_ctx):
+        return emit_reference(ctx, call, operands, "compute_on has moved it to the host")
     if platform not in BACKENDS:
         return emit_reference(ctx, call, operands, "this platform has no kernels")
     if problem := BACKENDS[platform].problem(call.name):
