@@ -71,11 +71,21 @@ Failure launch(const void* kernel, dim3 grid, int threads, void* argument, gpu::
   return failure_of(MTA_GPU(LaunchKernel)(kernel, grid, dim3(threads), &argument, 0, stream));
 }
 
-// A leaf of a few elements holds a whole block's registers. Sums keep their chunks, and their bits.
-bool wants_narrow_blocks(const OpSpec& op, const Call& call) {
-  uint64_t elements = 0;
-  for (const Leaf& leaf : call.leaves) elements += leaf.size;
-  return op.sums == 0 && elements < call.leaves.size() * op.chunk;
+// A leaf of a few elements takes a whole block, so calls of small leaves get narrower ones.
+int threads_for(const OpSpec& op, const Call& call) {
+  uint64_t total = 0, largest = 0;
+  for (const Leaf& leaf : call.leaves) total += leaf.size, largest = std::max(largest, leaf.size);
+  if (op.sums == 0) {
+    return total < call.leaves.size() * op.chunk ? gpu::kNarrowThreads : gpu::kThreads;
+  }
+  // The workspace has a place for each full chunk, so here a block must still hold any leaf.
+  const auto holds_all = [&](int threads) {
+    return largest * gpu::kThreads <= uint64_t(threads) * op.chunk;
+  };
+  int threads = gpu::kThreads;
+  while (op.kind == Kind::kReduction && threads > gpu::kNarrowThreads && holds_all(threads / 2))
+    threads /= 2;
+  return threads;
 }
 
 template <int Capacity>
@@ -118,9 +128,8 @@ Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
   if (!device.problem.empty()) return device.problem;
 
   const bool capturing = capture != MTA_GPU(StreamCaptureStatusNone);
-  const bool narrow = wants_narrow_blocks(op.spec, call);
-  const int threads = narrow ? gpu::kNarrowThreads : gpu::kThreads;
-  const int chunk = narrow ? threads * gpu::kVector : op.spec.chunk;
+  const int threads = threads_for(op.spec, call);
+  const int chunk = op.spec.chunk / gpu::kThreads * threads;
   const auto launch_table = [&](const void* kernel, auto& table, uint32_t blocks, uint32_t rows) {
     return launch(kernel, dim3(blocks, rows), threads, &table, stream);
   };

@@ -16,9 +16,9 @@ MTA_DEVICE T group_fold(Fold fold, T value) {
 }
 
 // Every thread of the block calls this, once per kernel. Thread 0 gets the results.
-template <int Threads, class T, int Sums>
-MTA_DEVICE void block_fold(Fold fold, T (&sums)[Sums]) {
-  constexpr int kGroups = Threads / kShuffleWidth;
+template <int MaxThreads, class T, int Sums>
+MTA_DEVICE void block_fold(Fold fold, T (&sums)[Sums], uint32_t threads = MaxThreads) {
+  constexpr int kGroups = MaxThreads / kShuffleWidth;
   static_assert(kGroups <= kShuffleWidth);
   __shared__ T of_groups[Sums][kGroups];
   MTA_UNROLL
@@ -28,10 +28,10 @@ MTA_DEVICE void block_fold(Fold fold, T (&sums)[Sums]) {
   }
   sync_block();
   if (threadIdx.x >= kShuffleWidth) return;
+  const bool has_group = threadIdx.x < threads / kShuffleWidth;
   MTA_UNROLL
   for (int s = 0; s < Sums; ++s) {
-    sums[s] =
-        group_fold(fold, threadIdx.x < kGroups ? of_groups[s][threadIdx.x] : neutral<T>(fold));
+    sums[s] = group_fold(fold, has_group ? of_groups[s][threadIdx.x] : neutral<T>(fold));
   }
 }
 

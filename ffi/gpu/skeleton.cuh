@@ -97,20 +97,20 @@ MTA_DEVICE void fold_terms(const Raw<T, N>& raw, Codes codes, T (&sums)[Op::kSum
 }
 
 template <class Op, class Lane, class T>
-MTA_DEVICE void fold_vectors(const Chunk& chunk, T (&sums)[Op::kSums]) {
-  constexpr int kSweeps = kReductionChunk / kSweep;
+MTA_DEVICE void fold_vectors(const Chunk& chunk, int threads, T (&sums)[Op::kSums]) {
   const DType dtype = chunk.codes.dtype(0);
   const Vectors vectors(chunk);
-  Raw<T, kVector> raw[kSweeps];
+  const int stride = threads * kVector;
+  Raw<T, kVector> raw[kReductionSweeps];
   MTA_UNROLL
-  for (int sweep = 0; sweep < kSweeps; ++sweep) {
-    const int count = vectors.count - sweep * kSweep;
-    const Lane lane(chunk.begin + (vectors.head + sweep * kSweep), count);
+  for (int sweep = 0; sweep < kReductionSweeps; ++sweep) {
+    const int count = vectors.count - sweep * stride;
+    const Lane lane(chunk.begin + (vectors.head + sweep * stride), count);
     if (has_vector_work(count)) lane.template transfer<Load>(chunk.array(0), dtype, raw[sweep]);
   }
   MTA_UNROLL
-  for (int sweep = 0; sweep < kSweeps; ++sweep) {
-    if (has_vector_work(vectors.count - sweep * kSweep)) {
+  for (int sweep = 0; sweep < kReductionSweeps; ++sweep) {
+    if (has_vector_work(vectors.count - sweep * stride)) {
       fold_terms<Op>(raw[sweep], chunk.codes, sums);
     }
   }
@@ -124,21 +124,22 @@ __global__ void __launch_bounds__(kThreads)
   // Reading gridDim would make HIP append hidden arguments, past the 4KB.
   const uint32_t block = table.blocks() - 1 - blockIdx.x;
   const Chunk chunk(table, block, blockIdx.y);
+  const int threads = table.header.chunk / (kReductionSweeps * kVector);
   T sums[Op::kSums];
   MTA_UNROLL
   for (T& sum : sums) sum = neutral<T>(Op::kFold);
   if (chunk.codes.all_half()) {
-    fold_vectors<Op, HalfLane>(chunk, sums);
+    fold_vectors<Op, HalfLane>(chunk, threads, sums);
   } else {
-    fold_vectors<Op, WideLane>(chunk, sums);
+    fold_vectors<Op, WideLane>(chunk, threads, sums);
   }
-  for_each_scalar(chunk, kThreads, [&](ScalarLane scalar) {
+  for_each_scalar(chunk, threads, [&](ScalarLane scalar) {
     Raw<T, 1> element;
     scalar.transfer<Load>(chunk.array(0), chunk.codes.dtype(0), element);
     fold_terms<Op>(element, chunk.codes, sums);
   });
 
-  block_fold<kThreads>(Op::kFold, sums);
+  block_fold<kThreads>(Op::kFold, sums, threads);
   if (threadIdx.x == 0) chunk.write_partials(sums);
 }
 

@@ -16,6 +16,8 @@ constexpr int kResidentBlocks = sizeof(T) == 8 ? 2
                                 : Arrays <= 3  ? 4
                                                : 3;
 
+constexpr int kReductionSweeps = kReductionChunk / kSweep;
+
 static_assert(kElementwiseChunk == kSweep);
 static_assert(kReductionChunk % kSweep == 0);
 static_assert(uint64_t{kMaxBlocksPerLaunch} * kThreads <= UINT32_MAX);
