@@ -20,6 +20,7 @@ from support import (
 
 import jax_mta
 from jax_mta import foreach
+from jax_mta.runtime import elementwise_lowering
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 
@@ -55,6 +56,11 @@ SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -
 
 every_operation = pytest.mark.parametrize("name", MEANINGS)
 every_kernel = pytest.mark.parametrize("name", ["sin", "pow", "copy", "add", "lerp"])
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_any_size(monkeypatch):
+    monkeypatch.setattr(elementwise_lowering, "CPU_LIBM_ELEMENTS", np.inf)
 
 
 def arity(name):
@@ -164,6 +170,35 @@ def test_promotion(name, x64):
         assert types(lambda: getattr(foreach, name)(*trees)) == expected
 
 
+def test_on_the_cpu_large_leaves_take_xlas_own_tanh(monkeypatch, routes):
+    monkeypatch.undo()
+    shapes = [(elementwise_lowering.CPU_LIBM_ELEMENTS + extra,) for extra in (-1, 0)]
+    tree = jax.device_put(random_tree(0, shapes), jax.devices("cpu")[0])
+    assert_close(foreach.tanh(tree), list(map(jnp.tanh, tree)))
+    assert "reference, leaves: 1, because XLA has" in routes.text
+    assert "kernel, leaves: 1" in routes.text
+    assert_same_bits(by_kernel(lambda: foreach.floor(tree)), list(map(jnp.floor, tree)))
+
+
+@pytest.mark.parametrize("exponent", [257, jnp.int32(257), 2**24 + 1, np.int64(-3)], ids=str)
+def test_an_integer_exponent_keeps_its_parity(exponent):
+    tree = [-jnp.ones(2, BF16), -jnp.ones(2)]
+    assert_same_bits(foreach.pow(tree, exponent), tree)
+
+
+def test_a_power_of_zero_has_a_slope_at_zero():
+    assert jax.grad(lambda x: foreach.pow([x], 0)[0])(0.0) == 0
+
+
+def test_a_scalar_is_not_rounded_before_alpha_scales_it():
+    assert foreach.add(jnp.array([1, -3], F16), 1e5, alpha=1e-3).tolist() == [101, 97]
+
+
+def test_a_whole_train_state_can_be_copied():
+    tree = {"key": jax.random.key(3), "step": jnp.int32(2), "w": jnp.ones(3)}
+    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a == b).all(), foreach.copy(tree), tree)))
+
+
 def test_a_python_scalar_is_rounded_to_the_leafs_dtype():
     tree = [jnp.arange(200, dtype=BF16)]
     assert_same_bits(by_kernel(lambda: foreach.mul(tree, 0.1)), [tree[0] * 0.1])
@@ -201,6 +236,7 @@ def test_zeros_like_clears_nan():
         ({"a": 1.0, "b": np.ones(4)}, ValueError, r"leaf \['b']: other is \(4,\), not a scalar or"),
         ({"a": 1.0, "b": np.ones(1)}, ValueError, r"leaf \['b']: other is \(1,\)"),
         ({"a": "one", "b": 1.0}, TypeError, r"leaf \['a'] of other is <class 'str'>"),
+        (np.ones(2), ValueError, r"other is an array of shape \(2,\). It must be a scalar, or"),
         ({"a": None, "b": 1.0}, TypeError, r"leaf \['a'] of other"),
     ],
 )

@@ -114,6 +114,8 @@ def test_other_bad_arguments():
         foreach.norm([jnp.ones(1)], 3)
     with pytest.raises(ValueError, match="scale must be a scalar"):
         foreach.unscale_and_check([jnp.ones(2)], jnp.ones(2))
+    with pytest.raises(TypeError, match="dtype cannot be int32"):
+        foreach.unscale_and_check([jnp.ones(2)], 2.0, jnp.int32)
     with pytest.raises(TypeError, match=r"leaf \[0] is int32"):
         foreach.unscale_and_check([jnp.ones(2, jnp.int32)], 2.0)
 

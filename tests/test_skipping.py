@@ -127,12 +127,13 @@ def test_logging_the_norm_reads_no_gradient_again(guard, norm):
     assert_one_pass(compile_step(tx, step), ["sum_squares", "adam"])
 
 
-def test_unscaling_by_hand_joins_the_step():
+@pytest.mark.parametrize("norm", [jax_mta.global_norm, jax_mta.foreach.global_norm])
+def test_unscaling_by_hand_joins_the_step(norm):
     tx = clip_adamw(jax_mta)
 
     def step(params, state, grads):
         grads, finite = jax_mta.foreach.unscale_and_check(grads, 64.0, jnp.float32)
-        return *make_step(tx)(params, state, grads), finite
+        return *make_step(tx)(params, state, grads), finite, norm(grads)
 
     assert_one_pass(compile_step(tx, step, grad_dtype=F16), ["sum_squares", "adam"])
     params, grads = random_tree(0), random_tree(1)
@@ -156,12 +157,52 @@ def test_gradients_are_unscaled_exactly_once(make, size):
 
 
 def test_a_scaled_norm_may_overflow_where_the_true_one_does_not():
-    tx = jax_mta.with_loss_scaling(OPS["sgd"](jax_mta), 2.0**100)
+    tx = jax_mta.with_loss_scaling(OPS["sgd"](jax_mta), 2.0**64)
     params, grads = random_tree(0), random_tree(1)
     step = jax.jit(make_step(tx))
-    ours, _ = by_kernel(lambda: step(params, tx.init(params), times(grads, 2.0**100)))
+    ours, _ = by_kernel(lambda: step(params, tx.init(params), times(grads, 2.0**64)))
     stock = OPS["sgd"](optax)
     assert_close(ours, make_step(stock)(params, stock.init(params), grads)[0])
+
+
+def test_a_tight_clip_works_at_the_largest_scale():
+    tx = jax_mta.with_loss_scaling(
+        optax.chain(jax_mta.clip_by_global_norm(1e-6), jax_mta.sgd(1.0)), 2.0**64
+    )
+    params, _ = first_step(tx, jnp.zeros(4), jnp.full(4, 1e6 * 2.0**64))
+    np.testing.assert_allclose(params, -0.5e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["adam", "lamb", "lars"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_grad_through_a_skipped_step(name, order):
+    def slopes(library):
+        def loss(rate, max_norm, params):
+            inner = optax.chain(library.clip_by_global_norm(max_norm), getattr(library, name)(rate))
+            tx = library.apply_if_finite(inner, 3)
+            carry = params, tx.init(params)
+            for grads in [random_tree(1), spoiled(2, np.nan)][::order]:
+                carry = make_step(tx)(*carry, grads)
+            return optax.tree.sum(carry[0])
+
+        return jax.jit(jax.grad(loss, (0, 1, 2)))(0.1, 0.5, random_tree(0))
+
+    jax.tree.map(
+        lambda a, e: np.testing.assert_allclose(a, e, 1e-3, 1e-4, equal_nan=False),
+        slopes(jax_mta),
+        slopes(optax),
+    )
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["jitted", "eager"])
+def test_gradients_of_integers_pass_through(wrap):
+    params = {"w": jnp.ones(3), "steps": jnp.arange(2)}
+    grads = jax.grad(lambda p: p["w"].sum(), allow_int=True)(params)
+    inner = optax.masked(jax_mta.sgd(0.5), {"w": True, "steps": False})
+    for tx in jax_mta.apply_if_finite(inner, 1), jax_mta.with_loss_scaling(inner, 1):
+        update = wrap(lambda grads, tx=tx: tx.update(grads, tx.init(params), params)[0]["w"])
+        assert update(grads).tolist() == [-0.5] * 3
+    assert wrap(jax_mta.foreach.all_finite)(grads)
 
 
 def test_the_scale_grows_and_backs_off():
@@ -176,8 +217,8 @@ def test_the_scale_grows_and_backs_off():
 
 
 def test_the_scale_stays_finite():
-    tx = jax_mta.with_loss_scaling(optax.sgd(0.1), 2.0**126, growth_interval=1)
-    assert tx.update(jnp.ones(()), tx.init(jnp.ones(())))[1].scale == 2.0**126
+    tx = jax_mta.with_loss_scaling(optax.sgd(0.1), 2.0**64, growth_interval=1)
+    assert tx.update(jnp.ones(()), tx.init(jnp.ones(())))[1].scale == 2.0**64
 
 
 def test_f16_training_needs_the_scale():

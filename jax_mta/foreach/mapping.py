@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mta.foreach.table import SCALAR_FLAGS, Operation
+from jax_mta.foreach.table import POW, SCALAR_FLAGS, Operation
 from jax_mta.runtime import elementwise, reporting, sharding
 from jax_mta.runtime.custom_call import DTYPE_CODES
 from jax_mta.runtime.elementwise import Member, PerLeaf, ResultType
@@ -39,10 +39,7 @@ def map_tree(
 ) -> Any:
     """`operands` has y, z and alpha by their public names. `dtype_of(x)` overrides promotion."""
     flat = FlatTree(f"foreach.{caller}", "tree", tree)
-    columns = {
-        role: [operand] * len(flat.leaves) if is_scalar(operand) else flat.beside(role, operand)
-        for role, operand in (operands or {}).items()
-    }
+    columns = {role: _column(flat, role, operand) for role, operand in (operands or {}).items()}
     groups = collections.defaultdict(list)
     known_types: dict[Any, ResultType] = {}
     for index, (x, name) in enumerate(zip(flat.arrays(), flat.names(), strict=True)):
@@ -50,12 +47,12 @@ def map_tree(
             continue
         values = [x, *(_operand(flat, index, role, of[index]) for role, of in columns.items())]
         arrays = _arrays(flat, index, operation, ["tree", *columns], values)
-        key = tuple((v.dtype, v.weak_type) if isinstance(v, jax.Array) else type(v) for v in values)
+        key = tuple((type(v), getattr(v, "dtype", 0), getattr(v, "weak_type", 0)) for v in values)
         if key not in known_types:
             with flat.naming(index):
                 known_types[key] = _result_type(operation, values, dtype_of)
         leaf = _Leaf(index, name, values, arrays, known_types[key])
-        groups[_group_of(leaf)].append(leaf)
+        groups[_group_of(operation, leaf)].append(leaf)
 
     results = [None] * len(flat.leaves)
     for (reason, math, *_), leaves in groups.items():
@@ -67,6 +64,17 @@ def map_tree(
         for leaf, output in zip(leaves, outputs, strict=True):
             results[leaf.position] = output
     return flat.structure.unflatten(results)
+
+
+def _column(flat: FlatTree, role: str, operand: Any) -> list[Any]:
+    if is_scalar(operand):
+        return [operand] * len(flat.leaves)
+    if hasattr(operand, "shape") and not jax.tree_util.treedef_is_leaf(flat.structure):
+        raise ValueError(
+            f"jax_mta.{flat.caller}: {role} is an array of shape {operand.shape}. It must be a "
+            "scalar, or a tree like the first, whose leaves may be scalars"
+        )
+    return flat.beside(role, operand)
 
 
 def _operand(flat: FlatTree, index: int, role: str, value: Any) -> Any:
@@ -93,17 +101,26 @@ def _result_type(operation: Operation, values: Sequence[Any], dtype_of: Any) -> 
     return ResultType(like.dtype, like.weak_type)
 
 
-def _group_of(leaf: _Leaf) -> tuple[Any, ...]:
+def _group_of(operation: Operation, leaf: _Leaf) -> tuple[Any, ...]:
     arrays = [array for array in leaf.arrays if array is not None]
     avals = [jax.typeof(array) for array in arrays]
     reason = reference_reason(avals)
     if leaf.result.dtype not in DTYPE_CODES:
         reason = f"no kernel gives {leaf.result.dtype}"
+    elif operation is POW and not _is_exact_exponent(leaf.values[1]):
+        reason = reason or "the exponent is an integer that a float cannot stand for"
     if reason:
         return reason, None
     math = math_dtype([leaf.result.dtype, *(aval.dtype for aval in avals)])
     told = sharding.of_concrete(arrays)
     return None, math, told and told.mesh, sharding.varying_axes(leaf.values)
+
+
+def _is_exact_exponent(exponent: Any) -> bool:
+    """An integer's parity gives the sign. And unlike `x ** 0.0`, `x ** 0` has a slope at zero."""
+    if isinstance(exponent, int):
+        return 0 < abs(exponent) <= 1 << 24
+    return not jnp.issubdtype(getattr(exponent, "dtype", float), jnp.integer)
 
 
 def _by_formula(flat: FlatTree, operation: Operation, leaf: _Leaf) -> Any:
@@ -121,8 +138,9 @@ def _by_kernel(operation: Operation, math: np.dtype, leaves: Sequence[_Leaf]) ->
         for i, (array, value) in enumerate(zip(leaf.arrays[1:], leaf.values[1:], strict=False)):
             if array is None:
                 flags, y_z_alpha[i] = flags | SCALAR_FLAGS[i], value
-        # jax.numpy rounds an operand to the result's dtype. Weights keep their precision.
-        dtypes = [leaf.result.dtype if operation.operands == 2 else math, math, math]
+        # jax.numpy rounds a lone operand to the result's dtype, but not an integer exponent.
+        is_lone = len(leaf.values) == 2 and not (operation is POW and type(leaf.values[1]) is int)
+        dtypes = [leaf.result.dtype if is_lone else math, math, math]
         for column, value, dtype in zip(columns, y_z_alpha, dtypes, strict=True):
             column.append((value, dtype))
         types = [leaf.result, *[None] * (operation.operands - 1)]

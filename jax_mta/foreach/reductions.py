@@ -1,6 +1,7 @@
 """Norms, maxima and finite checks, of each leaf and of a whole tree."""
 
 import functools
+import numbers
 from typing import Any
 
 import jax
@@ -10,16 +11,16 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mta.foreach import table
 from jax_mta.foreach.mapping import is_scalar, map_tree
 from jax_mta.runtime import deferred, reduction, reporting, sharding
-from jax_mta.runtime.norm import measure
+from jax_mta.runtime import norm as l2
 from jax_mta.runtime.trees import FlatTree
 
 _NORMS = {1: reduction.SUM_ABS, 2: reduction.SUM_SQUARES, jnp.inf: reduction.MAX_ABS}
 
 
 def _norm_op(caller: str, ord: Any) -> reduction.ReductionOp:
-    if not isinstance(ord, int | float) or ord not in _NORMS:
+    if not isinstance(ord, numbers.Real) or ord not in _NORMS:
         raise ValueError(f"jax_mta.foreach.{caller}: ord must be 1, 2 or jnp.inf, not {ord!r}")
-    return _NORMS[ord]
+    return _NORMS[float(ord)]
 
 
 def _norm_dtype(*leaves: jax.Array) -> Any:
@@ -54,10 +55,10 @@ def norm(tree: Any, ord: float = 2) -> Any:
 def global_norm(tree: Any, ord: float = 2) -> jax.Array:
     """The 1, 2 or `jnp.inf` norm of all elements together, in the leaves' promoted dtype."""
     op, flat = _norm_op("global_norm", ord), FlatTree("foreach.global_norm", "tree", tree)
+    if op is reduction.SUM_SQUARES:
+        return l2.global_norm(flat)
     sources = list(_sources(flat).values())
-    total = reduction.over_all(op, sources)[0]
-    dtype = _norm_dtype(*(source.array for source in sources))
-    return (jnp.sqrt(total) if op.root else total).astype(dtype)
+    return reduction.over_all(op, sources)[0].astype(_norm_dtype(*(s.array for s in sources)))
 
 
 def _split_for_max(flat: FlatTree) -> tuple[dict[int, reduction.Source], dict[int, jax.Array]]:
@@ -96,7 +97,7 @@ def global_max(tree: Any) -> jax.Array:
 def all_finite(tree: Any) -> jax.Array:
     """Whether no element is NaN or infinite, as a boolean on the device."""
     flat = FlatTree("foreach.all_finite", "tree", tree)
-    return measure(flat.arrays(), flat.names()).finite
+    return l2.measure(flat.arrays(), flat.names()).finite
 
 
 def unscale_and_check(
@@ -110,9 +111,11 @@ def unscale_and_check(
     """
     if not is_scalar(scale):
         raise ValueError("jax_mta.foreach.unscale_and_check: scale must be a scalar")
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"jax_mta.foreach.unscale_and_check: dtype cannot be {jnp.dtype(dtype)}")
     flat = FlatTree("foreach.unscale_and_check", "tree", tree)
     leaves = flat.inexact_arrays()
-    squared, finite = measure(leaves, flat.names())
+    squared, finite = l2.measure(leaves, flat.names())
     # A sum of squares is never negative, but now the check has to come first. XLA would otherwise
     # copy the leaves before they are scaled in place.
     factor = jnp.where(squared < 0, 0, 1 / jnp.asarray(scale, squared.dtype))

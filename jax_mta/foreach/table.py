@@ -23,6 +23,7 @@ class Operation:
     operands: int = 1
     has_alpha: bool = False
     reads_inputs: bool = True
+    calls_libm: bool = False
 
     is_step = False
 
@@ -90,6 +91,21 @@ _UNARY: dict[str, Any] = {
     "tanh": jnp.tanh,
     "trunc": jnp.trunc,
 }
-UNARY = {name: Operation("functions", code, f) for code, (name, f) in enumerate(_UNARY.items())}
-POW = Operation("functions", 29, jnp.power, 2)
-POW_OF_BASE = Operation("functions", 30, lambda x, base: jnp.power(base, x), 2)
+_INSTRUCTIONS = {
+    "abs",
+    "ceil",
+    "floor",
+    "frac",
+    "neg",
+    "reciprocal",
+    "round",
+    "sign",
+    "sqrt",
+    "trunc",
+}
+UNARY = {
+    name: Operation("functions", code, formula, calls_libm=name not in _INSTRUCTIONS)
+    for code, (name, formula) in enumerate(_UNARY.items())
+}
+POW = Operation("functions", 29, jnp.power, 2, calls_libm=True)
+POW_OF_BASE = Operation("functions", 30, lambda x, base: jnp.power(base, x), 2, calls_libm=True)

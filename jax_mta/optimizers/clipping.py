@@ -21,10 +21,7 @@ def global_norm(updates: Any) -> jax.Array:
     >>> float(global_norm([jnp.full(2, 300, jnp.float16)]))
     424.25
     """
-    flat = FlatTree("global_norm", "updates", updates)
-    leaves = flat.arrays()
-    dtype = jnp.finfo(jnp.result_type(1.0, *jax.tree.leaves(leaves))).dtype
-    return jnp.sqrt(norm.measure(leaves, flat.names()).squared_norm).astype(dtype)
+    return norm.global_norm(FlatTree("global_norm", "updates", updates))
 
 
 def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtraArgs:

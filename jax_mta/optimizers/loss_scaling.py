@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from jax_mta.optimizers import common, skipping
 from jax_mta.runtime import norm, scaling
-from jax_mta.runtime.trees import FlatTree
+from jax_mta.runtime.trees import FlatTree, has_values
 
-# Its reciprocal is the smallest normal f32.
-_MAX_SCALE = 2.0**126
+# Its reciprocal is multiplied by a clip's factor in f32, and the product must not underflow.
+_MAX_SCALE = 2.0**64
 
 
 class LossScaleState(NamedTuple):
@@ -38,7 +38,7 @@ def with_loss_scaling(
 
     If any is NaN or infinite, the step is skipped, and the scale is multiplied by `backoff_factor`,
     down to `min_scale`. After `growth_interval` finite steps in a row it is multiplied by
-    `growth_factor`. Put a clip inside, so that it sees the unscaled gradients.
+    `growth_factor`, up to 2**64. Put a clip inside, so that it sees the unscaled gradients.
 
     >>> tx = with_loss_scaling(optax.sgd(1.0), 1024.0)
     >>> state = tx.init(jnp.zeros(1))
@@ -104,6 +104,8 @@ def _unscaled_dtypes(grads: FlatTree, params: Any) -> list[Any]:
     param_leaves = [None] * len(grads.leaves) if params is None else grads.beside("params", params)
     with jax.numpy_dtype_promotion("standard"):
         return [
-            None if grad is None else jnp.result_type(grad, getattr(param, "dtype", jnp.float32))
-            for grad, param in zip(grads.leaves, param_leaves, strict=True)
+            jnp.result_type(grad, getattr(param, "dtype", jnp.float32))
+            if has_values(grad)
+            else None
+            for grad, param in zip(grads.arrays(), param_leaves, strict=True)
         ]

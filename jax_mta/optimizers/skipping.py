@@ -10,7 +10,7 @@ import optax
 
 from jax_mta.optimizers import common, stock
 from jax_mta.runtime import deferred, norm
-from jax_mta.runtime.trees import FlatTree
+from jax_mta.runtime.trees import FlatTree, has_values
 
 
 @functools.partial(jax.jit, inline=True)
@@ -22,7 +22,7 @@ def _select(skip: jax.Array, kept: Sequence[Any], new: Sequence[Any]) -> list[An
             kept = jnp.zeros_like(new)
         return jnp.where(skip, kept if kept.dtype == new.dtype else kept.astype(new.dtype), new)
 
-    return [None if b is None else select(a, b) for a, b in zip(kept, new, strict=True)]
+    return list(map(select, kept, new))
 
 
 def _frozen(skip: jax.Array, kept: Sequence[Any], new: list[Any]) -> list[Any]:
@@ -30,7 +30,7 @@ def _frozen(skip: jax.Array, kept: Sequence[Any], new: list[Any]) -> list[Any]:
     others = [
         index
         for index, (a, b) in enumerate(zip(kept, new, strict=True))
-        if a is not b and not deferred.is_frozen(b, a, skip)
+        if a is not b and has_values(b) and not deferred.is_frozen(b, a, skip)
     ]
     selected = _select(skip, [kept[i] for i in others], [new[i] for i in others])
     replaced = dict(zip(others, selected, strict=True))
@@ -48,9 +48,10 @@ def update_unless(
     """Runs `inner`. If `skip` is set, the updates are zero and the state stays as it is."""
     # Our optimizers look through this. Others see zeros, and so never meet a NaN.
     leaves = grads.arrays()
-    guarded = _select(skip, [None] * len(leaves), leaves)
+    guarded = _frozen(skip, [None] * len(leaves), leaves)
     for result, leaf in zip(guarded, leaves, strict=True):
-        deferred.note_derived(result, leaf, skip=skip)
+        if result is not leaf:
+            deferred.note_derived(result, leaf, skip=skip)
     updates, new_state = inner.update(
         grads.structure.unflatten(guarded), state, params, **extra_args
     )

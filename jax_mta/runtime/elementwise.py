@@ -60,6 +60,9 @@ class Op(Protocol):
     @property
     def reads_inputs(self) -> bool: ...
 
+    @property
+    def calls_libm(self) -> bool: ...
+
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> Sequence[Any]:
         """A leaf's results from its arrays, in the math dtype."""
 

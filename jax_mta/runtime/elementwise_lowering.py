@@ -37,6 +37,10 @@ MAX_GRADIENT_BYTES_PER_CALL = 1 << 28
 # into the reader. From this many elements on, that costs more than the launch that it saves.
 LIVE_UPDATE_ELEMENTS = 1 << 16
 
+# The CPU kernels call the C library for each element, which is several times slower than XLA's own
+# exp or tanh. Below this, a leaf takes only microseconds, and the kernel saves compile time.
+CPU_LIBM_ELEMENTS = 1 << 10
+
 
 @dataclasses.dataclass
 class PlacedLeaf:
@@ -58,7 +62,7 @@ def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) ->
     leaves = list(map(PlacedLeaf, call.leaves, arrays, call.split_results(ctx.avals_out)))
     by_reason: dict[str | None, list[PlacedLeaf]] = {}
     for leaf in leaves:
-        by_reason.setdefault(_reference_reason(call, leaf), []).append(leaf)
+        by_reason.setdefault(_reference_reason(call, target, leaf), []).append(leaf)
     by_kernel = by_reason.pop(None, [])
 
     for reason, members in by_reason.items():
@@ -95,7 +99,10 @@ def _describe(
     )
 
 
-def _reference_reason(call: ElementwiseCall, leaf: PlacedLeaf) -> str | None:
+def _reference_reason(call: ElementwiseCall, target: Target, leaf: PlacedLeaf) -> str | None:
+    on_cpu = target.backend.platform == "cpu"
+    if on_cpu and call.op.calls_libm and leaf.first.aval.size >= CPU_LIBM_ELEMENTS:
+        return "XLA has this function on the CPU's vector instructions, and the leaf is large"
     if not call.is_step or call.eager or not leaf.spec.wanted[0]:
         return None
     if leaf.first.aval.size >= LIVE_UPDATE_ELEMENTS:

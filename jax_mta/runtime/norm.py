@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax_mta.runtime import deferred, reduction, sharding
 from jax_mta.runtime.eligibility import math_dtype
 from jax_mta.runtime.reporting import Name
+from jax_mta.runtime.trees import FlatTree, has_values
 
 
 class Measure(NamedTuple):
@@ -18,17 +19,23 @@ class Measure(NamedTuple):
     finite: jax.Array
 
 
+def global_norm(flat: FlatTree) -> jax.Array:
+    leaves = flat.arrays()
+    dtype = jnp.finfo(jnp.result_type(1.0, *jax.tree.leaves(leaves))).dtype
+    return jnp.sqrt(measure(leaves, flat.names()).squared_norm).astype(dtype)
+
+
 def measure(leaves: Sequence[Any], names: Sequence[Name]) -> Measure:
     """Reads the raw gradients behind scaled ones. A leaf may be None."""
     groups = collections.defaultdict(list)
     for leaf, name in zip(leaves, names, strict=True):
-        if leaf is not None:
+        if has_values(leaf):
             origin = deferred.origin(leaf)
             told = origin.sharding or sharding.of_concrete([leaf])
-            groups[origin.factors].append(reduction.Source(origin.raw, told, name))
+            groups[origin.factors, origin.skips].append(reduction.Source(origin.raw, told, name))
 
-    math = math_dtype(leaf.dtype for leaf in leaves if leaf is not None)
-    parts = [_measure_scaled(sources, factors, math) for factors, sources in groups.items()]
+    math = math_dtype(leaf.dtype for leaf in leaves if has_values(leaf))
+    parts = [_measure_scaled(sources, *notes, math) for notes, sources in groups.items()]
     if not parts:
         return Measure(jnp.zeros((), math), jnp.array(True))
     squares, flags = zip(*parts, strict=True)
@@ -36,9 +43,14 @@ def measure(leaves: Sequence[Any], names: Sequence[Name]) -> Measure:
 
 
 def _measure_scaled(
-    sources: Sequence[reduction.Source], factors: deferred.Scalars, math: Any
+    sources: Sequence[reduction.Source],
+    factors: deferred.Scalars,
+    skips: deferred.Scalars,
+    math: Any,
 ) -> Measure:
     squared, shrunk = reduction.over_all(reduction.SUM_SQUARES, sources)
+    for skip in skips:  # The leaves stand for zeros then.
+        squared, shrunk = jnp.where(skip, 0, squared), jnp.where(skip, 0, shrunk)
     finite = jnp.isfinite(shrunk)
     if factors:
         factor = functools.reduce(jnp.multiply, (f.astype(squared.dtype) for f in factors))

@@ -8,6 +8,7 @@ import jax
 
 from jax_mta.runtime import deferred
 from jax_mta.runtime.eligibility import math_dtype, widen
+from jax_mta.runtime.trees import has_values
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
@@ -21,7 +22,7 @@ def _multiply(leaves: Sequence[Any], factor: jax.Array, dtypes: tuple[Any, ...])
 
 def scale(leaves: Sequence[Any], factor: jax.Array, dtypes: Sequence[Any]) -> list[Any]:
     """Plain JAX, so that XLA can fuse it into any other reader. A leaf may be None."""
-    scaled = _multiply(leaves, factor, tuple(dtypes))
+    scaled = _multiply([x if has_values(x) else None for x in leaves], factor, tuple(dtypes))
     for result, leaf in zip(scaled, leaves, strict=True):
         deferred.note_derived(result, leaf, factor=factor)
-    return scaled
+    return [leaf if result is None else result for result, leaf in zip(scaled, leaves, strict=True)]

@@ -34,6 +34,7 @@ class StepOp:
     may_skip: bool = False
 
     is_step = reads_inputs = True
+    calls_libm = False
 
     def reads_param(self, flags: int) -> bool:
         return bool(flags & (self.param_flags | COUPLED_DECAY | trust_ratio.TRUSTED))
@@ -44,6 +45,9 @@ class StepOp:
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
         grad_scale, skip, coupled_decay, *own = scalars
         grad, param, *old = arrays
+        if self.may_skip and grad is not None:
+            # The results are dropped, but a NaN or a root of zero would still spoil a derivative.
+            grad, grad_scale = (jnp.where(skip != 0, 1, x) for x in (grad, grad_scale))
         grad = 0 if grad is None else grad * grad_scale
         if spec.flags & COUPLED_DECAY:
             grad += coupled_decay * param

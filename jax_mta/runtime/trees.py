@@ -6,12 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_mta.runtime import reporting
 
 
 def _is_none(node: Any) -> bool:
     return node is None
+
+
+def has_values(leaf: Any) -> bool:
+    """The gradient of an integer has a dtype with no values."""
+    return leaf is not None and getattr(leaf, "dtype", None) != jax.dtypes.float0
 
 
 def _paths(tree: Any) -> list[str]:
@@ -43,8 +49,10 @@ class FlatTree:
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.describe(index)}: {error}") from error
 
-    def array(self, index: int, role: str, leaf: Any) -> jax.Array:
+    def array(self, index: int, role: str, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):  # The very object, as notes go by identity.
+            return leaf
+        if isinstance(leaf, np.ndarray) and not has_values(leaf):
             return leaf
         problem = TypeError(f"{self.describe(index)} of {role} is {type(leaf)}, not an array")
         if leaf is None or isinstance(leaf, list | tuple | str):
@@ -65,7 +73,7 @@ class FlatTree:
         """The same, for leaves that are to be scaled."""
         leaves = self.arrays()
         for index, leaf in enumerate(leaves):
-            if leaf is not None and not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            if has_values(leaf) and not jnp.issubdtype(leaf.dtype, jnp.inexact):
                 raise TypeError(f"{self.describe(index)} is {leaf.dtype}, which cannot be scaled")
         return leaves
 
