@@ -72,8 +72,8 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     """Compiles `step` for these arguments, prints what its jax_mta calls became, and returns that.
 
     Nothing runs and nothing is donated, so the arguments may also be `jax.ShapeDtypeStruct`s. Pass
-    the jitted function, so that its donations and shardings count. The body of a loop counts once,
-    and so does each branch.
+    the jitted function, so that its donations and shardings count. Bytes are those of one device.
+    The body of a loop, of a branch or of an inner `jit` counts once, however often it runs.
     """
     record = Record()
     jitted: Any = step if hasattr(step, "lower") else jax.jit(step)
@@ -90,8 +90,9 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     advice = list(dict.fromkeys(record.advice))
     if copied := program.copied_bytes():
         advice.append(
-            f"XLA copies {_size(copied)} around the kernels. Donate the parameters and the state, "
-            "return them in the order in which you pass them, and do not read the old ones later."
+            f"XLA copies {_size(copied)} around the kernels. It does so for a parameter or moment "
+            "that is not donated, is returned in another order, or is read again after the step, "
+            "as by a `where`, which jax_mta.apply_if_finite replaces."
         )
     if not routes:
         advice.append("no jax_mta call is left in this step. Are its results returned?")

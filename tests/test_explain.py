@@ -186,7 +186,7 @@ def test_on_a_mesh(axis_type):
     if axis_type == AxisType.Auto:
         assert explanation.calls == 0 and "with_shardings" in explanation.advice[0]
     else:
-        assert (explanation.calls, explanation.bytes_moved) == (2, 32 * ELEMENTS)
+        assert (explanation.calls, explanation.bytes_moved) == (2, 32 * ELEMENTS // 8)
 
 
 def test_a_step_with_nothing_of_ours():

@@ -71,6 +71,19 @@ def test_nnx_optimizer():
     assert_at_the_least(jax_mta.explain(step, *arguments))
 
 
+def test_nnx_on_an_auto_mesh_with_its_own_tree_of_shardings():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        split = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "x"))
+        model = nnx.Linear(20, 30, kernel_init=split, rngs=nnx.Rngs(0))
+        shardings = nnx.get_named_sharding(nnx.state(model, nnx.Param), mesh)
+        tx = jax_mta.with_shardings(clip_adamw(jax_mta), shardings)
+        step = nnx.jit(lambda model, optimizer, grads: optimizer.update(model, grads))
+        optimizer, grads = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.state(model, nnx.Param)
+        explanation = jax_mta.explain(step, model, optimizer, grads)
+    assert [route.kernel for route in explanation.routes] == [True, True]
+
+
 def test_equinox_with_a_filtered_model():
     def train(library):
         model = eqx.nn.MLP(20, 10, 30, 2, jnp.tanh, key=jax.random.key(0))

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.optax
 
 OPTAX = pathlib.Path(optax.__file__).parent
 NAMES = [name for name in jax_mta.__all__ if hasattr(optax, name) and name != "apply_updates"]
+# The files that name any of them.
 FILES = [
     path.relative_to(OPTAX)
     for path in sorted(OPTAX.rglob("*_test.py"))

@@ -122,15 +122,20 @@ def test_every_op_on_a_mesh(make):
 
 
 @every_axis_type
-def test_check_and_clip_are_one_all_reduce_and_all_devices_skip(axis_type):
+def test_check_clip_and_logged_norm_are_one_all_reduce_and_all_devices_skip(axis_type):
     mesh = make_mesh(axis_type)
     tx = told(jax_mta.apply_if_finite(clip_adamw(jax_mta), 3), mesh, "both")
     params, state, grads = placed_arguments(tx, mesh, "both")
     spoiled = np.array(grads[0])
     spoiled[-1, -1] = np.nan  # On one device alone.
     grads[0] = jax.device_put(spoiled, grads[0].sharding)
-    compiled = jax.jit(make_step(tx)).lower(params, state, grads).compile()
-    new_params, new_state = by_kernel(lambda: compiled(params, state, grads))
+
+    def step(params, state, grads):
+        norm = jax_mta.global_norm(grads, shardings=on(mesh, LAYOUTS["both"][0]))
+        return *make_step(tx)(params, state, grads), norm
+
+    compiled = jax.jit(step).lower(params, state, grads).compile()
+    new_params, new_state, _ = by_kernel(lambda: compiled(params, state, grads))
     assert_same_bits((new_params, new_state.inner_state), (params, state.inner_state))
     assert not any(shard.data for shard in new_state.last_finite.addressable_shards)
     assert collectives(compiled) == {"all-reduce": 1}
@@ -170,6 +175,24 @@ def test_eager_steps_take_the_kernel(make, axis_type):
         ours = by_kernel(lambda: make_step(tx)(*arguments))
     assert_close(ours, oracle_step(make, random_tree(0, SHAPES), random_tree(1, SHAPES)))
     assert ours[0][0].sharding.is_equivalent_to(arguments[0][0].sharding, 2)
+
+
+@every_shape_of_step
+@every_axis_type
+@pytest.mark.parametrize("placed", ["params", "grads", "one leaf"])
+def test_eager_steps_with_some_arrays_off_the_mesh(make, axis_type, placed):
+    sharding = NamedSharding(make_mesh(axis_type), P("data"))
+    trees = {name: random_tree(seed, SHAPES[:2]) for seed, name in enumerate(["params", "grads"])}
+    for name, tree in trees.items():
+        for index in range(2 if name == placed else placed == "one leaf"):
+            tree[index] = jax.device_put(tree[index], sharding)
+
+    tx = make(jax_mta)
+    state = jax.device_get(warm_state(tx, random_tree(0, SHAPES[:2])))  # As from a checkpoint.
+    arguments = trees["grads"], state, trees["params"]
+    ours = tx.update(*arguments)
+    assert_close(ours, make(optax).update(*jax.device_get(arguments)))
+    assert ours[0][0].sharding.is_equivalent_to(sharding, 2)
 
 
 @every_axis_type
@@ -220,6 +243,7 @@ def test_wrong_shardings_cost_time_but_give_the_right_result():
     [
         (P("data"), r"leaf \[3]: .*divi"),
         (P(None, None), r"leaf \[2]: .* more axes"),
+        (P(P.UNCONSTRAINED), r"leaf \[0]: .* unconstrained"),
         (["data"] * 4, r"leaf \[0]: its sharding is <class 'str'>"),
         (WHOLE[:3], r"differ in structure: leaf \[3]"),
     ],
@@ -249,6 +273,16 @@ def test_inside_a_manual_map(make, mapper, devices):
         return jax.jit(jax.shard_map(step, mesh=mesh, **specs))(params, grads)
 
     assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
+
+
+@every_shape_of_step
+def test_a_donated_step_in_pmap_copies_nothing(make, devices):
+    tx, devices = make(jax_mta), list(np.ravel(devices))
+    params = jax.device_get(random_tree(0, [(len(devices), *shape) for shape in SHAPES]))
+    arguments = params, jax.device_get(jax.vmap(tx.init)(params)), params
+    step = jax.pmap(make_step(tx), devices=devices, donate_argnums=(0, 1))
+    assert array_work(step.lower(*arguments).compile()) == []
+    assert_close(by_kernel(lambda: step(*arguments)), jax.vmap(make_step(make(optax)))(*arguments))
 
 
 @every_shape_of_step

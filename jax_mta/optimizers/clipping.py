@@ -8,19 +8,23 @@ import optax
 from jax.typing import ArrayLike
 
 from jax_mta.optimizers import common, stock
+from jax_mta.optimizers.shardings import noted
 from jax_mta.runtime import norm, scaling
 from jax_mta.runtime.trees import FlatTree
 
 
-def global_norm(updates: Any) -> jax.Array:
+def global_norm(updates: Any, *, shardings: Any = None) -> jax.Array:
     """The L2 norm over all leaves, as `optax.tree.norm`.
 
     It has the leaves' promoted dtype, but the sum is taken in f32 or f64. Beside our clip or finite
-    check on the same gradients, it shares their pass.
+    check on the same gradients, it shares their pass. On a mesh with Auto axes, give it the
+    gradients' `shardings`, as for `with_shardings`.
 
     >>> float(global_norm([jnp.full(2, 300, jnp.float16)]))
     424.25
     """
+    if shardings is not None:
+        updates = noted(FlatTree("global_norm", "updates", updates), shardings, shardings)
     return norm.global_norm(FlatTree("global_norm", "updates", updates))
 
 

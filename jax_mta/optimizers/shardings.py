@@ -28,16 +28,18 @@ def with_shardings(
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         # The parameters carry the note too, past transformations that are not ours.
-        params = None if params is None else _noted("params", params, *both)
-        return tx.update(_noted("updates", updates, *both), state, params, **extra_args)
+        if params is not None:
+            params = noted(FlatTree("with_shardings", "params", params), *both)
+        updates = noted(FlatTree("with_shardings", "updates", updates), *both)
+        return tx.update(updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
-def _noted(role: str, tree: Any, shardings: Any, grad_shardings: Any) -> Any:
-    flat = FlatTree("with_shardings", role, tree)
+def noted(flat: FlatTree, shardings: Any, grad_shardings: Any) -> Any:
+    """The tree, with leaves that tell a jax_mta function how they lie."""
     leaves = list(flat.leaves)
-    columns = flat.spread("shardings", shardings), flat.spread("grad_shardings", grad_shardings)
+    columns = _spread(flat, "shardings", shardings), _spread(flat, "grad_shardings", grad_shardings)
     for index, (leaf, *given) in enumerate(zip(flat.leaves, *columns, strict=True)):
         if not isinstance(leaf, jax.Array):
             continue
@@ -49,6 +51,15 @@ def _noted(role: str, tree: Any, shardings: Any, grad_shardings: Any) -> Any:
     return flat.structure.unflatten(leaves)
 
 
+def _spread(flat: FlatTree, role: str, shardings: Any) -> list[Any]:
+    # Flax NNX keeps each sharding in a box, but hands an optimizer bare arrays.
+    given = FlatTree(flat.caller, role, shardings)
+    ours, theirs = flat.paths(), given.paths()
+    if len(ours) == len(theirs) and all(map(str.startswith, theirs, ours)):
+        return given.leaves
+    return flat.spread(role, shardings)
+
+
 def _checked(given: Any, shape: tuple[int, ...]) -> NamedSharding | None:
     if isinstance(given, PartitionSpec):
         if (mesh := jax.sharding.get_abstract_mesh()).empty:
@@ -58,6 +69,8 @@ def _checked(given: Any, shape: tuple[int, ...]) -> NamedSharding | None:
         raise TypeError(f"its sharding is {type(given)}, not a NamedSharding or a PartitionSpec")
     told = sharding.needing_to_be_told(given)
     if told:
+        if any(entry is PartitionSpec.UNCONSTRAINED for entry in told.spec):
+            raise ValueError(f"{told.spec} leaves an axis unconstrained")
         if len(told.spec) > len(shape):
             raise ValueError(f"{told.spec} has more axes than the shape {shape}")
         told.shard_shape(shape)  # Raises unless the shape divides evenly.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_mta.runtime import reporting, sharding
 from jax_mta.runtime.backends import TARGET_PREFIX, Backend
@@ -60,6 +60,12 @@ class Target(NamedTuple):
         sizes = self.mesh.shape.items() if self.mesh else ()
         several = frozenset(axis for axis, size in sizes if size > 1)
         return [sharding.axes_of(spec[batch_rank:]) & several for spec in specs]
+
+    def bytes_of(self, aval: ShapedArray, told: NamedSharding | None) -> int:
+        """On one device."""
+        axes = self.split_axes([sharding.spec_of(aval, told)], batch_rank=0)[0]
+        shards = math.prod(self.mesh.shape[axis] for axis in axes) if self.mesh else 1
+        return aval.size * aval.dtype.itemsize // shards
 
     def emit(
         self,

@@ -21,7 +21,13 @@ from jax_mta.runtime.custom_call import (
     emit_reference,
     launch,
 )
-from jax_mta.runtime.producers import Owner, Ownership, absorb_upcast, comes_from_arithmetic
+from jax_mta.runtime.producers import (
+    Owner,
+    Ownership,
+    absorb_upcast,
+    before_reshape,
+    comes_from_arithmetic,
+)
 
 if TYPE_CHECKING:
     from jax_mta.runtime.elementwise import ElementwiseCall, LeafSpec
@@ -93,7 +99,7 @@ def _describe(
     call: ElementwiseCall, target: Target, leaves: Sequence[PlacedLeaf]
 ) -> reporting.KernelCall:
     names = [leaf.spec.name for leaf in leaves]
-    sizes = traffic.count_bytes(leaves, call.is_step, call.op.reads_inputs)
+    sizes = traffic.count_bytes(target, leaves, call.is_step, call.op.reads_inputs)
     return reporting.KernelCall(
         call.name, target.backend.platform, names, _pointers(leaves), *sizes
     )
@@ -198,17 +204,20 @@ def _emit_kernel(
     specs = [sharding.spec_of(leaf.first.aval, leaf.spec.sharding) for leaf in leaves]
     operands, in_specs = [scalars], [scalars.aval.sharding.spec]
     firsts, aliases, slots = [], {}, []
-    results: list[tuple[int, Any]] = []  # The operand that gives the shape, and the dtype.
+    results: list[tuple[int, Any]] = []  # The operand that gives the shape, and the type.
     out_specs: list[PartitionSpec] = []
     for leaf, spec in zip(leaves, specs, strict=True):
         given = [array for array, operand in enumerate(leaf.operands) if operand]
         wanted = [array for array, aval in enumerate(leaf.result_avals) if aval]
         firsts.append(len(operands))
-        for array in wanted:
-            if (home := leaf.homes[array]) is not None:
-                aliases[len(operands) + given.index(home)] = len(results)
-            results.append((len(operands), leaf.result_avals[array].dtype))
         operands += [leaf.operands[array] for array in given]
+        for array in wanted:
+            like = firsts[-1]
+            if (home := leaf.homes[array]) is not None:
+                like += given.index(home)
+                aliases[like] = len(results)
+                operands[like] = operands[like] if target.mesh else before_reshape(operands[like])
+            results.append((like, leaf.result_avals[array]))
         in_specs += [spec] * len(given)
         out_specs += [spec] * len(wanted)
         slots.append(sum(1 << 2 * a for a in given) + sum(2 << 2 * a for a in wanted))
@@ -221,7 +230,7 @@ def _emit_kernel(
         values = launch(
             call.name,
             local,
-            [jax.ShapeDtypeStruct(local[like].shape, dtype) for like, dtype in results],
+            [jax.ShapeDtypeStruct(local[like].shape, aval.dtype) for like, aval in results],
             rank,
             sums,
             aliases,
@@ -230,6 +239,9 @@ def _emit_kernel(
             result_dtypes=[DTYPE_CODES[leaf.spec.types[0].dtype] for leaf in leaves],
             scalar_sets=[leaf.spec.scalar_set for leaf in leaves],
         )
+        for index, (_, aval) in enumerate(() if target.mesh else results):
+            if values[index].shape != aval.shape:
+                values[index] = values[index].reshape(aval.shape)
         if call.norms:
             values[-1] = sharding.fold_shards(values[-1], target.split_axes(specs, rank))
         return values

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jax_mta.runtime.backends import TARGET_PREFIX
 
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)", re.MULTILINE)
+_COPY_FUSION = re.compile(r"wrapped_copy|(bitcast_)?copy_(bitcast_)?fusion")
 _FLOAT_ARRAY = re.compile(r"b?f(\d+)\[([\d,]+)]")
 
 
@@ -24,9 +25,7 @@ class Program:
         for name, shape, opcode, operands, rest in _INSTRUCTION.findall(text):
             target = re.search(rf'custom_call_target="{TARGET_PREFIX}(\w+)"', rest)
             # A copy may stand alone in a fusion, which XLA then names after it.
-            is_copy = opcode == "fusion" and re.match(
-                r"(wrapped_copy|copy_(bitcast_)?fusion)", name
-            )
+            is_copy = opcode == "fusion" and _COPY_FUSION.match(name)
             self._instructions[name] = _Instruction(
                 shape,
                 "copy" if is_copy else opcode,

@@ -29,9 +29,6 @@ class Call(Protocol):
         """Each has a `name`, and a `sharding` where types do not tell it."""
 
     @property
-    def is_step(self) -> bool: ...
-
-    @property
     def scalar_count(self) -> int:
         """How many operands come before the leaves' arrays."""
 
@@ -192,11 +189,11 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> list[Any]
     mesh, reason = sharding.mesh_to_map(ctx, call.leaves[0].sharding)
     if reason is None:
         return call.lower(Target(ctx, BACKENDS[platform], mesh), operands)
-    if call.is_step:
-        reporting.warn_once(
-            f"running the slower jax.numpy reference, because {reason}. Wrap the optimizer in "
-            "jax_mta.with_shardings(tx, shardings), or use a mesh with Explicit axes."
-        )
+    reporting.warn_once(
+        f"running the slower jax.numpy reference, because {reason}. Use a mesh with Explicit axes, "
+        "or give the shardings: put jax_mta.with_shardings directly around all of the jax_mta "
+        "transformations, and pass shardings= to jax_mta.global_norm."
+    )
     return emit_reference(ctx, call, operands, reason)
 
 

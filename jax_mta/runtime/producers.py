@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.mlir import ir
+from jax.sharding import PartitionSpec
 
 from jax_mta.runtime.backends import TARGET_PREFIX
 from jax_mta.runtime.custom_call import Operand
@@ -33,6 +34,17 @@ def absorb_upcast(operand: Operand) -> Operand:
     source = producer.operands[0]
     dtype = _HALF_TYPES.get(str(source.type.element_type))
     return operand if dtype is None else Operand(source, operand.aval.update(dtype=dtype))
+
+
+def before_reshape(operand: Operand) -> Operand:
+    """XLA copies a reshaped array that is written in place, and pmap reshapes all of them."""
+    producer = _producer(operand.value)
+    if producer is None or producer.name != "stablehlo.reshape":
+        return operand
+    source, whole = producer.operands[0], operand.aval.sharding.update(spec=PartitionSpec())
+    if not source.type.has_static_shape:
+        return operand
+    return Operand(source, operand.aval.update(shape=tuple(source.type.shape), sharding=whole))
 
 
 def comes_from_arithmetic(operand: Operand) -> bool:

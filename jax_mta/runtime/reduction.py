@@ -16,7 +16,6 @@ from jax_mta.runtime import primitive, reporting, sharding
 from jax_mta.runtime.custom_call import Grouping, Operand, Sums, Target, launch
 from jax_mta.runtime.eligibility import math_dtype, reference_reason, widen
 from jax_mta.runtime.producers import absorb_upcast
-from jax_mta.runtime.traffic import bytes_of
 
 # Up to here XLA adds the chunks' sums, inside whatever reads the total, which saves a launch.
 MAX_CHUNKS_LEFT_TO_XLA = 16
@@ -72,7 +71,6 @@ class ReductionCall:
     sums: tuple[int, ...] | None
     batch_rank: int = 0
 
-    is_step = False
     scalar_count = 0
 
     def __repr__(self) -> str:
@@ -146,13 +144,15 @@ class ReductionCall:
         avals: Sequence[Any] = target.ctx.avals_out or ()
         out_specs = [aval.sharding.spec for aval in avals]
         operands = list(map(absorb_upcast, operands))
-        self._report(target.backend.platform, operands)
+        self._report(target, operands)
         return target.emit(on_shard, operands, specs, out_specs)
 
-    def _report(self, platform: str, operands: Sequence[Operand]) -> None:
+    def _report(self, target: Target, operands: Sequence[Operand]) -> None:
+        platform = target.backend.platform
         reporting.log_kernel(self.name, platform, len(self.leaves), calls=1)
         if record := reporting.record():
-            names, size = [x.name for x in self.leaves], sum(bytes_of(x.aval) for x in operands)
+            names, pairs = [x.name for x in self.leaves], zip(operands, self.leaves, strict=True)
+            size = sum(target.bytes_of(operand.aval, leaf.sharding) for operand, leaf in pairs)
             identity = self.op, self.math, self.sums is None, tuple(hash(x.value) for x in operands)
             call = reporting.KernelCall(self.name, platform, names, 1, size, size, identity)
             record.calls.append(call)

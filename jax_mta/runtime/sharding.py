@@ -42,8 +42,14 @@ def align(arrays: Sequence[Any], varying: frozenset[Any]) -> list[Any]:
     avals = [jax.typeof(array) for array in arrays]
     if mesh := next((a.sharding.mesh for a in avals if a.sharding.mesh.explicit_axes), None):
         merged = NamedSharding(mesh, PartitionSpec(*merged_spec(avals) or ()))
+        place: Any = jax.sharding.reshard
+        if not any(isinstance(array, jax.core.Tracer) for array in arrays):
+            # Eagerly there may be no mesh in context, but one of the arrays knows its devices.
+            pairs = zip(arrays, avals, strict=True)
+            devices = next(array.sharding.mesh for array, a in pairs if a.sharding.mesh == mesh)
+            place = lambda array, to: jax.device_put(array, NamedSharding(devices, to.spec))  # noqa: E731
         arrays = [
-            array if aval.sharding == merged else jax.sharding.reshard(array, merged)
+            array if aval.sharding == merged else place(array, merged)
             for array, aval in zip(arrays, avals, strict=True)
         ]
     if varying := varying | varying_axes(arrays):
@@ -64,11 +70,11 @@ def needing_to_be_told(sharding: Any) -> NamedSharding | None:
 
 
 def of_concrete(arrays: Sequence[Any]) -> NamedSharding | None:
-    """Outside a trace, arrays know where they lie. The last one decides."""
+    """Outside a trace, arrays know where they lie. The last of those split furthest decides."""
     if any(isinstance(array, jax.core.Tracer) for array in arrays):
         return None
     told = (needing_to_be_told(getattr(array, "sharding", None)) for array in reversed(arrays))
-    return next(filter(None, told), None)
+    return max(filter(None, told), key=lambda each: len(axes_of(each.spec)), default=None)
 
 
 def spec_of(aval: ShapedArray, told: NamedSharding | None) -> PartitionSpec:

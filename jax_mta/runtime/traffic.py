@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from jax_mta.runtime.custom_call import Target
 from jax_mta.runtime.producers import optax_function_behind
 
 if TYPE_CHECKING:
     from jax_mta.runtime.elementwise_lowering import PlacedLeaf
 
 
-def bytes_of(aval: Any) -> int:
-    return 0 if aval is None else aval.size * aval.dtype.itemsize
-
-
-def count_bytes(leaves: Sequence[PlacedLeaf], is_step: bool, reads: bool) -> tuple[int, int]:
+def count_bytes(
+    target: Target, leaves: Sequence[PlacedLeaf], is_step: bool, reads: bool
+) -> tuple[int, int]:
     """What the kernel moves and makes XLA move, and the least that the same results need."""
     moved = least = 0
     for leaf in leaves:
-        inputs = [bytes_of(operand and operand.aval) * reads for operand in leaf.operands]
-        outputs = list(map(bytes_of, leaf.result_avals))
+        avals = [operand.aval if operand and reads else None for operand in leaf.operands]
+        inputs, outputs = (
+            [target.bytes_of(aval, leaf.spec.sharding) if aval else 0 for aval in each]
+            for each in (avals, leaf.result_avals)
+        )
         moved += sum(inputs + outputs)
         least += sum(inputs + outputs)
         if not is_step:
@@ -39,10 +41,14 @@ def advise(leaves: Sequence[PlacedLeaf]) -> Iterator[str]:
     """What to change about a step, whichever route its leaves take."""
     for leaf in leaves:
         caller = leaf.spec.name.caller
-        if leaf.spec.wanted[0]:
+        if leaf.spec.wanted[0] and caller == "scale_by_adam":
+            yield "updates are read after scale_by_adam, which costs a pass that adam saves."
+        elif leaf.spec.wanted[0]:
             yield (
-                f"updates are read after {caller}, which costs a pass. Put it last in the chain, "
-                "and apply its updates in the same traced function."
+                f"updates are read after {caller}, which costs a pass. To save it, only add "
+                "them to the parameters, in the same trace. Look for a later transformation, a "
+                "logged norm, an inner jit, a while_loop, MultiSteps, or optax.apply_if_finite, "
+                "which jax_mta.apply_if_finite replaces."
             )
         before = leaf.operands[0] and optax_function_behind(leaf.operands[0])
         if before == "clip_by_global_norm":

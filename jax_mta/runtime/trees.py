@@ -33,12 +33,15 @@ class FlatTree:
         self.structure: Any
         self.leaves, self.structure = jax.tree.flatten(tree, is_leaf=_is_none)
 
+    def paths(self) -> list[str]:
+        return _paths(self._tree)
+
     def describe(self, index: int) -> str:
-        return f"jax_mta.{self.caller}: leaf {_paths(self._tree)[index] or '(the root)'}"
+        return f"jax_mta.{self.caller}: leaf {self.paths()[index] or '(the root)'}"
 
     def names(self) -> list[reporting.Name]:
         if reporting.record():
-            return [reporting.Name(self.caller, p or "(the root)") for p in _paths(self._tree)]
+            return [reporting.Name(self.caller, p or "(the root)") for p in self.paths()]
         return [reporting.Name()] * len(self.leaves)
 
     @contextlib.contextmanager
@@ -82,7 +85,7 @@ class FlatTree:
         try:
             return self.structure.flatten_up_to(other)
         except ValueError as error:
-            ours, theirs = set(_paths(self._tree)), set(_paths(other))
+            ours, theirs = set(self.paths()), set(_paths(other))
             odd = min(ours ^ theirs, key=lambda path: (not path, path), default=None)
             where = f"leaf {odd} is in only one of them" if odd else error
             raise ValueError(
