@@ -170,7 +170,7 @@ uint32_t draw_flags(const std::string& op) {
 
 // A donated call has all its arrays but the first in place, which gives its table fewer columns.
 template <class Op, class T>
-void test_elementwise(const OpEntry& op, size_t leaves, size_t rows, bool donated) {
+void test_elementwise(const OpEntry& op, size_t leaves, size_t rows, int around, bool donated) {
   using Scalars = typename Op::template Scalars<T>;
   constexpr int kSets = 3, kSlots = 2 * Op::kArrays;
   std::vector<Scalars> scalars(rows * kSets);
@@ -189,7 +189,7 @@ void test_elementwise(const OpEntry& op, size_t leaves, size_t rows, bool donate
   std::vector<std::array<Array*, kSlots>> slots_of(leaves);
   for (size_t index = 0; index < leaves; ++index) {
     Leaf& leaf = call.leaves.emplace_back();
-    leaf.size = draw_size(op.spec.chunk);
+    leaf.size = draw_size(around);
     leaf.scalar_set = generator() % kSets;
     leaf.codes.add_flags(draw_flags(op.spec.name));
     const int misaligned_slot = generator() % (2 * kSlots);
@@ -232,12 +232,12 @@ void test_elementwise(const OpEntry& op, size_t leaves, size_t rows, bool donate
 }
 
 template <class Op, class T>
-void test_reduction(const OpEntry& op, size_t leaves, size_t rows, bool per_leaf) {
+void test_reduction(const OpEntry& op, size_t leaves, size_t rows, int around, bool per_leaf) {
   std::deque<Array> arrays;
   Call call{{}, kMath<T>, nullptr, rows};
   for (size_t index = 0; index < leaves; ++index) {
     Leaf& leaf = call.leaves.emplace_back();
-    leaf.size = rows > kMaxRowsPerLaunch ? 3 : draw_size(op.spec.chunk);
+    leaf.size = rows > kMaxRowsPerLaunch ? 3 : draw_size(around);
     leaf.codes.set_dtype(0, draw_dtype<T>(index));
     leaf.codes.add_flags(generator() % 2);
     Array& array = arrays.emplace_back(leaf.codes.dtype(0), rows * leaf.size, generator() % 3 == 0);
@@ -263,14 +263,16 @@ void test_reduction(const OpEntry& op, size_t leaves, size_t rows, bool per_leaf
 
 template <class Op, class T>
 void test_math_type(const OpEntry& op) {
+  // On a GPU, the size that the leaves lie around decides how wide the blocks are.
+  const int chunk = op.spec.chunk;
   for (bool either : {false, true}) {
     if constexpr (Op::kKind == Kind::kElementwise) {
-      test_elementwise<Op, T>(op, 220, 1, either);
-      test_elementwise<Op, T>(op, 30, 5, either);
+      test_elementwise<Op, T>(op, 220, 1, either ? chunk : 3 * chunk, either);
+      for (int around : {chunk / 4, 4 * chunk}) test_elementwise<Op, T>(op, 20, 5, around, either);
     } else {
-      for (size_t leaves : {0, 3, 300}) test_reduction<Op, T>(op, leaves, 1, either);
-      test_reduction<Op, T>(op, 30, 5, either);
-      test_reduction<Op, T>(op, 2, kMaxRowsPerLaunch + 2, either);
+      for (size_t leaves : {0, 3, 300}) test_reduction<Op, T>(op, leaves, 1, chunk, either);
+      for (int part : {1, 8, 16}) test_reduction<Op, T>(op, 30, 5, chunk / part, either);
+      test_reduction<Op, T>(op, 2, kMaxRowsPerLaunch + 2, chunk, either);
     }
   }
 }
