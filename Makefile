@@ -20,7 +20,7 @@ demo: $(installed)
 	$(python) examples/train_lm.py $(ARGS)
 
 test: $(installed)
-	$(python) -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(python) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 benchmark: $(installed)
 	$(python) -m benchmarks $(ARGS)

@@ -23,7 +23,7 @@ def is_about_another_optimizer(item):
 
 
 def pytest_collection_modifyitems(items):
-    # Nothing that reaches our code is excluded. These cases test only Optax, for minutes.
+    # These cases would test only Optax, for minutes.
     items[:] = [item for item in items if not is_about_another_optimizer(item)]
 
 

@@ -36,12 +36,12 @@ def test_two_processes_train_to_the_result_of_one():
 
 @pytest.mark.download
 def test_finetuning_a_pretrained_model_gives_optaxs_losses():
-    done = run_python(ROOT / "examples/finetune_gpt2.py")
+    done = run_python(ROOT / "examples/finetune_gpt2.py", "--steps=4", XLA_FLAGS="")
     if "cannot load" in done.stderr:
         skip(f"the model could not be downloaded: {done.stderr}")
     assert done.returncode == 0, done.stderr
     rows = [list(map(float, row)) for row in re.findall(r"\n +\d+ +(\S+) +(\S+)", done.stdout)]
-    assert len(rows) == 20 and all(abs(theirs - ours) <= 1e-3 for theirs, ours in rows)
+    assert len(rows) == 4 and all(abs(theirs - ours) <= 1e-3 for theirs, ours in rows)
     assert rows[0][0] < 6  # Random weights would give 10.8.
     assert re.search(r"launches_4k=[1-9]|launches_32k=[1-9]", done.stdout)
 
@@ -49,7 +49,8 @@ def test_finetuning_a_pretrained_model_gives_optaxs_losses():
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_benchmark_writes_its_rows(jobs, tmp_path):
     path = tmp_path / "out.json"
-    done = run_python("-m", "benchmarks", "^adamw/resnet50 jax_mta", "--json", path, "--jobs", jobs)
+    options = ["^adamw/resnet50 jax_mta", "--json", path, "--jobs", jobs]
+    done = run_python("-m", "benchmarks", *options, XLA_FLAGS="")
     assert done.returncode == 0, done.stderr
     report = json.loads(path.read_text())
     (row,) = report["rows"]

@@ -47,9 +47,9 @@ LAYOUTS = {
 every_axis_type = pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
 
 
-@pytest.fixture(params=["8 CPUs", "1 of the default"])
+@pytest.fixture(params=["8 CPUs", pytest.param("1 GPU", marks=pytest.mark.gpu)])
 def devices(request):
-    return np.reshape(jax.devices("cpu"), (4, 2)) if "8" in request.param else [jax.devices()[:1]]
+    return np.reshape(jax.devices("cpu"), (4, 2)) if "CPU" in request.param else [jax.devices()[:1]]
 
 
 def make_mesh(axis_type, devices=None):
