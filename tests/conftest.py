@@ -29,6 +29,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    # The longest first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: not item.get_closest_marker("optax"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("JAX sees no GPU on this machine")
