@@ -12,6 +12,7 @@ from jax_mta.foreach import table
 from jax_mta.foreach.mapping import is_scalar, map_tree
 from jax_mta.runtime import deferred, reduction, reporting, sharding
 from jax_mta.runtime import norm as l2
+from jax_mta.runtime.norm import norm_dtype
 from jax_mta.runtime.trees import FlatTree
 
 _NORMS = {1: reduction.SUM_ABS, 2: reduction.SUM_SQUARES, jnp.inf: reduction.MAX_ABS}
@@ -21,10 +22,6 @@ def _norm_op(caller: str, ord: Any) -> reduction.ReductionOp:
     if not isinstance(ord, numbers.Real) or ord not in _NORMS:
         raise ValueError(f"jax_mta.foreach.{caller}: ord must be 1, 2 or jnp.inf, not {ord!r}")
     return _NORMS[float(ord)]
-
-
-def _norm_dtype(*leaves: jax.Array) -> Any:
-    return jnp.finfo(jnp.result_type(1.0, *leaves)).dtype
 
 
 def _sources(flat: FlatTree) -> dict[int, reduction.Source]:
@@ -47,7 +44,7 @@ def norm(tree: Any, ord: float = 2) -> Any:
     """
     op, flat = _norm_op("norm", ord), FlatTree("foreach.norm", "tree", tree)
     sources = _sources(flat)
-    dtypes = [_norm_dtype(source.array) for source in sources.values()]
+    dtypes = [norm_dtype(source.array) for source in sources.values()]
     norms = reduction.of_each(op, list(sources.values()), dtypes)
     return _unflatten(flat, dict(zip(sources, norms, strict=True)))
 
@@ -58,7 +55,7 @@ def global_norm(tree: Any, ord: float = 2) -> jax.Array:
     if op is reduction.SUM_SQUARES:
         return l2.global_norm(flat)
     sources = list(_sources(flat).values())
-    return reduction.over_all(op, sources)[0].astype(_norm_dtype(*(s.array for s in sources)))
+    return reduction.over_all(op, sources)[0].astype(norm_dtype(*(s.array for s in sources)))
 
 
 def _split_for_max(flat: FlatTree) -> tuple[dict[int, reduction.Source], dict[int, jax.Array]]:

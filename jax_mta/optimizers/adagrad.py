@@ -8,6 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jax_mta.optimizers import common, stock
+from jax_mta.runtime.eligibility import abs_square
 from jax_mta.runtime.step import Step, StepOp
 from jax_mta.runtime.trees import FlatTree
 
@@ -18,7 +19,7 @@ class _Scalars(NamedTuple):
 
 
 def _rule(s: _Scalars, flags: int, grad: Any, param: Any, total: Any) -> tuple[Any, Any]:
-    total = (grad.conj() * grad).real + total
+    total = abs_square(grad) + total
     return s.step_size * (jnp.where(total > 0, jax.lax.rsqrt(total + s.eps), 0) * grad), total
 
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta.optimizers import common, stock
 from jax_mta.runtime.elementwise import ResultType
+from jax_mta.runtime.eligibility import abs_square
 from jax_mta.runtime.step import COUPLED_DECAY, Step, StepOp
 from jax_mta.runtime.trees import FlatTree
 from jax_mta.runtime.trust_ratio import TRUSTED, TrustRatio
@@ -34,7 +35,7 @@ class Scalars(NamedTuple):
 
 
 def advance(s: Scalars, grad: Any, mu: Any, nu: Any) -> tuple[Any, Any]:
-    return s.one_minus_b1 * grad + s.b1 * mu, s.one_minus_b2 * (grad.conj() * grad).real + s.b2 * nu
+    return s.one_minus_b1 * grad + s.b1 * mu, s.one_minus_b2 * abs_square(grad) + s.b2 * nu
 
 
 def step_from(s: Scalars, flags: int, param: Any, mu_hat: Any, nu_hat: Any) -> Any:

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_mta.optimizers import common, stock
 from jax_mta.optimizers.sgd import momentum_flags, with_momentum
+from jax_mta.runtime.eligibility import abs_square
 from jax_mta.runtime.step import Step, StepOp
 from jax_mta.runtime.trees import FlatTree
 
@@ -26,12 +27,12 @@ class _Scalars(NamedTuple):
 
 def _rule(s: _Scalars, flags: int, grad: Any, param: Any, *moments: Any) -> tuple[Any, ...]:
     nu, mu, trace = moments
-    nu = s.one_minus_decay * (grad.conj() * grad).real + s.decay * nu
+    nu = s.one_minus_decay * abs_square(grad) + s.decay * nu
     variance = s.moment_weight * nu
     if flags & _CENTERED:
         mu = s.one_minus_decay * grad + s.decay * mu
         mean = s.moment_weight * mu
-        variance -= (mean.conj() * mean).real
+        variance -= abs_square(mean)
     update = s.step_size * (grad / (jnp.sqrt(variance + s.eps_inside) + s.eps_outside))
     update, trace = with_momentum(flags, s.momentum, update, trace)
     return update, nu, mu, trace

@@ -52,12 +52,15 @@ def noted(flat: FlatTree, shardings: Any, grad_shardings: Any) -> Any:
 
 
 def _spread(flat: FlatTree, role: str, shardings: Any) -> list[Any]:
-    # Flax NNX keeps each sharding in a box, but hands an optimizer bare arrays.
-    given = FlatTree(flat.caller, role, shardings)
-    ours, theirs = flat.paths(), given.paths()
-    if len(ours) == len(theirs) and all(map(str.startswith, theirs, ours)):
-        return given.leaves
-    return flat.spread(role, shardings)
+    try:
+        return flat.spread(role, shardings)
+    except ValueError:
+        # Flax NNX keeps each sharding in a box, but hands an optimizer bare arrays.
+        given = FlatTree(flat.caller, role, shardings)
+        ours, theirs = flat.paths(), given.paths()
+        if len(ours) == len(theirs) and all(map(str.startswith, theirs, ours)):
+            return given.leaves
+        raise
 
 
 def _checked(given: Any, shape: tuple[int, ...]) -> NamedSharding | None:

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 
 from jax_mta.runtime import elementwise_lowering, primitive, sharding
 from jax_mta.runtime.custom_call import Operand, Target
-from jax_mta.runtime.eligibility import widen
+from jax_mta.runtime.eligibility import abs_square, widen
 from jax_mta.runtime.reporting import Name
 
 T = TypeVar("T")
@@ -162,7 +162,7 @@ class ElementwiseCall:
         wide: list[Any] = [None if array is None else widen(array, self.math) for array in arrays]
         values = self.op.evaluate(own, spec, wide)
         measured = (values[0], wide[1]) if self.norms else ()
-        return values, [jnp.sum((x.conj() * x).real) for x in measured]
+        return values, [jnp.sum(abs_square(x)) for x in measured]
 
     def pruned(self, used_results: Sequence[bool]) -> tuple["ElementwiseCall", list[bool]]:
         norms = self.norms and used_results[-1]

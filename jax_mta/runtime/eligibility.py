@@ -25,6 +25,10 @@ def widen(array: jax.Array, math: Any) -> jax.Array:
     return array.astype(np.promote_types(math, np.complex64) if jnp.iscomplexobj(array) else math)
 
 
+def abs_square(array: jax.Array) -> jax.Array:
+    return (array.conj() * array).real
+
+
 def lies_within(aval: ShapedArray, others: Sequence[ShapedArray]) -> bool:
     """Whether arithmetic on `others` would keep its shape and placement if `aval` joined in."""
     if any(

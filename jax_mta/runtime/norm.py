@@ -19,9 +19,13 @@ class Measure(NamedTuple):
     finite: jax.Array
 
 
+def norm_dtype(*leaves: jax.Array) -> Any:
+    return jnp.finfo(jnp.result_type(1.0, *leaves)).dtype
+
+
 def global_norm(flat: FlatTree) -> jax.Array:
     leaves = flat.arrays()
-    dtype = jnp.finfo(jnp.result_type(1.0, *jax.tree.leaves(leaves))).dtype
+    dtype = norm_dtype(*jax.tree.leaves(leaves))
     return jnp.sqrt(measure(leaves, flat.names()).squared_norm).astype(dtype)
 
 

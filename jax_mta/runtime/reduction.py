@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 
 from jax_mta.runtime import primitive, reporting, sharding
 from jax_mta.runtime.custom_call import Grouping, Operand, Sums, Target, launch
-from jax_mta.runtime.eligibility import math_dtype, reference_reason, widen
+from jax_mta.runtime.eligibility import abs_square, math_dtype, reference_reason, widen
 from jax_mta.runtime.producers import absorb_upcast
 
 # Up to here XLA adds the chunks' sums, inside whatever reads the total, which saves a launch.
@@ -36,15 +36,11 @@ def shrinkage(dtype: Any) -> float:
     return 2.0 ** (-3 * jnp.finfo(dtype).maxexp // 4)
 
 
-def _square(x: jax.Array) -> jax.Array:
-    return (x.conj() * x).real
-
-
 def _shrunk_square(x: jax.Array) -> jax.Array:
-    return _square(x * shrinkage(x.dtype))
+    return abs_square(x * shrinkage(x.dtype))
 
 
-SUM_SQUARES = ReductionOp("sum_squares", (_square, _shrunk_square), root=True)
+SUM_SQUARES = ReductionOp("sum_squares", (abs_square, _shrunk_square), root=True)
 SUM_ABS = ReductionOp("sum_abs", (jnp.abs,))
 MAX = ReductionOp("max", (jnp.positive,), is_max=True)
 MAX_ABS = ReductionOp("max", (jnp.abs,), is_max=True, flags=1)
