@@ -1,5 +1,6 @@
 """Compiles and measures the rows."""
 
+import functools
 import importlib.util
 import itertools
 import multiprocessing
@@ -9,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,10 +27,12 @@ Figures = dict[str, Any]
 
 # Smaller arrays come from the host, as each new shape would cost a compilation on the device.
 _HOST_ELEMENTS = 1 << 22
+_SPREAD = 0.02
 
 
 def _pool(workers: int, tasks_each: int | None = None) -> ProcessPoolExecutor:
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # Importing starts no back end and traces nothing.
     return ProcessPoolExecutor(workers, context, max_tasks_per_child=tasks_each)
 
 
@@ -51,6 +54,12 @@ def _compile(row: Row) -> tuple[Any, Figures]:
     return compiled, figures
 
 
+@functools.cache
+def _host_noise(mean: float, dtype: Any) -> Any:
+    noise = np.random.default_rng(0).standard_normal(2 * _HOST_ELEMENTS, np.float32)
+    return (mean + _SPREAD * noise).astype(dtype)
+
+
 def _arguments(case: Case, contender: str) -> list[Any]:
     generator = np.random.default_rng(0)
 
@@ -58,11 +67,11 @@ def _arguments(case: Case, contender: str) -> list[Any]:
         if case.model and like.dtype == jnp.int32:
             return generator.integers(case.model.vocabulary, size=like.shape, dtype=np.int32)
         if like.size < _HOST_ELEMENTS:
-            noise: Any = generator.standard_normal(like.shape, np.float32)
-        else:
-            key = jax.random.key(generator.integers(1 << 30))
-            noise = jax.random.normal(key, (like.size,), like.dtype).reshape(like.shape)
-        return (case.data_mean + 0.02 * noise).astype(like.dtype)
+            noise = _host_noise(case.data_mean, like.dtype)[generator.integers(_HOST_ELEMENTS) :]
+            return noise[: like.size].reshape(like.shape)
+        key = jax.random.key(generator.integers(1 << 30))
+        noise = jax.random.normal(key, (like.size,), like.dtype).reshape(like.shape)
+        return case.data_mean + _SPREAD * noise
 
     def zeros(like: Any) -> Any:
         return (np if like.size < _HOST_ELEMENTS else jnp).zeros(like.shape, like.dtype)
@@ -132,9 +141,25 @@ def _compile_and_measure(row: Row) -> Figures:
     return _measurer(row, compiled)() | figures
 
 
-def _compile_and_serialize(row: Row) -> tuple[Any, Figures]:
+class _Compiled(NamedTuple):
+    row: Row
+    executable: Any  # Serialized.
+    figures: Figures
+
+
+def _compile_and_serialize(row: Row) -> _Compiled:
     compiled, figures = _compile(row)
-    return serialize_executable.serialize(compiled), figures
+    return _Compiled(row, serialize_executable.serialize(compiled), figures)
+
+
+def _measure_case(compiled: Sequence[_Compiled], rounds: int) -> Iterator[Figures]:
+    measurers = (
+        _measurer(each.row, serialize_executable.deserialize_and_load(*each.executable))
+        for each in compiled
+    )
+    measured = _in_turns(list(measurers), rounds) if rounds > 1 else map(operator.call, measurers)
+    for each, times in zip(compiled, measured, strict=True):
+        yield times | each.figures
 
 
 def _measure_jax(rows: Sequence[Row], jobs: int, rounds: int) -> Iterator[Figures]:
@@ -145,18 +170,9 @@ def _measure_jax(rows: Sequence[Row], jobs: int, rounds: int) -> Iterator[Figure
                 yield pool.submit(_compile_and_measure, row).result()
             return
         # All of them first, so that nothing else runs while one is measured.
-        serialized = list(pool.map(_compile_and_serialize, rows))
-    for _, of_case in itertools.groupby(zip(rows, serialized, strict=True), lambda x: x[0][0].name):
-        compiled = list(of_case)
-        measurers = (
-            _measurer(row, serialize_executable.deserialize_and_load(*executable))
-            for row, (executable, _) in compiled
-        )
-        measured = (
-            _in_turns(list(measurers), rounds) if rounds > 1 else map(operator.call, measurers)
-        )
-        for (_, (_, figures)), times in zip(compiled, measured, strict=True):
-            yield times | figures
+        compiled = list(pool.map(_compile_and_serialize, rows))
+    for _, of_case in itertools.groupby(compiled, lambda each: each.row[0].name):
+        yield from _measure_case(list(of_case), rounds)
 
 
 def run(rows: Sequence[Row], jobs: int, rounds: int) -> Iterator[tuple[Row, Figures]]:
