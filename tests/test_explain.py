@@ -133,12 +133,14 @@ def test_optaxs_clip():
     explanation = explain(optax.chain(optax.clip_by_global_norm(1.0), jax_mta.adamw(0.1)))
     (advice,) = explanation.advice
     assert advice.startswith("Optax's clip comes before adamw: swap it too")
-    assert (explanation.bytes_moved, explanation.least_bytes) == (36 * ELEMENTS, 28 * ELEMENTS)
+    assert explanation.bytes_moved == explanation.least_bytes == 28 * ELEMENTS
 
 
 def test_another_transformation_in_front():
-    (advice,) = explain(optax.chain(optax.add_decayed_weights(0.1), jax_mta.adam(0.1))).advice
+    explanation = explain(optax.chain(optax.add_decayed_weights(0.1), jax_mta.adam(0.1)))
+    (advice,) = explanation.advice
     assert advice.startswith("add_decayed_weights rewrites the gradients before adam")
+    assert (explanation.bytes_moved, explanation.least_bytes) == (36 * ELEMENTS, 28 * ELEMENTS)
 
 
 def test_gradients_of_an_optax_loss_are_not_blamed_on_optax():

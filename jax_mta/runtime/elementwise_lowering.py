@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
-from jax_mta.runtime import policy, reporting, traffic
+from jax_mta.runtime import optax_clip, policy, reporting, traffic
 from jax_mta.runtime.custom_call import Operand, Target, emit_jax, emit_reference
 from jax_mta.runtime.kernel_call import CustomCall, PlacedLeaf, hand_out
 from jax_mta.runtime.producers import Owner, Ownership, absorb_upcast, comes_from_arithmetic
@@ -42,6 +42,8 @@ def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) ->
     batches = []
     buffers = list(scalars[len(scalars) - len(call.buffers) :])
     if by_kernel:
+        if call.is_step:
+            scalars = [optax_clip.absorb(target, scalars[0], by_kernel), *scalars[1:]]
         ownership = Ownership()
         for leaf in by_kernel:
             _place(call, leaf, ownership)

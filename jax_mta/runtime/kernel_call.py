@@ -25,6 +25,7 @@ class PlacedLeaf:
     # For each result, the array whose buffer it takes, if any.
     homes: Sequence[int | None] = ()
     results: list[Any] = dataclasses.field(default_factory=list)
+    has_optax_clip: bool = False  # The kernel does its scaling.
 
     @property
     def first(self) -> Operand:

@@ -26,26 +26,38 @@ def _producer(value: Any) -> Any:
     return None
 
 
+def operands_of(value: Any, operation: str) -> list[Any]:
+    """Those of the StableHLO operation that gives `value`, or none if another does."""
+    producer = _producer(value)
+    is_it = producer is not None and producer.name == f"stablehlo.{operation}"
+    return list(producer.operands) if is_it else []
+
+
+def scalar_identity(value: Any) -> Any:
+    """Equal for scalars that are surely equal. JAX repeats a constant or a cast at each use."""
+    producer = _producer(value)
+    if producer is not None and producer.name == "stablehlo.constant":
+        return str(producer.attributes["value"])
+    cast = operands_of(value, "convert")
+    return (str(value.type), scalar_identity(cast[0])) if cast else value
+
+
 def absorb_upcast(operand: Operand) -> Operand:
     """Looks through a cast up from a half type: the kernel converts for free, from fewer bytes."""
-    producer = _producer(operand.value)
-    if producer is None or producer.name != "stablehlo.convert":
+    sources = operands_of(operand.value, "convert")
+    if not sources or operand.aval.dtype not in (jnp.float32, jnp.float64):
         return operand
-    if operand.aval.dtype not in (jnp.float32, jnp.float64):
-        return operand
-    source = producer.operands[0]
+    source = sources[0]
     dtype = _HALF_TYPES.get(str(source.type.element_type))
     return operand if dtype is None else Operand(source, operand.aval.update(dtype=dtype))
 
 
 def before_reshape(operand: Operand) -> Operand:
     """XLA copies a reshaped array that is written in place, and pmap reshapes all of them."""
-    producer = _producer(operand.value)
-    if producer is None or producer.name != "stablehlo.reshape":
+    sources = operands_of(operand.value, "reshape")
+    if not sources or not sources[0].type.has_static_shape:
         return operand
-    source, whole = producer.operands[0], operand.aval.sharding.update(spec=PartitionSpec())
-    if not source.type.has_static_shape:
-        return operand
+    source, whole = sources[0], operand.aval.sharding.update(spec=PartitionSpec())
     return Operand(source, operand.aval.update(shape=tuple(source.type.shape), sharding=whole))
 
 

@@ -12,6 +12,8 @@ from jax_mta.runtime.windows import RUN
 if TYPE_CHECKING:
     from jax_mta.runtime.kernel_call import PlacedLeaf
 
+_CLIP = "clip_by_global_norm"
+
 
 def count_bytes(
     target: Target, leaves: Sequence[PlacedLeaf], is_step: bool, reads: bool
@@ -60,9 +62,9 @@ def advise(leaves: Sequence[PlacedLeaf]) -> Iterator[str]:
         elif leaf.spec.wanted[0]:
             yield live_updates_advice(caller)
         before = leaf.operands[0] and optax_function_behind(leaf.operands[0])
-        if before == "clip_by_global_norm":
-            yield f"Optax's clip comes before {caller}: swap it too, for jax_mta.{before}."
-        elif before and leaf.homes:
+        if before == _CLIP or leaf.has_optax_clip:
+            yield f"Optax's clip comes before {caller}: swap it too, for jax_mta.{_CLIP}."
+        if before and before != _CLIP and leaf.homes:
             yield f"{before} rewrites the gradients before {caller}, which costs a pass."
         if any(leaf.result_avals[a] and home is None for a, home in enumerate(leaf.homes) if a):
             yield f"{caller} writes new arrays. Donate parameters and state to save that memory."
