@@ -49,6 +49,11 @@ class Case:
         return not self.model
 
     @property
+    def compile_effort(self) -> int:
+        """Good only for ordering the cases."""
+        return len(self.shapes) * (10 if self.model else 1)
+
+    @property
     def tree_bytes(self) -> int:
         return sum(map(math.prod, self.shapes.values())) * jnp.dtype(self.dtype).itemsize
 

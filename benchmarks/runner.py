@@ -170,7 +170,9 @@ def _measure_jax(rows: Sequence[Row], jobs: int, rounds: int) -> Iterator[Figure
                 yield pool.submit(_compile_and_measure, row).result()
             return
         # All of them first, so that nothing else runs while one is measured.
-        compiled = list(pool.map(_compile_and_serialize, rows))
+        slowest_first = sorted(enumerate(rows), key=lambda pair: -pair[1][0].compile_effort)
+        futures = {index: pool.submit(_compile_and_serialize, row) for index, row in slowest_first}
+        compiled = [futures[index].result() for index in range(len(rows))]
     for _, of_case in itertools.groupby(compiled, lambda each: each.row[0].name):
         yield from _measure_case(list(of_case), rounds)
 

@@ -103,4 +103,6 @@ jax_mta_add_backend(cuda ${large}
   DESCRIPTION "nvcc ${CMAKE_CUDA_COMPILER_VERSION} for ${listed}")
 if(TARGET cuda_kLargeArgBytes)
   set_target_properties(cuda_kLargeArgBytes PROPERTIES CUDA_ARCHITECTURES "${large_architectures}")
+  target_sources(cuda_kLargeArgBytes PRIVATE ffi/gpu/large_totals.cu)
+  target_compile_definitions(cuda_launcher PRIVATE JAX_MTA_LARGE_TOTALS)
 endif()

@@ -38,8 +38,8 @@ def memory():
 
 def soak():
     on_gpu = jax.default_backend() == "gpu"
-    # There, more leaves than a 4KB table holds.
-    shapes = [(2, 5 + 300 * (i % 3)) for i in range(90 if on_gpu else 6)]
+    # There, more leaves than a 4KB table holds with separate outputs.
+    shapes = [(2, 5 + 300 * (i % 3)) for i in range(60 if on_gpu else 6)]
     optimizers = OPS["adam"](jax_mta), fused(OPS["lamb"])(jax_mta)
     gradients = [random_tree(seed, shapes) for seed in range(1, 8)]
 

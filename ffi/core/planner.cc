@@ -97,4 +97,16 @@ void Planner::write_record(const Piece& piece, uint64_t* record) const {
   }
 }
 
+void Planner::write_guide(TableView table, uint16_t* guide, uint32_t entries) {
+  // The shift takes one entry, and another ends the last range of blocks.
+  uint16_t shift = 0;
+  while ((table.blocks() - 1) >> shift >= entries - 2) ++shift;
+  guide[0] = shift;
+  uint16_t leaf = 0;
+  for (uint32_t i = 0; i + 1 < entries; ++i) {
+    while (leaf + 1 < table.header.leaves && table.blocks_through(leaf) <= i << shift) ++leaf;
+    guide[1 + i] = leaf;
+  }
+}
+
 }  // namespace mta

@@ -39,7 +39,10 @@ class Planner {
   // Fills the next table and returns its number of blocks: 0 once every leaf has been planned.
   template <size_t Bytes>
   uint32_t next(Table<Bytes>& table) {
-    return fill(table.header, table.words, table_capacity(Bytes, columns_.pointers));
+    const uint32_t blocks =
+        fill(table.header, table.words, table_capacity(Bytes, columns_.pointers));
+    if (blocks) write_guide(table, table.guide, table.kGuideEntries);
+    return blocks;
   }
 
  private:
@@ -53,6 +56,7 @@ class Planner {
   void assign_columns();
   uint32_t fill(TableHeader& header, uint64_t* words, size_t capacity);
   void write_record(const Piece& piece, uint64_t* record) const;
+  static void write_guide(TableView table, uint16_t* guide, uint32_t entries);
 
   const Call& call_;
   const int chunk_;

@@ -59,34 +59,62 @@ struct TableHeader {
 constexpr int kSizeBits = 40;
 constexpr uint64_t kMaxScalarSets = uint64_t{1} << (64 - kSizeBits);
 
+constexpr size_t kBytesPerGuideEntry = 256;
+
 // `words` starts with one key per leaf: its codes above the count of blocks up to its end. Keys are
 // kept together so that the search touches few cache lines. One record per leaf follows: its size,
 // then its pointers.
+//
+// Each step of the search can miss a GPU's small cache of arguments, so `guide` narrows it first.
+// It holds a shift, and then for each i the leaf of block `i << shift`, or else the last leaf.
 template <size_t Bytes>
 struct Table {
+  static constexpr size_t kGuideEntries = (Bytes + kBytesPerGuideEntry - 1) / kBytesPerGuideEntry;
+  static constexpr size_t kWords =
+      (Bytes - sizeof(TableHeader) - kGuideEntries * sizeof(uint16_t)) / sizeof(uint64_t);
+
   TableHeader header;
-  uint64_t words[(Bytes - sizeof(TableHeader)) / sizeof(uint64_t)];
+  uint64_t words[kWords];
+  uint16_t guide[kGuideEntries];
 };
 
 // A table of either size.
 struct TableView {
   template <size_t Bytes>
-  MTA_INLINE TableView(const Table<Bytes>& table) : header(table.header), words(table.words) {}
+  MTA_INLINE TableView(const Table<Bytes>& table)
+      : header(table.header), words(table.words), guide(table.guide) {}
 
   MTA_INLINE uint32_t blocks_through(uint32_t leaf) const {
     return static_cast<uint32_t>(words[leaf]);
   }
   MTA_INLINE uint32_t blocks() const { return blocks_through(header.leaves - 1); }
 
+  MTA_INLINE uint32_t leaf_of(uint32_t block) const {
+    const uint32_t entry = 1 + (block >> guide[0]);
+    uint32_t leaf = guide[entry];
+    for (uint32_t last = guide[entry + 1]; leaf < last;) {
+      const uint32_t middle = (leaf + last) / 2;
+      if (block < blocks_through(middle)) {
+        last = middle;
+      } else {
+        leaf = middle + 1;
+      }
+    }
+    return leaf;
+  }
+
   const TableHeader& header;
   const uint64_t* words;
+  const uint16_t* guide;
 };
 
 static_assert(sizeof(Table<kSmallArgBytes>) <= kSmallArgBytes);
 static_assert(sizeof(Table<kLargeArgBytes>) <= kLargeArgBytes);
 
 MTA_INLINE constexpr size_t table_capacity(size_t arg_bytes, size_t pointers_per_leaf) {
-  return (arg_bytes - sizeof(TableHeader)) / sizeof(uint64_t) / (2 + pointers_per_leaf);
+  const bool large = arg_bytes == kLargeArgBytes;
+  return (large ? Table<kLargeArgBytes>::kWords : Table<kSmallArgBytes>::kWords) /
+         (2 + pointers_per_leaf);
 }
 
 static_assert(table_capacity(kSmallArgBytes, kMaxSlots) > 0);
@@ -98,15 +126,7 @@ class Chunk {
   MTA_INLINE Chunk(TableView table, uint32_t block, uint32_t row)
       : table_(table), block_(block), row_(table.header.first_row + row) {
     const int chunk_size = table.header.chunk;
-    uint32_t leaf = 0;
-    for (uint32_t last = table.header.leaves - 1; leaf < last;) {
-      const uint32_t middle = (leaf + last) / 2;
-      if (block < table.blocks_through(middle)) {
-        last = middle;
-      } else {
-        leaf = middle + 1;
-      }
-    }
+    const uint32_t leaf = table.leaf_of(block);
     codes.bits = static_cast<uint32_t>(table.words[leaf] >> 32);
     record_ = table.header.leaves + leaf * (1 + table.header.columns.pointers);
     const uint64_t row_size = table.words[record_] & ((uint64_t{1} << kSizeBits) - 1);

@@ -5,11 +5,16 @@
 #include <thread>
 
 #include "core/backend.h"
-#include "gpu/reduce.cuh"
 #include "gpu/runtime.h"
+#include "gpu/totals.cuh"
 #include "registry.h"
 
 namespace mta {
+
+#if !defined(JAX_MTA_LARGE_TOTALS)
+Kernels gpu::large_total_kernels(Fold) { return {}; }
+#endif
+
 namespace {
 
 #if defined(_WIN32)
@@ -25,27 +30,17 @@ Failure failure_of(gpu::Error error) {
 }
 
 // Loads a kernel without launching it, which fails if the build has no code for this GPU.
-Failure load(const void* kernel) {
+Failure load(Kernels kernels) {
   MTA_GPU(FuncAttributes) attributes;
-  return failure_of(MTA_GPU(FuncGetAttributes)(&attributes, kernel));
+  if (!kernels.f32) return "not built";
+  return failure_of(MTA_GPU(FuncGetAttributes)(&attributes, kernels.f32));
 }
 
-Failure load_all(Kernels OpEntry::* size) {
+Failure load_all(Kernels OpEntry::* size, Kernels totals) {
   for (const OpEntry& op : registry()) {
-    const void* kernel = (op.*size).f32;
-    if (Failure failure = kernel ? load(kernel) : "not built"; !failure.empty()) return failure;
+    if (Failure failure = load(op.*size); !failure.empty()) return failure;
   }
-  return {};
-}
-
-template <int Capacity>
-const void* total_kernel(DType math, Fold fold) {
-  const auto of = [](auto kernel) { return reinterpret_cast<const void*>(kernel); };
-  const Kernels sum{of(gpu::total_kernel<float, Fold::kSum, Capacity>),
-                    of(gpu::total_kernel<double, Fold::kSum, Capacity>)};
-  const Kernels max{of(gpu::total_kernel<float, Fold::kMax, Capacity>),
-                    of(gpu::total_kernel<double, Fold::kMax, Capacity>)};
-  return (fold == Fold::kSum ? sum : max).of(math);
+  return load(totals);
 }
 
 Failure inspect(int ordinal, Device& device) {
@@ -62,9 +57,9 @@ Failure inspect(int ordinal, Device& device) {
   device.description = device.target + ", driver API " + std::to_string(facts.driver_version);
   // The large kernels are not even loaded unless the rules allow them.
   const bool allowed = choose_arg_size(facts, {}).bytes == kLargeArgBytes;
-  facts.has_large_kernels = allowed && load_all(&OpEntry::large).empty();
-  const Failure failure = load(total_kernel<1>(DType::kF32, Fold::kSum));
-  return failure.empty() ? load_all(&OpEntry::small) : failure;
+  facts.has_large_kernels =
+      allowed && load_all(&OpEntry::large, gpu::large_total_kernels(Fold::kSum)).empty();
+  return load_all(&OpEntry::small, gpu::total_kernels<gpu::kOneSegmentBytes>(Fold::kSum));
 }
 
 Failure launch(const void* kernel, dim3 grid, int threads, void* argument, gpu::Stream stream) {
@@ -76,7 +71,7 @@ int threads_for(const OpSpec& op, const Call& call) {
   uint64_t total = 0, largest = 0;
   for (const Leaf& leaf : call.leaves) total += leaf.size, largest = std::max(largest, leaf.size);
   if (op.sums == 0) {
-    return total < call.leaves.size() * op.chunk ? gpu::kNarrowThreads : gpu::kThreads;
+    return total < call.leaves.size() * op.chunk ? gpu::kNarrowThreads : gpu::kPlainThreads;
   }
   // The workspace has a place for each full chunk, so here a block must still hold any leaf.
   const auto holds_all = [&](int threads) {
@@ -88,21 +83,40 @@ int threads_for(const OpSpec& op, const Call& call) {
   return threads;
 }
 
-template <int Capacity>
-Failure launch_totals(const Call& call, gpu::Stream stream) {
-  const void* kernel = total_kernel<Capacity>(call.math, call.totals.fold);
-  gpu::Segments<Capacity> segments{call.totals};
-  for (size_t first = 0; first < call.segments.size(); first += Capacity) {
-    const uint32_t count = std::min<size_t>(Capacity, call.segments.size() - first);
+template <size_t Bytes>
+Failure launch_segments(const Call& call, Kernels kernels, gpu::Stream stream) {
+  gpu::Segments<Bytes> segments{{call.totals}};
+  for (size_t first = 0; first < call.segments.size(); first += segments.kCapacity) {
+    const uint32_t count = std::min(segments.kCapacity, call.segments.size() - first);
     std::copy_n(call.segments.begin() + first, count, segments.items);
+    uint32_t longest = 1;
+    for (uint32_t i = 0; i < count; ++i)
+      longest = std::max<uint32_t>(longest, segments.items[i].blocks);
+    segments.threads = std::min<uint32_t>(
+        gpu::kTotalThreads, blocks_for(longest, gpu::kShuffleWidth) * gpu::kShuffleWidth);
     const Failure failure = launch_rows(call.rows, [&](uint64_t first_row, uint32_t rows) {
       segments.first_row = first_row;
-      return launch(kernel, dim3(count, rows, (call.totals.written_sums + 1) / 2),
-                    gpu::kTotalThreads, &segments, stream);
+      return launch(kernels.of(call.math), dim3(count, rows, (call.totals.written_sums + 1) / 2),
+                    segments.threads, &segments, stream);
     });
     if (!failure.empty()) return failure;
   }
   return {};
+}
+
+Failure launch_totals(const Call& call, const DeviceFacts& device, bool capturing,
+                      gpu::Stream stream) {
+  const Fold fold = call.totals.fold;
+  const size_t count = call.segments.size();
+  if (count <= 1) {
+    constexpr size_t kBytes = gpu::kOneSegmentBytes;
+    return launch_segments<kBytes>(call, gpu::total_kernels<kBytes>(fold), stream);
+  }
+  const CallFacts facts{arg_mode, capturing, count <= gpu::Segments<kSmallArgBytes>::kCapacity};
+  return choose_arg_size(device, facts).bytes == kSmallArgBytes
+             ? launch_segments<kSmallArgBytes>(call, gpu::total_kernels<kSmallArgBytes>(fold),
+                                               stream)
+             : launch_segments<kLargeArgBytes>(call, gpu::large_total_kernels(fold), stream);
 }
 
 Failure ask_stream(const Queue& queue, int& ordinal, bool& capturing) {
@@ -188,9 +202,7 @@ Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
     return failure_of(gpu::launch_function(function, dim3(blocks, rows), threads, &table, stream));
   };
   const Failure failure = launch_all(op, call, chunk, device.facts, capturing, launch_table);
-  if (!failure.empty()) return failure;
-  return call.segments.size() > 1 ? launch_totals<gpu::kManySegments>(call, stream)
-                                  : launch_totals<1>(call, stream);
+  return failure.empty() ? launch_totals(call, device.facts, capturing, stream) : failure;
 }
 
 }  // namespace mta

@@ -157,7 +157,7 @@ MTA_DEVICE void fold_vectors(const Chunk& chunk, int threads, T (&sums)[Op::kSum
 }
 
 template <class Op, class T, size_t Bytes>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, resident_reduction_blocks<T>())
     reduce_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
   const TableView table = in_place(argument);
   // Backwards, so that the step that follows starts on gradients that are still in the L2 cache.

@@ -7,8 +7,10 @@ namespace mta::gpu {
 constexpr int kThreads = 256;
 constexpr int kVector = 8;  // Elements that a thread holds of each array: 128 bits of a half type.
 constexpr int kSweep = kThreads * kVector;  // Elements that a block covers in one go.
-constexpr int kNarrowThreads = 64;          // Of a block of a call whose leaves are mostly small.
-constexpr int kTotalThreads = 1024;         // Of a block that folds partial sums.
+// Of a block of an op without sums. Registers are handed out by the block, so more threads fit.
+constexpr int kPlainThreads = 128;
+constexpr int kNarrowThreads = 64;   // Of a block of a call whose leaves are mostly small.
+constexpr int kTotalThreads = 1024;  // The most of a block that folds partial sums.
 
 // Blocks of an elementwise op that should fit on a multiprocessor. It caps a thread's registers.
 // A positional op has narrow arrays and long arithmetic, so it needs more threads to hide latency.
@@ -17,6 +19,12 @@ MTA_INLINE constexpr int resident_blocks() {
   if (sizeof(T) == 8) return Op::kArrays <= 6 ? 2 : 1;
   const int arrays = Op::kArrays - (Op::kPositional ? 4 : 0);
   return arrays <= 3 ? 4 : arrays <= 5 ? 3 : 2;
+}
+
+// The same for a reduction. Unasked, nvcc takes fewer registers, which is slower on small leaves.
+template <class T>
+MTA_INLINE constexpr int resident_reduction_blocks() {
+  return sizeof(T) == 8 ? 2 : 4;
 }
 
 constexpr int kReductionSweeps = kReductionChunk / kSweep;

@@ -23,15 +23,21 @@ struct Functions : Elementwise {
       for (int i = 0; i < N; ++i) tile[1][i] = s.y;
     }
 #if MTA_ON_DEVICE
-    // Unrolled, these functions would take minutes to compile. Registers cannot be indexed, so the
-    // tile turns past its first element.
+    // Fully unrolled, these functions would take minutes to compile. Registers cannot be indexed,
+    // so the tile turns past its first few elements.
+    constexpr int kTurn = sizeof(T) == 4 && N % 4 == 0 ? 4 : 1;
 #pragma unroll 1
-    for (int turn = 0; turn < N; ++turn) {
-      T result = tile[0][0];
-      evaluate<1>(flags & kCodeMask, &result, tile[1]);
+    for (int done = 0; done < N; done += kTurn) {
+      T results[kTurn];
       MTA_UNROLL
-      for (int i = 1; i < N; ++i) tile[0][i - 1] = tile[0][i], tile[1][i - 1] = tile[1][i];
-      tile[0][N - 1] = result;
+      for (int i = 0; i < kTurn; ++i) results[i] = tile[0][i];
+      evaluate<kTurn>(flags & kCodeMask, results, tile[1]);
+      MTA_UNROLL
+      for (int i = kTurn; i < N; ++i) {
+        tile[0][i - kTurn] = tile[0][i], tile[1][i - kTurn] = tile[1][i];
+      }
+      MTA_UNROLL
+      for (int i = 0; i < kTurn; ++i) tile[0][N - kTurn + i] = results[i];
     }
 #else
     evaluate<N>(flags & kCodeMask, tile[0], tile[1]);
@@ -43,6 +49,7 @@ struct Functions : Elementwise {
   static MTA_INLINE void evaluate(uint32_t code, T* xs, const T* ys) {
 #define MTA_CASE(code, value)                        \
   case code:                                         \
+    MTA_UNROLL                                       \
     for (int i = 0; i < N; ++i) {                    \
       [[maybe_unused]] const T x = xs[i], y = ys[i]; \
       xs[i] = value;                                 \

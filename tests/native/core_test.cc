@@ -104,8 +104,8 @@ void test_planner() {
 }
 
 void test_capacities() {
-  CHECK(table_capacity(kSmallArgBytes, 4) == 84 && table_capacity(kLargeArgBytes, 4) == 681);
-  CHECK(table_capacity(kSmallArgBytes, 7) == 56 && table_capacity(kLargeArgBytes, 7) == 454);
+  CHECK(table_capacity(kSmallArgBytes, 4) == 83 && table_capacity(kLargeArgBytes, 4) == 675);
+  CHECK(table_capacity(kSmallArgBytes, 7) == 55 && table_capacity(kLargeArgBytes, 7) == 450);
 }
 
 void test_arg_size() {

@@ -21,6 +21,7 @@ namespace {
 using Bytes = std::vector<char>;
 constexpr size_t kGuard = 32;
 std::mt19937 generator(0);
+size_t many_rows = kMaxRowsPerLaunch + 2;
 
 double read(const char* data, DType dtype) {
   uint64_t bits = 0;
@@ -283,8 +284,11 @@ void test_math_type(const OpEntry& op) {
       if (Op::kUsualCount > 0) test_elementwise<Op, T>(op, 96, 2, chunk, either, /*usual=*/true);
     } else {
       for (size_t leaves : {0, 3, 300}) test_reduction<Op, T>(op, leaves, 1, chunk, either);
+      test_reduction<Op, T>(op, 2100, 1, 64, either);  // More totals than 32KB hold.
+      test_reduction<Op, T>(op, 12, 1, 40 * chunk,
+                            either);  // More partial sums than one warp takes.
       for (int part : {1, 8, 16}) test_reduction<Op, T>(op, 30, 5, chunk / part, either);
-      test_reduction<Op, T>(op, 2, kMaxRowsPerLaunch + 2, chunk, either);
+      test_reduction<Op, T>(op, 2, many_rows, chunk, either);
     }
   }
 }
@@ -300,7 +304,9 @@ void test_op(const OpEntry& op) {
 
 }  // namespace
 
-int main() {
+int main(int count, char** arguments) {
+  // A race check takes many minutes over a full grid of rows.
+  if (count > 1 && std::string(arguments[1]) == "--few-rows") many_rows = 7;
   size_t index = 0;
 #define TEST_OP(Functor) test_op<ops::Functor>(registry()[index++]);
   JAX_MTA_FOR_EACH_FUNCTOR(TEST_OP)

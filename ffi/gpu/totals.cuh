@@ -1,0 +1,64 @@
+// The kernel that folds the partial sums of blocks into a call's results.
+#pragma once
+
+#include "core/kernels.h"
+#include "gpu/reduce.cuh"
+
+namespace mta::gpu {
+
+struct SegmentsHeader {
+  Totals totals;
+  uint32_t first_row;
+  uint32_t threads;  // Fewer than kTotalThreads only if no segment has more blocks than that.
+};
+
+template <size_t Bytes>
+struct Segments : SegmentsHeader {
+  static constexpr size_t kCapacity = (Bytes - sizeof(SegmentsHeader)) / sizeof(Segment);
+
+  Segment items[kCapacity];
+};
+
+constexpr size_t kOneSegmentBytes = sizeof(SegmentsHeader) + sizeof(Segment);
+static_assert(sizeof(Segments<kSmallArgBytes>) <= kSmallArgBytes);
+static_assert(sizeof(Segments<kLargeArgBytes>) <= kLargeArgBytes);
+
+// One block per segment, row, and pair of sums.
+template <class T, Fold kFold, size_t Bytes>
+__global__ void __launch_bounds__(kTotalThreads)
+    total_kernel(const MTA_GRID_CONSTANT Segments<Bytes> argument) {
+  const Segments<Bytes>& segments = in_place(argument);
+  const Totals& totals = segments.totals;
+  const Segment segment = segments.items[blockIdx.x];
+  const uint64_t row = uint64_t{segments.first_row} + blockIdx.y;
+  const T* partials = totals.partials_of<T>(segment, row);
+  assume_global(partials);
+
+  // An odd sum is paired with itself, which keeps a branch out of the loop.
+  const int first = 2 * blockIdx.z, second = min(first + 1, totals.sums - 1);
+  double sums[2] = {neutral<double>(kFold), neutral<double>(kFold)};
+#pragma unroll 8
+  for (uint64_t i = threadIdx.x; i < segment.blocks; i += kTotalThreads) {
+    sums[0] = combine<double>(kFold, sums[0], partials[i * totals.sums + first]);
+    sums[1] = combine<double>(kFold, sums[1], partials[i * totals.sums + second]);
+  }
+  block_fold<kTotalThreads>(kFold, sums, segments.threads);
+  if (threadIdx.x != 0) return;
+  totals.write(segment, row, first, static_cast<T>(sums[0]));
+  if (totals.written_sums > first + 1) totals.write(segment, row, second, static_cast<T>(sums[1]));
+}
+
+template <size_t Bytes>
+Kernels total_kernels(Fold fold) {
+  const auto of = [](auto f32, auto f64) {
+    return Kernels{reinterpret_cast<const void*>(f32), reinterpret_cast<const void*>(f64)};
+  };
+  return fold == Fold::kSum
+             ? of(total_kernel<float, Fold::kSum, Bytes>, total_kernel<double, Fold::kSum, Bytes>)
+             : of(total_kernel<float, Fold::kMax, Bytes>, total_kernel<double, Fold::kMax, Bytes>);
+}
+
+// Null in a build without 32KB kernels.
+Kernels large_total_kernels(Fold fold);
+
+}  // namespace mta::gpu
