@@ -99,6 +99,17 @@ def test_list_operations_give_the_same_bits_in_every_mode(kernel_args):
     assert distance(ours, train(stock, zeros, None, jax.devices("cpu")[0])[0]) < 1e-5
 
 
+@pytest.mark.parametrize("mode", ["auto", "4k"])
+def test_a_leafs_norm_has_the_same_bits_in_any_company(mode, kernel_args):
+    # Beside a long leaf its partial sums get a wider block, and beside many another table.
+    kernel_args(mode)
+    leaf, long, short = random_tree(0, [(300_000,), (9_000_000,), (5,)])
+    companies = [], [long], [short] * 300
+    norms = by_kernel(lambda: [jax.jit(foreach.norm)([*others, leaf]) for others in companies])
+    assert_same_bits([each[-1] for each in norms], [norms[0][0]] * 3)
+    assert distance(norms[-1], [jnp.linalg.norm(x) for x in [*companies[-1], leaf]]) < 1e-6
+
+
 SIZE = 2**31 + 1
 
 

@@ -45,6 +45,15 @@ def behind(first, name="momentum"):
     return lambda library: optax.chain(first, OPTIMIZERS[name](library))
 
 
+def by_hand(scaled=lambda g, norm: g / norm * 2, within=lambda norm: norm < 2, norm_of=None):
+    def update(grads, params):
+        norm = (norm_of or optax.tree.norm)(grads)
+        keep = within(norm)
+        return jax.tree.map(lambda g: jax.lax.select(keep, g, scaled(g, norm)), grads)
+
+    return optax.stateless(update)
+
+
 @pytest.mark.parametrize("name", ["adamw", "adam l2", "lamb", "lars", "sgd"])
 @pytest.mark.parametrize("limit", [0.5, 1000])
 def test_the_kernel_scales(name, limit):
@@ -83,23 +92,27 @@ def test_other_readers_still_see_clipped_gradients():
     assert_close(by_kernel(lambda: step_of(jax_mta)), step_of(optax))
 
 
-def test_each_shard_has_its_own_norm():
+def summed_over_shards(grads):
+    return jnp.sqrt(jax.lax.psum(optax.tree.norm(grads, squared=True), "x"))
+
+
+@pytest.mark.parametrize(
+    ("clip", "check_vma"),
+    [(optax.clip_by_global_norm(0.5), True), (by_hand(norm_of=summed_over_shards), False)],
+)
+def test_inside_shard_map(clip, check_vma):
     mesh, spec = jax.make_mesh((2,), "x", devices=jax.devices("cpu")[:2]), PartitionSpec("x")
     trees = [random_tree(seed, [(4, 9), (6,)]) for seed in (0, 1)]
 
     def per_shard(step):
-        return jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec)
+        return jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=check_vma)
 
     placed = jax.device_put(trees, jax.NamedSharding(mesh, spec))
-    assert compare(behind(optax.clip_by_global_norm(0.5), "sgd"), *placed, wrap=per_shard)
+    assert compare(behind(clip, "sgd"), *placed, wrap=per_shard)
 
 
-def by_hand(scaled):
-    def update(grads, params):
-        norm = optax.tree.norm(grads)
-        return {k: jax.lax.select(norm < 2, g, scaled(k, g, norm)) for k, g in grads.items()}
-
-    return optax.stateless(update)
+def test_a_clip_written_by_hand():
+    assert compare(behind(by_hand()), random_tree(0), random_tree(1))
 
 
 LOOK_ALIKES = {
@@ -107,10 +120,12 @@ LOOK_ALIKES = {
     "two clips": optax.partition(
         {name: optax.clip_by_global_norm(0.5) for name in SHAPES}, {name: name for name in SHAPES}
     ),
-    "two norms": by_hand(lambda name, g, norm: g / (norm + len(name)) * 2),
-    "another factor": by_hand(lambda name, g, norm: g / norm * 3),
-    "another array": by_hand(lambda name, g, norm: -g / norm * 2),
-    "an array of norms": by_hand(lambda name, g, norm: g / (1 + abs(g)) * 2),
+    "a norm for each leaf": by_hand(lambda g, norm: g / jnp.sqrt(norm + g.ndim) * 2),
+    "another limit": by_hand(lambda g, norm: g / norm * 3),
+    "another array": by_hand(lambda g, norm: -g / norm * 2),
+    "an array of norms": by_hand(lambda g, norm: g / jnp.sqrt(1 + abs(g)) * 2),
+    "a floor": by_hand(within=lambda norm: norm > 2),
+    "a maximum": by_hand(norm_of=lambda grads: abs(grads["kernel"]).max()),
 }
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mta.runtime.custom_call import Operand, Target, emit_jax
-from jax_mta.runtime.producers import operands_of, scalar_identity
+from jax_mta.runtime.producers import is_less_than, operands_of, scalar_identity
 
 if TYPE_CHECKING:
     from jax_mta.runtime.kernel_call import PlacedLeaf
@@ -41,10 +41,17 @@ def _clip_behind(gradient: Any) -> _Clip | None:
     if not quotient or quotient[0] != raw:
         return None
     clip = _Clip(raw, _scalar_in(within), _scalar_in(quotient[1]), _scalar_in(product[1]))
-    compared = all(clip) and operands_of(clip.within, "compare")
-    # Only a clip's factor is sure to stay in range once it is computed apart from the gradient.
-    is_clip = compared and scalar_identity(compared[1]) == scalar_identity(clip.limit)
-    return clip if is_clip else None
+    return clip if all(clip) and _shrinks_by_a_root(clip) else None
+
+
+def _shrinks_by_a_root(clip: _Clip) -> bool:
+    """Then `limit / norm` is in range, for any limit above 1e-18: a finite root is below 2e19."""
+    compared = operands_of(clip.within, "compare")
+    return (
+        is_less_than(clip.within)
+        and all(operands_of(norm, "sqrt") for norm in (compared[0], clip.norm))
+        and scalar_identity(compared[1]) == scalar_identity(clip.limit)
+    )
 
 
 def absorb(target: Target, grad_scale: Operand, leaves: Sequence[PlacedLeaf]) -> Operand:

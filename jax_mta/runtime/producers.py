@@ -33,6 +33,12 @@ def operands_of(value: Any, operation: str) -> list[Any]:
     return list(producer.operands) if is_it else []
 
 
+def is_less_than(value: Any) -> bool:
+    if not operands_of(value, "compare"):
+        return False
+    return " LT>" in str(_producer(value).attributes["comparison_direction"])
+
+
 def scalar_identity(value: Any) -> Any:
     """Equal for scalars that are surely equal. JAX repeats a constant or a cast at each use."""
     producer = _producer(value)

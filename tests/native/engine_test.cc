@@ -284,9 +284,9 @@ void test_math_type(const OpEntry& op) {
       if (Op::kUsualCount > 0) test_elementwise<Op, T>(op, 96, 2, chunk, either, /*usual=*/true);
     } else {
       for (size_t leaves : {0, 3, 300}) test_reduction<Op, T>(op, leaves, 1, chunk, either);
-      test_reduction<Op, T>(op, 2100, 1, 64, either);  // More totals than 32KB hold.
-      test_reduction<Op, T>(op, 12, 1, 40 * chunk,
-                            either);  // More partial sums than one warp takes.
+      // More totals than 32KB hold, and then more partial sums than one warp takes.
+      test_reduction<Op, T>(op, 2100, 1, 64, either);
+      test_reduction<Op, T>(op, 12, 1, 40 * chunk, either);
       for (int part : {1, 8, 16}) test_reduction<Op, T>(op, 30, 5, chunk / part, either);
       test_reduction<Op, T>(op, 2, many_rows, chunk, either);
     }
