@@ -2,9 +2,8 @@
 #include "core/backend.h"
 
 #include <algorithm>
-#include <condition_variable>
 #include <memory>
-#include <mutex>
+#include <thread>
 
 #include "cpu/skeleton.h"
 
@@ -18,23 +17,17 @@ constexpr uint32_t kElementsPerTask = 1 << 17;
 // cannot deadlock it. A helper that starts late finds nothing left and never calls `task`.
 void run_tasks(const Queue& queue, uint32_t count, const std::function<void(uint32_t)>& task) {
   struct Progress {
-    std::atomic<uint32_t> claimed{0};
-    uint32_t finished = 0;
-    std::mutex mutex;
-    std::condition_variable changed;
+    std::atomic<uint32_t> claimed{0}, finished{0};
   };
   const auto progress = std::make_shared<Progress>();
   const auto work = [progress, count, task = &task] {
-    uint32_t finished = 0;
-    for (uint32_t index; (index = progress->claimed++) < count; ++finished) (*task)(index);
-    const std::lock_guard lock(progress->mutex);
-    progress->finished += finished;
-    progress->changed.notify_one();
+    for (uint32_t index; (index = progress->claimed++) < count; ++progress->finished)
+      (*task)(index);
   };
   for (int64_t i = 1; i < std::min<int64_t>(queue.threads, count); ++i) queue.schedule(work);
   work();
-  std::unique_lock lock(progress->mutex);
-  progress->changed.wait(lock, [&] { return progress->finished == count; });
+  // What is left of a task takes less time than waking from a sleep would.
+  while (progress->finished != count) std::this_thread::yield();
 }
 
 void launch(const void* entry, TableView table, uint64_t blocks, int chunk, const Queue& queue) {

@@ -17,12 +17,16 @@ struct Arithmetic : Elementwise {
     T y, z, alpha;
   };
 
-  static constexpr int kUsualCount = 6;
+  static constexpr int kUsualCount = 7;
   static MTA_INLINE constexpr Usual usual(int index) {
     constexpr uint32_t kX = 0b11, kXY = 0b111;
-    constexpr Usual kLeaves[kUsualCount] = {{kX, kCopy},           {kXY, kAdd},
-                                            {kXY, kSub},           {kXY, kMul},
-                                            {kX, kMul | kScalarY}, {kXY, kLerp | kScalarZ}};
+    constexpr Usual kLeaves[kUsualCount] = {{kX, kCopy},
+                                            {kXY, kAdd},
+                                            {kXY, kSub},
+                                            {kXY, kMul},
+                                            {kXY, kDiv},
+                                            {kX, kMul | kScalarY},
+                                            {kXY, kLerp | kScalarZ}};
     return kLeaves[index];
   }
 
