@@ -64,9 +64,11 @@ const Device& describe_device(int) {
 }
 
 Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
-  launch_all(op, call, op.spec.chunk, describe_device(0).facts, /*capturing=*/false,
+  // Finding a block's leaf takes time, and only sums depend on the size of the blocks.
+  const int chunk = op.spec.sums ? op.spec.chunk : kReductionChunk;
+  launch_all(op, call, chunk, describe_device(0).facts, /*capturing=*/false,
              [&](const void* kernel, const auto& table, uint32_t blocks, uint64_t rows) {
-               launch(kernel, table, blocks * rows, op.spec.chunk, queue);
+               launch(kernel, table, blocks * rows, chunk, queue);
                return Failure{};
              });
   const Stopwatch stopwatch{counters.host_kernel_ns};
