@@ -30,6 +30,14 @@ void run_tasks(const Queue& queue, uint32_t count, const std::function<void(uint
   while (progress->finished != count) std::this_thread::yield();
 }
 
+// Finding a block's leaf takes time, so large leaves get long blocks, unless sums depend on them.
+// Small leaves would not fill those, and a task of a few would not be worth a thread.
+int chunk_for(const OpSpec& op, const Call& call) {
+  uint64_t total = 0;
+  for (const Leaf& leaf : call.leaves) total += leaf.size;
+  return op.sums || total < call.leaves.size() * kReductionChunk ? op.chunk : kReductionChunk;
+}
+
 void launch(const void* entry, TableView table, uint64_t blocks, int chunk, const Queue& queue) {
   const Stopwatch stopwatch{counters.host_kernel_ns};
   const auto kernel = reinterpret_cast<cpu::Kernel>(const_cast<void*>(entry));
@@ -64,8 +72,7 @@ const Device& describe_device(int) {
 }
 
 Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
-  // Finding a block's leaf takes time, and only sums depend on the size of the blocks.
-  const int chunk = op.spec.sums ? op.spec.chunk : kReductionChunk;
+  const int chunk = chunk_for(op.spec, call);
   launch_all(op, call, chunk, describe_device(0).facts, /*capturing=*/false,
              [&](const void* kernel, const auto& table, uint32_t blocks, uint64_t rows) {
                launch(kernel, table, blocks * rows, chunk, queue);

@@ -45,7 +45,7 @@ def _clip_behind(gradient: Any) -> _Clip | None:
 
 
 def _shrinks_by_a_root(clip: _Clip) -> bool:
-    """Then `limit / norm` is in range, for any limit above 1e-18: a finite root is below 2e19."""
+    """A finite root is below 2e19, so a clip's `limit / norm` is normal for limits above 1e-18."""
     compared = operands_of(clip.within, "compare")
     return (
         is_less_than(clip.within)

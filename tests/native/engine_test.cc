@@ -281,6 +281,8 @@ void test_math_type(const OpEntry& op) {
     if constexpr (Op::kKind == Kind::kElementwise) {
       test_elementwise<Op, T>(op, 220, 1, either ? chunk : 3 * chunk, either);
       for (int around : {chunk / 4, 4 * chunk}) test_elementwise<Op, T>(op, 20, 5, around, either);
+      // Only the host has longer blocks for large leaves.
+      if (!JAX_MTA_GPU && either) test_elementwise<Op, T>(op, 12, 1, 16 * chunk, either);
       if (Op::kUsualCount > 0) test_elementwise<Op, T>(op, 96, 2, chunk, either, /*usual=*/true);
     } else {
       for (size_t leaves : {0, 3, 300}) test_reduction<Op, T>(op, leaves, 1, chunk, either);
