@@ -37,6 +37,7 @@ class Case:
 
     timed_steps = 20
     data_mean = 0.0
+    data_spread = 0.02
 
     @property
     def starts_from_zeros(self) -> bool:

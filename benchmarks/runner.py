@@ -27,7 +27,6 @@ Figures = dict[str, Any]
 
 # Smaller arrays come from the host, as each new shape would cost a compilation on the device.
 _HOST_ELEMENTS = 1 << 22
-_SPREAD = 0.02
 
 
 def _pool(workers: int, tasks_each: int | None = None) -> ProcessPoolExecutor:
@@ -55,9 +54,9 @@ def _compile(row: Row) -> tuple[Any, Figures]:
 
 
 @functools.cache
-def _host_noise(mean: float, dtype: Any) -> Any:
+def _host_noise(mean: float, spread: float, dtype: Any) -> Any:
     noise = np.random.default_rng(0).standard_normal(2 * _HOST_ELEMENTS, np.float32)
-    return (mean + _SPREAD * noise).astype(dtype)
+    return (mean + spread * noise).astype(dtype)
 
 
 def _arguments(case: Case, contender: str) -> list[Any]:
@@ -67,11 +66,11 @@ def _arguments(case: Case, contender: str) -> list[Any]:
         if case.model and like.dtype == jnp.int32:
             return generator.integers(case.model.vocabulary, size=like.shape, dtype=np.int32)
         if like.size < _HOST_ELEMENTS:
-            noise = _host_noise(case.data_mean, like.dtype)[generator.integers(_HOST_ELEMENTS) :]
-            return noise[: like.size].reshape(like.shape)
+            noise = _host_noise(case.data_mean, case.data_spread, like.dtype)
+            return noise[generator.integers(_HOST_ELEMENTS) :][: like.size].reshape(like.shape)
         key = jax.random.key(generator.integers(1 << 30))
         noise = jax.random.normal(key, (like.size,), like.dtype).reshape(like.shape)
-        return case.data_mean + _SPREAD * noise
+        return case.data_mean + case.data_spread * noise
 
     def zeros(like: Any) -> Any:
         return (np if like.size < _HOST_ELEMENTS else jnp).zeros(like.shape, like.dtype)

@@ -97,7 +97,7 @@ def measure(case: Case, on_gpu: bool) -> dict[str, Any]:
     device = "cuda" if on_gpu else "cpu"
 
     def random(shape: Any) -> Any:
-        return case.data_mean + 0.02 * torch.randn(shape, device=device)
+        return case.data_mean + case.data_spread * torch.randn(shape, device=device)
 
     params = [random(shape) for shape in case.shapes.values()]
     for param in params:
