@@ -136,6 +136,15 @@ def test_optaxs_clip():
     assert explanation.bytes_moved == explanation.least_bytes == 28 * ELEMENTS
 
 
+def test_optaxs_clip_whose_scaling_stays_with_xla():
+    clips = {name: optax.clip_by_global_norm(1.0) for name in SHAPES}
+    each_apart = optax.partition(clips, {name: name for name in SHAPES})
+    explanation = explain(optax.chain(each_apart, jax_mta.adamw(0.1)))
+    (advice,) = explanation.advice
+    assert advice.startswith("Optax's clip comes before adamw: swap it too")
+    assert (explanation.bytes_moved, explanation.least_bytes) == (36 * ELEMENTS, 28 * ELEMENTS)
+
+
 def test_another_transformation_in_front():
     explanation = explain(optax.chain(optax.add_decayed_weights(0.1), jax_mta.adam(0.1)))
     (advice,) = explanation.advice
