@@ -19,7 +19,9 @@ import jax_mta
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SCHEDULE = optax.linear_schedule(0.05, 0.01, 50)
+# Exact in f32. XLA contracts a schedule to an FMA in some programs and on some processors, and a
+# rounded one would then differ in a last bit, which shows in f64.
+SCHEDULE = optax.linear_schedule(2**-4, 2**-6, 64)
 # Compiler options, for a GPU's command buffers.
 CAPTURED = {
     "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
