@@ -12,7 +12,8 @@ import optax
 
 import jax_mta
 from benchmarks import runner, timing
-from benchmarks.cases import all_cases
+from benchmarks.cases import basic_cases
+from benchmarks.real_steps import real_cases
 
 COLUMNS = {
     "device_us": "{:,.0f}",
@@ -48,7 +49,7 @@ def main() -> None:
         parser.error("--jobs and --rounds must be positive")
     rows = {
         name: (case, contender)
-        for case in all_cases()
+        for case in (*basic_cases(), *real_cases())
         for contender in case.contenders
         if re.search(options.pattern, name := f"{case.name} {contender}")
     }

@@ -50,6 +50,11 @@ class Case:
         return not self.model
 
     @property
+    def cycle(self) -> int:
+        """After how many steps the work repeats."""
+        return 1
+
+    @property
     def compile_effort(self) -> int:
         """Good only for ordering the cases."""
         return len(self.shapes) * (10 if self.model else 1)
@@ -97,23 +102,32 @@ class Case:
             return optax.chain(tx, optax.scale(0.5))
         return optax.MultiSteps(tx, 4) if self.live == "multisteps" else tx
 
+    def init(self, contender: str, params: Any) -> Any:
+        return self.optimizer(contender).init(params)
+
     def arguments(self, contender: str) -> tuple[Any, Any, Any]:
         """The shapes of the parameters, the state, and the gradients or tokens."""
         params = {k: jax.ShapeDtypeStruct(shape, self.dtype) for k, shape in self.shapes.items()}
         batch, length = self.tokens
         data = jax.ShapeDtypeStruct((batch, length + 1), jnp.int32) if self.model else params
-        return params, jax.eval_shape(self.optimizer(contender).init, params), data
+        return params, jax.eval_shape(lambda tree: self.init(contender, tree), params), data
+
+    def loss_and_gradients(self, params: Any, data: Any) -> tuple[Any, Any]:
+        if not self.model:
+            return None, data
+        return jax.value_and_grad(self.model.loss)(params, data, self.cast_first)
 
     def step(self, contender: str) -> Any:
         tx = self.optimizer(contender)
 
         def step(params: Any, state: Any, data: Any) -> tuple[Any, Any, Any]:
-            loss, grads = None, data
-            if self.model:
-                loss, grads = jax.value_and_grad(self.model.loss)(params, data, self.cast_first)
+            loss, grads = self.loss_and_gradients(params, data)
             updates, state = tx.update(grads, state, None if self.live == "no-params" else params)
             return optax.apply_updates(params, updates), state, loss
 
+        return self.jit(step)
+
+    def jit(self, step: Any) -> Any:
         options = None if self.command_buffers else {"xla_gpu_enable_command_buffer": ""}
         return jax.jit(step, donate_argnums=(0, 1) if self.donate else (), compiler_options=options)
 
@@ -194,7 +208,7 @@ class ForeachCase(Case):
         return jax.jit(step, donate_argnums=0, keep_unused=True)
 
 
-def all_cases() -> Iterator[Case]:
+def basic_cases() -> Iterator[Case]:
     optimizers = {"adamw": False, "clip+adamw": True}
     for label, clip in optimizers.items():
         for tree, shapes in TREES.items():

@@ -17,6 +17,7 @@ _CONTENDERS = {
     "torch": ("PyTorch", "#f0b429"),
     "fuse": ("jax_mta.fuse", "#5ba3e0"),
     "jax_mta": ("jax_mta", "#0b69a3"),
+    "decorator": ("@jax_mta.fuse", "#199473"),
 }
 
 

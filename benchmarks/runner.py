@@ -81,7 +81,7 @@ def _arguments(case: Case, contender: str) -> list[Any]:
         state = jax.tree.map(zeros, state)
     else:
         with jax.default_device(jax.devices("cpu")[0]):
-            state = case.optimizer(contender).init(jax.device_get(params))
+            state = case.init(contender, jax.device_get(params))
     return list(jax.device_put((params, state, data), jax.devices()[0], may_alias=False))
 
 
@@ -92,12 +92,12 @@ def _handler_ns() -> int:
 def _measurer(row: Row, compiled: Any) -> Callable[[], Figures]:
     case, contender = row
     arguments = _arguments(case, contender)
-    losses = []
+    logs = []
 
     def dispatch() -> Any:
-        params, state, loss = compiled(*arguments)
+        params, state, logged = compiled(*arguments)
         arguments[:2] = params, state
-        losses.append(loss)
+        logs.append(logged)
         return next(iter(params.values())) if isinstance(params, dict) else params
 
     def handler_us() -> float:
@@ -107,12 +107,15 @@ def _measurer(row: Row, compiled: Any) -> Callable[[], Figures]:
 
     def measure() -> Figures:
         set_kernel_args("4k" if contender == "jax_mta-4k" else None)
-        figures = timing.measure(lambda: jax.block_until_ready(dispatch()), case.timed_steps)
+        figures = timing.measure(
+            lambda: jax.block_until_ready(dispatch()), case.timed_steps, case.cycle
+        )
         if not case.command_buffers:
             figures["handler_us"] = statistics.median(handler_us() for _ in range(case.timed_steps))
         if case.model:
             figures["queued_us"] = timing.queued_us(dispatch)
-            figures["losses"] = [float(loss) for loss in losses[:20]]
+            # The loss comes first in what a step logs.
+            figures["losses"] = [float(jax.tree.leaves(logged)[0]) for logged in logs[:20]]
         return figures
 
     return measure

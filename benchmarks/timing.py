@@ -59,8 +59,12 @@ def summarize(activities: Sequence[Activity], steps: int) -> dict[str, Any]:
     }
 
 
-def measure(step: Callable[[], Any], steps: int = 20) -> dict[str, Any]:
-    figures = {"wall_us": wall_us(step, steps)}
+def measure(step: Callable[[], Any], steps: int = 20, cycle: int = 1) -> dict[str, Any]:
+    """Where the work repeats after `cycle` steps, the figures are means over whole cycles."""
+    if steps % cycle:
+        raise ValueError(f"{steps} steps are not whole cycles of {cycle}")
+    # A median of single steps would leave out the rare, long one.
+    figures = {"wall_us": wall_us(lambda: [step() for _ in range(cycle)], steps // cycle) / cycle}
     if jax.default_backend() == "cpu":
         return figures
     options = jax.profiler.ProfileOptions()

@@ -1,5 +1,6 @@
 """The parameter shapes of the benchmarked trees."""
 
+import collections
 import itertools
 from collections.abc import Callable
 
@@ -52,6 +53,14 @@ def llama1b() -> Shapes:
     norms: Shapes = {f"{i:02}.norm{j}": (2048,) for i in range(16) for j in (1, 2)}
     ends: Shapes = {"embedding": (128_256, 2048), "norm": (2048,)}
     return _llama_projections(16, 2048, 512, 8192) | norms | ends
+
+
+def stacked1b() -> Shapes:
+    """llama1b as in trainers that scan over the layers: each weight is stacked over all of them."""
+    layers = collections.defaultdict(list)
+    for name, shape in llama1b().items():
+        layers[name.rpartition(".")[2]].append(shape)
+    return {name: (len(each), *each[0]) if each[1:] else each[0] for name, each in layers.items()}
 
 
 def ragged(leaves: int = 2000) -> Shapes:
