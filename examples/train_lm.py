@@ -1,9 +1,10 @@
-"""Trains a small character-level transformer twice, with Optax and with jax_mta, and compares."""
+"""Trains a small character-level transformer twice: with Optax, then under `@jax_mta.fuse`."""
 
 import argparse
 import pathlib
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -41,48 +42,74 @@ def matrices(tree: Any) -> Any:
 
 
 def make_optimizer(library: Any, steps: int, **options: Any) -> optax.GradientTransformation:
-    """`library` is optax or jax_mta. Nothing else differs between the two runs."""
+    """`library` is optax or jax_mta, whose optimizers take the same arguments."""
     schedule = optax.warmup_cosine_decay_schedule(0.0, 2e-3, steps // 10, steps)
     adamw = library.adamw(schedule, weight_decay=0.1, mask=matrices, **options)
     return optax.chain(library.clip_by_global_norm(1.0), adamw)
 
 
+class State(NamedTuple):
+    params: Any
+    optimizer: Any
+    average: Any
+
+
 class Result(NamedTuple):
     loss: float
+    average_loss: float
     step_ms: float
     compile_s: float
 
 
-def train(library: Any, model: Transformer, batches: np.ndarray) -> Result:
+def train(
+    name: str, decorator: Callable[..., Any], model: nn.Module, batches: np.ndarray
+) -> Result:
+    """Nothing but the step's decorator differs between the two runs."""
     steps = len(batches)
-    tx = make_optimizer(library, steps)
+    window = max(1, steps // 10)
+    tx = make_optimizer(optax, steps)
 
     def loss_of(params: Any, batch: jax.Array) -> jax.Array:
         logits = jnp.asarray(model.apply(params, batch[:, :-1]))
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
-    def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
-        loss, grads = jax.value_and_grad(loss_of)(params, batch)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
+    @jax.jit(donate_argnums=0)
+    @decorator
+    def step(state: State, batch: jax.Array) -> tuple[State, jax.Array]:
+        loss, grads = jax.value_and_grad(loss_of)(state.params, batch)
+        updates, optimizer = tx.update(grads, state.optimizer, state.params)
+        params = optax.apply_updates(state.params, updates)
+        average = optax.incremental_update(params, state.average, 1 / window)
+        # In one array, so that one transfer brings them to the host.
+        logged = jnp.stack([loss, optax.tree.norm(grads), optax.tree.norm(updates)])
+        return State(params, optimizer, average), logged
 
-    print(f"{library.__name__}: compiling", flush=True)
+    print(f"{name}: compiling", flush=True)
     params = model.init(jax.random.key(0), batches[0, :, :-1])
-    state = tx.init(params)
+    # The average starts as a copy, because one buffer cannot be donated twice.
+    state = State(params, tx.init(params), jax.tree.map(jnp.copy, params))
     start = time.perf_counter()
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batches[0]).compile()
+    compiled = step.lower(state, batches[0]).compile()
     compile_s = time.perf_counter() - start
 
-    losses, seconds = [], []
-    window = max(1, steps // 10)
+    logs, seconds = [], []
     for number, batch in enumerate(batches, 1):
         start = time.perf_counter()
-        params, state, loss = compiled(params, state, batch)
-        losses.append(float(loss))
+        state, logged = compiled(state, batch)
+        logs.append(logged.tolist())
         seconds.append(time.perf_counter() - start)
         if number % window == 0:
-            print(f"  step {number:5}/{steps}  loss {np.mean(losses[-window:]):.4f}", flush=True)
-    return Result(float(np.mean(losses[-window:])), 1e3 * statistics.median(seconds), compile_s)
+            loss, gradient_norm, update_norm = np.mean(logs[-window:], axis=0)
+            norms = f"gradient norm {gradient_norm:.4f}  update norm {update_norm:.4f}"
+            print(f"  step {number:5}/{steps}  loss {loss:.4f}  {norms}", flush=True)
+
+    evaluate = jax.jit(loss_of)
+    return Result(
+        statistics.fmean(loss for loss, *_ in logs[-window:]),
+        statistics.fmean(float(evaluate(state.average, batch)) for batch in batches[-window:]),
+        1e3 * statistics.median(seconds),
+        compile_s,
+    )
 
 
 def positive(text: str) -> int:
@@ -124,9 +151,11 @@ def main() -> None:
     model = Transformer(alphabet.size, options.width, options.layers)
     print(f"{len(text):,} bytes of text, on {jax.devices()[0].device_kind}")
 
-    theirs, ours = (train(library, model, batches) for library in (optax, jax_mta))
+    theirs = train("optax", lambda step: step, model, batches)
+    ours = train("jax_mta", jax_mta.fuse, model, batches)
     print(f"\n{'':18}{'optax':>10}{'jax_mta':>10}")
     print(f"{'final loss':18}{theirs.loss:10.4f}{ours.loss:10.4f}")
+    print(f"{'loss of average':18}{theirs.average_loss:10.4f}{ours.average_loss:10.4f}")
     print(f"{'step time, ms':18}{theirs.step_ms:10.2f}{ours.step_ms:10.2f}")
     print(f"{'compile time, s':18}{theirs.compile_s:10.2f}{ours.compile_s:10.2f}")
     print(f"\njax_mta's kernels: {jax_mta.launch_counts()}")
