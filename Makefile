@@ -7,6 +7,7 @@ driver := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 JAX ?= $(if $(driver),jax[cuda$(shell [ $(driver) -ge 580 ] && echo 13 || echo 12)],jax)
 
 python := $(VENV)/bin/python
+pytest := $(python) -m pytest -n auto --maxprocesses 8 --dist worksteal
 # Named after the settings, so that changing one installs again.
 settings := $(JAX) $(JAX_MTA_CUDA) $(JAX_MTA_HIP) $(JAX_MTA_DISABLE_OPS) $(CMAKE_ARGS) \
   $(CUDACXX) $(CUDAARCHS) $(CUDAFLAGS) $(HIPCXX) $(HIPFLAGS) $(CXXFLAGS)
@@ -14,13 +15,16 @@ installed := $(VENV)/installed-$(firstword $(shell echo '$(subst ',,$(settings))
 sources := CMakeLists.txt pyproject.toml $(shell find cmake ffi jax_mta -type f -not -name '*.pyc')
 native := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-all lint benchmark
 
 demo: $(installed)
 	$(python) examples/train_lm.py $(ARGS)
 
 test: $(installed)
-	$(python) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(pytest) -m 'not long' $(ARGS)
+
+test-all: $(installed)
+	$(pytest) $(ARGS)
 
 benchmark: $(installed)
 	$(python) -m benchmarks $(ARGS)

@@ -26,6 +26,8 @@ from support import (
 
 import jax_mta
 
+pytestmark = pytest.mark.long
+
 STEPS, WARM_UP = 20_000, 2_000
 
 

@@ -1,14 +1,21 @@
 """The example, the benchmark and the code in the docs, run as a user runs them."""
 
+import dataclasses
+import functools
 import json
 import math
 import re
 import shutil
 
+import jax
+import jax.numpy as jnp
 import pytest
 from building import build, cmake, configure, skip
-from support import PAGES, ROOT, run_python
+from support import PAGES, ROOT, assert_close, by_kernel, launches_since, random_tree, run_python
 
+import jax_mta
+from benchmarks.real_steps import real_cases
+from benchmarks.transformer import Transformer
 from jax_mta.runtime.backends import BACKENDS
 
 EXAMPLE = ROOT / "examples/train_lm.py"
@@ -20,6 +27,10 @@ def test_example_learns_the_same_with_both_libraries():
     first = float(re.search(r"step .* loss (\S+)", done.stdout)[1])
     theirs, ours = map(float, re.search(r"final loss +(\S+) +(\S+)", done.stdout).groups())
     assert ours == pytest.approx(theirs, abs=2e-3) and ours < first - 0.3
+    theirs, ours = map(float, re.search(r"loss of average +(\S+) +(\S+)", done.stdout).groups())
+    assert ours == pytest.approx(theirs, abs=2e-3) and ours < first - 0.3
+    norms = list(map(float, re.findall(r" norm (\S+)", done.stdout)))
+    assert len(norms) == 40 and norms[20:] == pytest.approx(norms[:20], rel=1e-2, abs=2e-4)
     assert re.search(r"launches_4k=[1-9]", done.stdout)
 
 
@@ -37,6 +48,7 @@ def test_two_processes_train_to_the_result_of_one():
     assert len(re.findall(r"differ by .*launches_4k=[1-9]", done.stdout)) == 2
 
 
+@pytest.mark.long
 @pytest.mark.download
 def test_finetuning_a_pretrained_model_gives_optaxs_losses():
     done = run_python(ROOT / "examples/finetune_gpt2.py", "--steps=4", XLA_FLAGS="")
@@ -49,6 +61,7 @@ def test_finetuning_a_pretrained_model_gives_optaxs_losses():
     assert re.search(r"launches_4k=[1-9]|launches_32k=[1-9]", done.stdout)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("option", ["--jobs=1", "--jobs=2", "--rounds=2"])
 def test_benchmark_writes_its_rows_and_draws_them(option, tmp_path):
     path, image = tmp_path / "out.json", tmp_path / "out.png"
@@ -66,6 +79,41 @@ def test_benchmark_writes_its_rows_and_draws_them(option, tmp_path):
     assert done.returncode == 0 and image.read_bytes().startswith(b"\x89PNG"), done.stderr
 
 
+TINY = Transformer(layers=1, width=64, vocabulary=50, context=8)
+REAL_CASES = [case for case in real_cases() if "gpt2" in case.name]
+
+
+def run_case(case, contender):
+    """Two updates, with an infinite gradient between them if the step has a guard."""
+    params = jax.tree.map(lambda leaf: 0.02 * leaf, random_tree(0, case.shapes))
+    # An average starts as the parameters, and one buffer cannot be donated twice.
+    state, step = jax.tree.map(jnp.copy, case.init(contender, params)), case.step(contender)
+    data = [random_tree(seed, case.shapes) for seed in range(1, 1 + 2 * case.cycle)]
+    if case.model:
+        data = [jnp.arange(TINY.context + 1)[None]]
+    if case.skips_by:
+        data.insert(1, jax.tree.map(lambda leaf: leaf * jnp.inf, data[0]))
+    for each in data:
+        params, state, logged = step(params, state, each)
+    return params, state, logged
+
+
+@pytest.mark.filterwarnings("ignore:.*without params:jax_mta.PerformanceWarning")
+@pytest.mark.parametrize("case", REAL_CASES, ids=lambda case: case.name)
+def test_a_real_steps_contenders_agree_with_optax(case):
+    case = dataclasses.replace(case, shapes={"kernel": (33, 70), "bias": (70,)})
+    if case.model:
+        case = dataclasses.replace(case, shapes=TINY.shapes(), model=TINY)
+    expected = run_case(case, "optax")
+    for contender in case.contenders[1:]:
+        run, before = functools.partial(run_case, case, contender), jax_mta.launch_counts()
+        # The swap takes the reference where its kernel would lose.
+        actual = run() if contender == "jax_mta" else by_kernel(run)
+        assert_close(actual, expected, 1e-5)
+        assert sum(launches_since(before)[:2]) > 0, contender
+
+
+@pytest.mark.long
 def test_quality_benchmark_trains(tmp_path):
     sizes = "--steps=20", "--seeds=1", "--layers=1", "--width=32"
     done = run_python("-m", "benchmarks.quality", "8 bits", *sizes, "--json", tmp_path / "out.json")
