@@ -299,7 +299,7 @@ OpSpec decode_generated_spec(const ffi::Dictionary& attributes) {
   op.scalars = number(attributes, "scalars", 1, INT32_MAX);
   op.written_arrays = ~0u;
   op.sums = number(attributes, "terms", 0, kMaxSums);
-  op.fold = static_cast<Fold>(number(attributes, "fold", 0, 1));
+  op.fold = static_cast<Fold>(number(attributes, "fold", 0, (1 << kMaxSums) - 1));
   op.generated = true;
   return op;
 }
@@ -334,6 +334,11 @@ Call decode(const OpSpec& op, ffi::RemainingArgs operands, ffi::RemainingRets re
   }
   if (op.sums)
     read_totals(call, op, workspace, buffers, number(attributes, "grouping", 0, kPartial));
+  // These are neither read nor written. They only tell XLA in which order to run things.
+  if (attributes.contains("after")) {
+    for (uint64_t n = number(attributes, "after", 0, INT32_MAX); n > 0; --n) buffers.next_operand();
+    buffers.next_result();
+  }
   buffers.expect_end();
   return call;
 }

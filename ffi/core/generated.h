@@ -6,7 +6,8 @@
 namespace mta {
 
 // Stands in for Codes where the code knows its arrays. `Slots` has a bit for each slot in use.
-template <uint32_t Slots, DType... DTypes>
+// `AllHalf` is of all the leaf's arrays, as they decide where its vectors start.
+template <uint32_t Slots, bool AllHalf, DType... DTypes>
 struct FixedCodes {
   static constexpr bool kKnowsSlots = true;
 
@@ -17,10 +18,7 @@ struct FixedCodes {
     ((found = at++ == slot ? DTypes : found), ...);
     return found;
   }
-  MTA_INLINE constexpr bool all_half() const {
-    int at = 0;
-    return ((!may_use(at++) || byte_width(DTypes) <= 2) && ...);
-  }
+  MTA_INLINE constexpr bool all_half() const { return AllHalf; }
   MTA_INLINE constexpr uint32_t flags() const { return 0; }
 };
 
@@ -38,15 +36,44 @@ struct Generated : Elementwise {
   };
 };
 
-// Several expressions in one kernel. A leaf's flags are the number of its own.
-template <class Base, class... Variants>
-struct Combo : Base {
-  static constexpr bool kPositional = (Variants::kPositional || ...);
+// The expression of a leaf is one of the next three. `run` takes a functor and its codes.
+template <class Functor>
+struct Always {
+  template <class T, class Run>
+  static MTA_INLINE void choose(const Chunk&, Run run) {
+    run(Functor{}, typename Functor::Codes{});
+  }
+};
 
-  template <class, class Run>
-  static MTA_INLINE void dispatch(Codes codes, Run run) {
+// For a leaf that stays as it is.
+struct Never {
+  template <class T, class Run>
+  static MTA_INLINE void choose(const Chunk&, Run) {}
+};
+
+// A scalar is the same for all elements, so each side moves only the arrays that it needs.
+template <class Base, int Scalar, class Then, class Else>
+struct Branch {
+  template <class T, class Run>
+  static MTA_INLINE void choose(const Chunk& chunk, Run run) {
+    if (chunk.scalars<typename Base::template Scalars<T>>()->at[Scalar] != 0) {
+      Then::template choose<T>(chunk, run);
+    } else {
+      Else::template choose<T>(chunk, run);
+    }
+  }
+};
+
+// Several expressions in one kernel. A leaf's flags are the number of its own.
+template <class Base, bool Positional, class... Expressions>
+struct Combo : Base {
+  static constexpr bool kPositional = Positional;
+
+  template <class, class T, class Run>
+  static MTA_INLINE void dispatch(const Chunk& chunk, Run run) {
     uint32_t number = 0;
-    (void)((codes.flags() == number++ && (run(Variants{}, typename Variants::Codes{}), true)) ||
+    (void)((chunk.codes.flags() == number++ &&
+            (Expressions::template choose<T>(chunk, run), true)) ||
            ...);
   }
 };

@@ -7,6 +7,7 @@
 // them. core/step.h makes one from an optimizer's rule, and core/generated.h from generated code.
 // A positional op has `apply<BF16, F16>(scalars, span, tile)` instead. Its tile holds adjacent
 // elements, and `span` has the index of the `first`, and `run_max(values)`.
+// An op that can be skipped has `skips(scalars)`. A skipped leaf that is kInPlace is not touched.
 // A reduction op has kSums, kFold, kRoot, and
 //   T term(sum, flags, x)
 // The engine folds the terms of each sum.
@@ -32,6 +33,10 @@ MTA_INLINE constexpr int output_slot(int array) { return 2 * array + 1; }
 constexpr int kElementwiseChunk = 2048;
 constexpr int kReductionChunk = 8192;
 
+// A flag of the ops that can be skipped: each of the leaf's outputs is in its input's buffer, so
+// skipping leaves nothing to write.
+constexpr uint32_t kInPlace = 1 << 4;
+
 // A kind of leaf that is common enough to get a loop of its own on the host: see cpu/stream.h.
 struct Usual {
   uint32_t slots, flags;
@@ -43,6 +48,9 @@ struct Elementwise {
   static constexpr Fold kFold = Fold::kSum;
   static constexpr bool kPositional = false;
   static constexpr int kUsualCount = 0;
+  static constexpr bool kMaySkip = false;
+  // How often a GPU's block goes on to further elements. Fewer blocks are quicker to skip.
+  static constexpr int kSweeps = 1;
 
   template <class Scalars>
   static MTA_INLINE bool skips(const Scalars&) {
@@ -52,9 +60,13 @@ struct Elementwise {
   static MTA_INLINE bool reads_inputs(uint32_t /*flags*/) { return true; }
 
   // Calls `run(op, codes)` with the op that a leaf takes, and with what is known of its arrays.
-  template <class Op, class Codes, class Run>
-  static MTA_INLINE void dispatch(Codes codes, Run run) {
-    run(Op{}, codes);
+  template <class Op, class T, class Chunk, class Run>
+  static MTA_INLINE void dispatch(const Chunk& chunk, Run run) {
+    if constexpr (Op::kMaySkip) {
+      using Scalars = typename Op::template Scalars<T>;
+      if (chunk.codes.flags() & kInPlace && Op::skips(*chunk.template scalars<Scalars>())) return;
+    }
+    run(Op{}, chunk.codes);
   }
 };
 
@@ -77,6 +89,7 @@ struct OpSpec {
   Fold fold = Fold::kSum;
   bool root = false;
   bool generated = false;  // Its code knows each leaf's dtypes, which need not be floats.
+  bool may_skip = false;
 };
 
 #if !defined(MTA_GENERATED)
@@ -86,8 +99,16 @@ constexpr OpSpec spec_of(const char* name) {
   if constexpr (Op::kKind == Kind::kElementwise) {
     static_assert(Op::kArrays <= kMaxCodedArrays);
     constexpr int scalars = sizeof(typename Op::template Scalars<float>) / sizeof(float);
-    return {name,    Op::kKind,           kElementwiseChunk,  Op::kArrays,
-            scalars, Op::kRequiredArrays, Op::kWrittenArrays, Op::kSums};
+    OpSpec spec{name,
+                Op::kKind,
+                kElementwiseChunk * Op::kSweeps,
+                Op::kArrays,
+                scalars,
+                Op::kRequiredArrays,
+                Op::kWrittenArrays,
+                Op::kSums};
+    spec.may_skip = Op::kMaySkip;
+    return spec;
   } else {
     return {name, Op::kKind, kReductionChunk, 1, 0, 1, 0, Op::kSums, Op::kFold, Op::kRoot};
   }

@@ -15,7 +15,7 @@ constexpr int kGrad = 0;
 constexpr int kParam = 1;
 constexpr int kFirstMoment = 2;
 
-// The lower flags are the rule's.
+// The flags below kInPlace are the rule's.
 constexpr uint32_t kCoupledDecay = 1 << 5;
 
 // With `Norms`, the update is measured and not applied: the sums are its squared norm and the
@@ -26,6 +26,7 @@ struct Step : Elementwise {
   static constexpr uint32_t kRequiredArrays = ((1u << Rule::kRequiredMoments) - 1) << kFirstMoment;
   static constexpr uint32_t kWrittenArrays = (1u << kArrays) - (Norms ? 1u << kFirstMoment : 1);
   static constexpr int kSums = Norms ? 2 : 0;
+  static constexpr bool kMaySkip = true;
 
   template <class T>
   struct Scalars {

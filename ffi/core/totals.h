@@ -5,9 +5,14 @@
 
 namespace mta {
 
-constexpr int kMaxSums = 8;
+constexpr int kMaxSums = 16;
 
-enum class Fold : uint8_t { kSum, kMax };
+// How terms are combined. An op with several sums has a bit for each, which `fold_of` takes out.
+enum class Fold : uint16_t { kSum, kMax };
+
+MTA_INLINE constexpr Fold fold_of(Fold folds, int sum) {
+  return static_cast<Fold>(static_cast<int>(folds) >> sum & 1);
+}
 
 template <class T>
 MTA_INLINE T neutral(Fold fold) {

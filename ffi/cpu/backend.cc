@@ -54,9 +54,10 @@ void write_totals(const Call& call) {
     for (uint64_t row = 0; row < call.rows; ++row) {
       const T* partials = totals.partials_of<T>(segment, row);
       for (int s = 0; s < totals.written_sums; ++s) {
-        double total = neutral<double>(totals.fold);
+        const Fold fold = fold_of(totals.fold, s);
+        double total = neutral<double>(fold);
         for (uint64_t block = 0; block < segment.blocks; ++block) {
-          total = combine<double>(totals.fold, total, partials[block * totals.sums + s]);
+          total = combine<double>(fold, total, partials[block * totals.sums + s]);
         }
         totals.write(segment, row, s, static_cast<T>(total));
       }

@@ -14,12 +14,12 @@ using Kernel = void (*)(TableView table, uint64_t first_block, uint64_t end_bloc
 
 // One running sum per tile position fixes the order of additions, whatever the vector width.
 template <class T, int Sums>
-MTA_INLINE void write_partials(const Chunk& chunk, Fold fold, T (&running)[Sums][kTile]) {
+MTA_INLINE void write_partials(const Chunk& chunk, Fold folds, T (&running)[Sums][kTile]) {
   T sums[Sums];
   for (int s = 0; s < Sums; ++s) {
     T* sum = running[s];
     for (int half = kTile / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) sum[i] = combine(fold, sum[i], sum[i + half]);
+      for (int i = 0; i < half; ++i) sum[i] = combine(fold_of(folds, s), sum[i], sum[i + half]);
     }
     sums[s] = sum[0];
   }
@@ -27,24 +27,23 @@ MTA_INLINE void write_partials(const Chunk& chunk, Fold fold, T (&running)[Sums]
 }
 
 template <class T, int Sums>
-MTA_INLINE void start_sums(Fold fold, T (&running)[Sums][kTile]) {
-  for (auto& sums : running) {
-    for (T& sum : sums) sum = neutral<T>(fold);
+MTA_INLINE void start_sums(Fold folds, T (&running)[Sums][kTile]) {
+  for (int s = 0; s < Sums; ++s) {
+    for (T& sum : running[s]) sum = neutral<T>(fold_of(folds, s));
   }
 }
 
-template <class Op, class T, class Codes>
-MTA_INLINE void apply_to_chunk(const Chunk& chunk, Codes codes) {
+template <class Op, class T, class Codes, int Sums>
+MTA_INLINE void apply_to_chunk(const Chunk& chunk, Codes codes, T (&running)[Sums][kTile]) {
   const auto scalars = *chunk.scalars<typename Op::template Scalars<T>>();
   const char* inputs[Op::kArrays];
   char* outputs[Op::kArrays];
   for (int a = 0; a < Op::kArrays; ++a) {
-    inputs[a] = Op::reads_inputs(codes.flags()) ? chunk.array(input_slot(a)) : nullptr;
-    outputs[a] = chunk.array(output_slot(a));
+    const bool read = Op::reads_inputs(codes.flags()) && codes.may_use(input_slot(a));
+    inputs[a] = read ? chunk.array(input_slot(a)) : nullptr;
+    outputs[a] = codes.may_use(output_slot(a)) ? chunk.array(output_slot(a)) : nullptr;
   }
 
-  alignas(64) T running[Op::kSums ? Op::kSums : 1][kTile];
-  start_sums(Op::kFold, running);
   int done = 0;
   if constexpr (Op::kUsualCount > 0 && sizeof(T) == 4)
     done = stream_whole_tiles<Op>(chunk, scalars);
@@ -67,13 +66,24 @@ MTA_INLINE void apply_to_chunk(const Chunk& chunk, Codes codes) {
     for (int a = 0; a < Op::kArrays; ++a) {
       store(outputs[a], codes.dtype(output_slot(a)), offset, count, tile[a]);
     }
+    MTA_UNROLLED
     for (int s = 0; s < Op::kSums; ++s) {
+      const Fold fold = fold_of(Op::kFold, s);
       for (int i = 0; i < kTile; ++i) {
         const T term = tile[Op::kArrays + s][i];
-        running[s][i] = combine(Op::kFold, running[s][i], i < count ? term : neutral<T>(Op::kFold));
+        running[s][i] = combine(fold, running[s][i], i < count ? term : neutral<T>(fold));
       }
     }
   }
+}
+
+template <class Op, class T>
+MTA_INLINE void run_elementwise(const Chunk& chunk) {
+  alignas(64) T running[Op::kSums ? Op::kSums : 1][kTile];
+  start_sums(Op::kFold, running);
+  Op::template dispatch<Op, T>(chunk, [&](auto op, auto codes) MTA_INLINE_LAMBDA {
+    apply_to_chunk<decltype(op), T>(chunk, codes, running);
+  });
   if constexpr (Op::kSums > 0) write_partials(chunk, Op::kFold, running);
 }
 
@@ -109,9 +119,7 @@ struct Blocks {
     for (uint64_t block = first; block < end; ++block) {
       const Chunk chunk(table, block % per_row, block / per_row);
       if constexpr (Op::kKind == Kind::kElementwise) {
-        Op::template dispatch<Op>(chunk.codes, [&](auto op, auto codes) MTA_INLINE_LAMBDA {
-          apply_to_chunk<decltype(op), T>(chunk, codes);
-        });
+        run_elementwise<Op, T>(chunk);
       } else {
         reduce_chunk<Op, T>(chunk);
       }

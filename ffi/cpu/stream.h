@@ -38,7 +38,8 @@ MTA_INLINE bool stream_if_usual(const Chunk& chunk, const Scalars& scalars, uint
     return false;
   } else {
     constexpr Usual kLeaf = Op::usual(Index);
-    if (slots != kLeaf.slots || chunk.codes.flags() != kLeaf.flags) {
+    const uint32_t flags = chunk.codes.flags() & ~(Op::kMaySkip ? kInPlace : 0);
+    if (slots != kLeaf.slots || flags != kLeaf.flags) {
       return stream_if_usual<Op, Index + 1>(chunk, scalars, slots, dtype, count);
     }
     if (dtype == DType::kF32) {

@@ -12,7 +12,7 @@
 namespace mta {
 
 #if !defined(JAX_MTA_LARGE_TOTALS)
-Kernels gpu::large_total_kernels(Fold) { return {}; }
+Kernels gpu::large_total_kernels() { return {}; }
 #endif
 
 namespace {
@@ -58,8 +58,8 @@ Failure inspect(int ordinal, Device& device) {
   // The large kernels are not even loaded unless the rules allow them.
   const bool allowed = choose_arg_size(facts, {}).bytes == kLargeArgBytes;
   facts.has_large_kernels =
-      allowed && load_all(&OpEntry::large, gpu::large_total_kernels(Fold::kSum)).empty();
-  return load_all(&OpEntry::small, gpu::total_kernels<gpu::kOneSegmentBytes>(Fold::kSum));
+      allowed && load_all(&OpEntry::large, gpu::large_total_kernels()).empty();
+  return load_all(&OpEntry::small, gpu::total_kernels<gpu::kOneSegmentBytes>());
 }
 
 Failure launch(const void* kernel, dim3 grid, int threads, void* argument, gpu::Stream stream) {
@@ -71,7 +71,10 @@ int threads_for(const OpSpec& op, const Call& call) {
   uint64_t total = 0, largest = 0;
   for (const Leaf& leaf : call.leaves) total += leaf.size, largest = std::max(largest, leaf.size);
   if (op.sums == 0) {
-    return total < call.leaves.size() * op.chunk ? gpu::kNarrowThreads : gpu::kPlainThreads;
+    if (total < call.leaves.size() * op.chunk) return gpu::kNarrowThreads;
+    // A skipped call takes as long as the GPU needs to start its blocks, so it gets few of them.
+    const bool may_skip = op.may_skip && !call.leaves.empty() && call.leaves[0].flags & kInPlace;
+    return may_skip ? gpu::kThreads : gpu::kPlainThreads;
   }
   // The workspace has a place for each full chunk, so here a block must still hold any leaf.
   const auto holds_all = [&](int threads) {
@@ -106,17 +109,15 @@ Failure launch_segments(const Call& call, Kernels kernels, gpu::Stream stream) {
 
 Failure launch_totals(const Call& call, const DeviceFacts& device, bool capturing,
                       gpu::Stream stream) {
-  const Fold fold = call.totals.fold;
   const size_t count = call.segments.size();
   if (count <= 1) {
     constexpr size_t kBytes = gpu::kOneSegmentBytes;
-    return launch_segments<kBytes>(call, gpu::total_kernels<kBytes>(fold), stream);
+    return launch_segments<kBytes>(call, gpu::total_kernels<kBytes>(), stream);
   }
   const CallFacts facts{arg_mode, capturing, count <= gpu::Segments<kSmallArgBytes>::kCapacity};
   return choose_arg_size(device, facts).bytes == kSmallArgBytes
-             ? launch_segments<kSmallArgBytes>(call, gpu::total_kernels<kSmallArgBytes>(fold),
-                                               stream)
-             : launch_segments<kLargeArgBytes>(call, gpu::large_total_kernels(fold), stream);
+             ? launch_segments<kSmallArgBytes>(call, gpu::total_kernels<kSmallArgBytes>(), stream)
+             : launch_segments<kLargeArgBytes>(call, gpu::large_total_kernels(), stream);
 }
 
 Failure ask_stream(const Queue& queue, int& ordinal, bool& capturing) {

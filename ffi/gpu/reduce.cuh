@@ -17,13 +17,13 @@ MTA_DEVICE T group_fold(Fold fold, T value) {
 
 // Every thread of the block calls this, once per kernel. Thread 0 gets the results.
 template <int MaxThreads, class T, int Sums>
-MTA_DEVICE void block_fold(Fold fold, T (&sums)[Sums], uint32_t threads = MaxThreads) {
+MTA_DEVICE void block_fold(Fold folds, T (&sums)[Sums], uint32_t threads = MaxThreads) {
   constexpr int kGroups = MaxThreads / kShuffleWidth;
   static_assert(kGroups <= kShuffleWidth);
   __shared__ T of_groups[Sums][kGroups];
   MTA_UNROLL
   for (int s = 0; s < Sums; ++s) {
-    const T value = group_fold(fold, sums[s]);
+    const T value = group_fold(fold_of(folds, s), sums[s]);
     if (threadIdx.x % kShuffleWidth == 0) of_groups[s][threadIdx.x / kShuffleWidth] = value;
   }
   sync_block();
@@ -31,6 +31,7 @@ MTA_DEVICE void block_fold(Fold fold, T (&sums)[Sums], uint32_t threads = MaxThr
   const bool has_group = threadIdx.x < threads / kShuffleWidth;
   MTA_UNROLL
   for (int s = 0; s < Sums; ++s) {
+    const Fold fold = fold_of(folds, s);
     sums[s] = group_fold(fold, has_group ? of_groups[s][threadIdx.x] : neutral<T>(fold));
   }
 }

@@ -49,7 +49,7 @@ MTA_DEVICE void apply_to_lane(const Chunk& chunk, Codes codes, Lane lane, T* sum
     MTA_UNROLL
     for (int i = 0; i < Op::kSums * Lane::kCount; ++i) {
       T& term = tile[Op::kArrays + i / Lane::kCount][i % Lane::kCount];
-      if (!lane.holds(i % Lane::kCount)) term = neutral<T>(Op::kFold);
+      if (!lane.holds(i % Lane::kCount)) term = neutral<T>(fold_of(Op::kFold, i / Lane::kCount));
     }
   } else {
     Op::template apply<BF16, F16>(scalars, codes.flags(), codes.dtype(output_slot(0)), tile);
@@ -57,8 +57,9 @@ MTA_DEVICE void apply_to_lane(const Chunk& chunk, Codes codes, Lane lane, T* sum
 
   MTA_UNROLL
   for (int s = 0; s < Op::kSums; ++s) {
+    const Fold fold = fold_of(Op::kFold, s);
     MTA_UNROLL
-    for (const T term : tile[Op::kArrays + s]) sums[s] = combine(Op::kFold, sums[s], term);
+    for (const T term : tile[Op::kArrays + s]) sums[s] = combine(fold, sums[s], term);
   }
   MTA_UNROLL
   for (int a = 0; a < Op::kArrays; ++a) {
@@ -73,11 +74,16 @@ MTA_DEVICE void apply_to_lane(const Chunk& chunk, Codes codes, Lane lane, T* sum
 
 template <class Op, class T, class Codes>
 MTA_DEVICE void apply_to_chunk(const Chunk& chunk, Codes codes, int threads, T* sums) {
-  if (const auto [head, count] = Vectors(chunk); has_vector_work(count)) {
+  const Vectors vectors(chunk);
+#pragma unroll 1
+  for (int sweep = 0; sweep < Op::kSweeps; ++sweep) {
+    const int done = sweep * threads * kVector, count = vectors.count - done;
+    if (!has_vector_work(count)) break;
+    const uint64_t begin = chunk.begin + (vectors.head + done);
     if (sizeof(T) == 4 && codes.all_half()) {
-      apply_to_lane<Op>(chunk, codes, HalfLane(chunk.begin + head, count), sums);
+      apply_to_lane<Op>(chunk, codes, HalfLane(begin, count), sums);
     } else {
-      apply_to_lane<Op>(chunk, codes, WideLane(chunk.begin + head, count), sums);
+      apply_to_lane<Op>(chunk, codes, WideLane(begin, count), sums);
     }
   }
   for_each_scalar(chunk, threads,
@@ -102,12 +108,13 @@ MTA_DEVICE void run_elementwise(TableView table) {
   const Chunk chunk(table, blockIdx.x, blockIdx.y);
   T sums[Op::kSums ? Op::kSums : 1];
   MTA_UNROLL
-  for (T& sum : sums) sum = neutral<T>(Op::kFold);
-  Op::template dispatch<Op>(chunk.codes, [&](auto op, auto codes) {
+  for (int s = 0; s < Op::kSums; ++s) sums[s] = neutral<T>(fold_of(Op::kFold, s));
+  Op::template dispatch<Op, T>(chunk, [&](auto op, auto codes) {
     if constexpr (decltype(op)::kPositional) {
       apply_by_position<decltype(op)>(chunk, codes, sums);
     } else {
-      apply_to_chunk<decltype(op)>(chunk, codes, table.header.chunk / kVector, sums);
+      apply_to_chunk<decltype(op)>(chunk, codes, table.header.chunk / (Op::kSweeps * kVector),
+                                   sums);
     }
   });
   if constexpr (Op::kSums > 0) {

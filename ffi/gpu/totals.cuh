@@ -24,7 +24,7 @@ static_assert(sizeof(Segments<kSmallArgBytes>) <= kSmallArgBytes);
 static_assert(sizeof(Segments<kLargeArgBytes>) <= kLargeArgBytes);
 
 // One block per segment, row, and pair of sums.
-template <class T, Fold kFold, size_t Bytes>
+template <class T, size_t Bytes>
 __global__ void __launch_bounds__(kTotalThreads)
     total_kernel(const MTA_GRID_CONSTANT Segments<Bytes> argument) {
   const Segments<Bytes>& segments = in_place(argument);
@@ -36,29 +36,26 @@ __global__ void __launch_bounds__(kTotalThreads)
 
   // An odd sum is paired with itself, which keeps a branch out of the loop.
   const int first = 2 * blockIdx.z, second = min(first + 1, totals.sums - 1);
-  double sums[2] = {neutral<double>(kFold), neutral<double>(kFold)};
+  const Fold folds = static_cast<Fold>(static_cast<int>(totals.fold) >> first);
+  double sums[2] = {neutral<double>(fold_of(folds, 0)), neutral<double>(fold_of(folds, 1))};
 #pragma unroll 8
   for (uint64_t i = threadIdx.x; i < segment.blocks; i += kTotalThreads) {
-    sums[0] = combine<double>(kFold, sums[0], partials[i * totals.sums + first]);
-    sums[1] = combine<double>(kFold, sums[1], partials[i * totals.sums + second]);
+    sums[0] = combine<double>(fold_of(folds, 0), sums[0], partials[i * totals.sums + first]);
+    sums[1] = combine<double>(fold_of(folds, 1), sums[1], partials[i * totals.sums + second]);
   }
-  block_fold<kTotalThreads>(kFold, sums, segments.threads);
+  block_fold<kTotalThreads>(folds, sums, segments.threads);
   if (threadIdx.x != 0) return;
   totals.write(segment, row, first, static_cast<T>(sums[0]));
   if (totals.written_sums > first + 1) totals.write(segment, row, second, static_cast<T>(sums[1]));
 }
 
 template <size_t Bytes>
-Kernels total_kernels(Fold fold) {
-  const auto of = [](auto f32, auto f64) {
-    return Kernels{reinterpret_cast<const void*>(f32), reinterpret_cast<const void*>(f64)};
-  };
-  return fold == Fold::kSum
-             ? of(total_kernel<float, Fold::kSum, Bytes>, total_kernel<double, Fold::kSum, Bytes>)
-             : of(total_kernel<float, Fold::kMax, Bytes>, total_kernel<double, Fold::kMax, Bytes>);
+Kernels total_kernels() {
+  return {reinterpret_cast<const void*>(total_kernel<float, Bytes>),
+          reinterpret_cast<const void*>(total_kernel<double, Bytes>)};
 }
 
 // Null in a build without 32KB kernels.
-Kernels large_total_kernels(Fold fold);
+Kernels large_total_kernels();
 
 }  // namespace mta::gpu

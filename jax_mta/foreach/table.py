@@ -25,7 +25,8 @@ class Operation:
     reads_inputs: bool = True
     calls_libm: bool = False
 
-    is_step = False
+    is_step = may_skip = False
+    gradient = None
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
         x, *others = arrays

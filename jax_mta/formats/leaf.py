@@ -76,12 +76,12 @@ class Leaf:
         lands = self.master is not None or is_rounded
         olds = (self.param if lands else None), self.master, self._stored
         target = wide_param + step if lands else None
-        param, *state = _encode(self.grad, target, moments, olds, key, stochastic)
-        # A skipped step is zero, which gives the old parameter again.
         structure: Any
-        flat, structure = jax.tree.flatten(state)
-        flat = freezing.honouring(skips, jax.tree.leaves(olds[1:]), flat)
-        master, stored = structure.unflatten(flat)
+        flat, structure = jax.tree.flatten(
+            _encode(self.grad, target, moments, olds, key, stochastic)
+        )
+        flat = freezing.honouring(skips, jax.tree.leaves(olds), flat)
+        param, master, stored = structure.unflatten(flat)
 
         if lands:  # An infinite parameter has to stay so.
             update = jnp.where(param == self.param, 0, _widened(param) - _widened(self.param))

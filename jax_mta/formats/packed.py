@@ -15,6 +15,7 @@ from jax_mta.formats import stamps
 from jax_mta.fusion import intrinsics
 from jax_mta.fusion.program import SPLIT_AND_PACKED
 from jax_mta.runtime import deferred, freezing, sharding
+from jax_mta.runtime.dtypes import cast_like, keeping_state_dtypes
 from jax_mta.runtime.trees import FlatTree, nodes_of
 
 # All four are a part of the format.
@@ -152,6 +153,8 @@ def packing(caller: str, tx: Any) -> optax.GradientTransformationExtraArgs:
         old = _unpack(caller, state)
         updates, inner_state = tx.update(updates, old.tree, params, **extra_args)
         (layout,), new = state.layout, old.beside("the new state", inner_state)
+        if keeping_state_dtypes.value:
+            new = list(map(cast_like, new, old.leaves))
         _check_kept(old, new, grads, updates)
 
         skips = freezing.shared_skips(grads.leaves)
@@ -180,7 +183,7 @@ def _check_kept(old: FlatTree, new: Sequence[Any], grads: FlatTree, updates: Any
             raise ValueError(f"{grads.describe(index)} has another shape than its packed state")
 
 
-def _is_packed(node: Any) -> bool:
+def is_packed(node: Any) -> bool:
     return isinstance(node, PackedState)
 
 
@@ -200,14 +203,14 @@ def pack_state(state: Any, like: Any = None) -> Any:
         return _pack("pack_state", state)
 
     def convert(model: Any, part: Any) -> Any:
-        if not _is_packed(model):
+        if not is_packed(model):
             return part
         packed = _pack("pack_state", part)
         if packed.format.keys() != model.format.keys():
             raise ValueError("jax_mta.pack_state: the state is of another tree than `like`")
         return packed
 
-    flat = FlatTree("pack_state", "like", like, _is_packed)
+    flat = FlatTree("pack_state", "like", like, is_packed)
     return flat.structure.unflatten(map(convert, flat.leaves, flat.beside("state", state)))
 
 
@@ -220,6 +223,6 @@ def unpack_state(state: Any) -> Any:
     """
 
     def convert(node: Any) -> Any:
-        return unpack_state(_unpack("unpack_state", node).tree) if _is_packed(node) else node
+        return unpack_state(_unpack("unpack_state", node).tree) if is_packed(node) else node
 
-    return jax.tree.map(convert, state, is_leaf=_is_packed)
+    return jax.tree.map(convert, state, is_leaf=is_packed)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_mta.fusion import source
 from jax_mta.fusion.generated import GeneratedCall, GeneratedOp
 from jax_mta.fusion.graph import Graph, Node
-from jax_mta.fusion.partition import Piece
+from jax_mta.fusion.passes import Piece
 from jax_mta.fusion.storage import Buffers
 from jax_mta.fusion.values import Lane, Values
 from jax_mta.fusion.variants import Group, GroupMember
@@ -38,8 +38,8 @@ class GroupCall:
         shape = source.Shape(
             arrays=max(len(variant.results) for variant in numbers),
             scalars=max(1, *(len(own) for own, _ in sets)),
-            terms=max(len(variant.terms) for variant in numbers),
-            fold=int(group.fold == "max"),
+            sums=max(len(variant.sums) for variant in numbers),
+            maxima=max(len(variant.maxima) for variant in numbers),
         )
         zero = graph.constant(0, group.math)
         padded = [node for own, _ in sets for node in (*own, *[zero] * (shape.scalars - len(own)))]
@@ -61,7 +61,7 @@ class GroupCall:
             norms=shape.terms > 0,
             buffers=tuple(map(set(written).__contains__, range(len(shared)))),
         )
-        self._record(primitive.bind(call, table, *shared, *self._arrays), written, shape.terms)
+        self._record(primitive.bind(call, table, *shared, *self._arrays), written, shape)
 
     def _add(self, piece: Piece, flags: int, scalar_set: int, width: int, varying: Any) -> LeafSpec:
         pairs, region, buffers = piece.arrays(), piece.region, self._buffers
@@ -105,7 +105,7 @@ class GroupCall:
                     self._window_writes.append((new, old, number))
         return spec._replace(windows=tuple(numbered))
 
-    def _record(self, results: Sequence[Any], written: Sequence[int], terms: int) -> None:
+    def _record(self, results: Sequence[Any], written: Sequence[int], shape: source.Shape) -> None:
         values = self._values
         for node, value in zip(self._results, results, strict=False):
             (values.copies if node.is_source else values.known)[node] = value
@@ -115,7 +115,8 @@ class GroupCall:
 
         sums: dict[Any, Any] = {}
         for row, member in enumerate(self._group.members):
-            for column, node in enumerate(member.piece.reductions):
+            added, maxima = map(member.piece.folded_by, ("add", "max"))
+            for column, node in (*enumerate(added), *enumerate(maxima, shape.sums)):
                 if node.dtype not in sums:
                     sums[node.dtype] = results[-1].reshape(-1).astype(node.dtype)
-                values.lanes[node] = Lane(sums[node.dtype], row * terms + column)
+                values.lanes[node] = Lane(sums[node.dtype], row * shape.terms + column)

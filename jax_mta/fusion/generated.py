@@ -30,13 +30,16 @@ class GeneratedOp:
     in_a_step: bool
 
     name = GENERATED
-    is_step = calls_libm = False
+    is_step = calls_libm = may_skip = False
     reads_inputs = True
+    gradient = None
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
-        """After the results come the terms of the sums."""
-        results, terms = self.variants[spec.flags].evaluate(scalars[0], arrays)
-        return results + [None] * (self.shape.arrays - len(results)) + terms
+        """After the results come the terms of the sums and of the maxima, None for padding."""
+        groups = self.variants[spec.flags].evaluate(scalars[0], arrays)
+        counts = self.shape.arrays, self.shape.sums, self.shape.maxima
+        padded = (own + [None] * (n - len(own)) for own, n in zip(groups, counts, strict=True))
+        return [value for own in padded for value in own]
 
     def needs(self, spec: LeafSpec, array: int) -> bool:
         return True
@@ -51,8 +54,8 @@ class GeneratedCall(ElementwiseCall):
         return self.op.shape.terms
 
     @property
-    def is_max(self) -> bool:
-        return bool(self.op.shape.fold)
+    def maxima(self) -> int:
+        return self.op.shape.maxima
 
     @property
     def is_positional(self) -> bool:
@@ -88,9 +91,10 @@ class GeneratedCall(ElementwiseCall):
         self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]
     ) -> tuple[Sequence[Any], list[Any]]:
         values = self.op.evaluate([scalars[0][spec.scalar_set]], spec, arrays)
-        fold = jnp.max if self.is_max else jnp.sum
-        sums = [fold(term.astype(self.math)) for term in values[len(arrays) :]]
-        return values[: len(arrays)], sums + [0] * (self.sums - len(sums))
+        folds = [jnp.sum] * self.op.shape.sums + [jnp.max] * self.maxima
+        pairs = zip(folds, values[len(arrays) :], strict=True)
+        sums = [0 if term is None else fold(term.astype(self.math)) for fold, term in pairs]
+        return values[: len(arrays)], sums
 
     def scalar_table(self, target: Target, scalars: Sequence[Operand]) -> Operand:
         return scalars[0]
@@ -112,14 +116,13 @@ class GeneratedCall(ElementwiseCall):
         """Compiles the op. Only now is it known in which dtypes its operands are read."""
         numbered = [leaf for batch in batches for leaf in self._numbered(batch)]
         words = positions.word_count(target, numbered, self.batch_rank)
-        shape, bodies = self.op.shape._replace(position_words=words), dict[str, int]()
-        numbers: dict[Any, int] = {}
+        shape = self.op.shape._replace(position_words=words)
+        code, numbers = source.Source(shape, self.math), dict[Any, int]()
 
         def number_of(leaf: PlacedLeaf) -> int:
-            key = leaf.spec.flags, _stored_dtypes(leaf)
+            key = leaf.spec.flags, _stored_dtypes(leaf), _in_place(leaf)
             if key not in numbers:
-                body = source.variant_body(self.op.variants[key[0]], key[1], shape)
-                numbers[key] = bodies.setdefault(body, len(bodies))
+                numbers[key] = code.add(self.op.variants[key[0]], *key[1:])
             return numbers[key]
 
         if max(number_of(leaf) for batch in batches for leaf in batch) > _MAX_FLAGS:
@@ -130,14 +133,13 @@ class GeneratedCall(ElementwiseCall):
             building.needs_large_kernel(target, rows * len(x), elementwise_lowering.pointers(x))
             for x in batches
         )
-        functor = source.functor(list(bodies), shape, self.math)
         common = {
             "arrays": shape.arrays,
             "scalars": shape.columns,
             "terms": shape.terms,
             "fold": shape.fold,
             "positional": int(self.is_positional),
-            **building.build(building.compiler_for(target), functor, large),
+            **building.build(building.compiler_for(target), code.text(), large),
         }
         return lambda leaves: {"flags": list(map(number_of, leaves)), **common}
 
@@ -155,6 +157,15 @@ def _stored_dtypes(leaf: PlacedLeaf) -> tuple[Any, ...]:
     for slot, window in leaf.spec.windows:
         dtypes[slot] = source.PER_RUN if window.per_run else window.dtype
     return tuple(dtypes)
+
+
+def _in_place(leaf: PlacedLeaf) -> frozenset[int]:
+    windows = dict(leaf.spec.windows)
+    return frozenset(
+        array
+        for array, home in enumerate(leaf.homes)
+        if home == array or windows.get(2 * array, "read") == windows.get(2 * array + 1, "written")
+    )
 
 
 def without_compiler(

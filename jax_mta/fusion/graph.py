@@ -6,7 +6,7 @@ A value with one element, or with all elements alike, is a scalar here, whatever
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,6 +21,16 @@ _FOLDED: dict[str, Any] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "neg": np.negative,
+}
+_FOLDED_LOGIC: dict[str, Any] = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "gt": np.greater,
+    "not": np.invert,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "max": np.maximum,
+    "min": np.minimum,
 }
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
@@ -69,10 +79,10 @@ class Node:
 class Graph:
     def __init__(self) -> None:
         self._known: dict[Any, Node] = {}
-        self._count = 0
+        self.size = 0
 
     def _add(self, node: Node, after_barrier: bool = False) -> Node:
-        node.number, self._count = self._count, self._count + 1
+        node.number, self.size = self.size, self.size + 1
         for arg in node.args:
             if (arg.level, arg.depth + 1) > (node.level, node.depth):
                 node.level, node.depth = arg.level, arg.depth + 1
@@ -134,12 +144,15 @@ class Graph:
             return first
         if op == "select" and (first.op == "constant" or args[1] is last):
             return last if first.equals(0) else args[1]
-        if all(arg.op == "constant" for arg in args) and jnp.issubdtype(dtype, jnp.floating):
-            if op == "convert" and first.dtype.kind != "c":
-                return self.constant(first.detail, dtype)
-            if op in _FOLDED:
-                with np.errstate(all="ignore"):
-                    return self.constant(_FOLDED[op](*(arg.detail for arg in args)), dtype)
+        # These two give a condition one node, however often it is negated or cast to a number.
+        if op == "select" and first.op == "not":
+            return self.apply(op, first.args[0], last, args[1])
+        is_cast_flag = first.op == "convert" and first.args[0].dtype == bool
+        if op in ("gt", "ne") and is_cast_flag and last.equals(0):
+            return first.args[0]
+        if all(arg.op == "constant" for arg in args) and (fold := _folding(op, first.dtype, dtype)):
+            with np.errstate(all="ignore"):
+                return self.constant(fold(*(arg.detail for arg in args)), dtype)
         if op in _RIGHT_IDENTITY and last.equals(_RIGHT_IDENTITY[op]):
             return first
         if op in ("add", "mul") and first.equals(_RIGHT_IDENTITY[op]):
@@ -182,11 +195,21 @@ class Graph:
         return self.apply("select", condition, *(self.reduce(fold, case, size) for case in cases))
 
 
-def ancestors(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they need, each after its arguments."""
+def _folding(op: str, operand: np.dtype, result: np.dtype) -> Any:
+    """The function for an operation on constants, where NumPy's result is surely XLA's."""
+    is_float = jnp.issubdtype(result, jnp.floating)
+    if op == "convert":
+        return np.asarray if operand.kind == "b" or (is_float and operand.kind != "c") else None
+    if is_float:
+        return _FOLDED.get(op)
+    return _FOLDED_LOGIC.get(op) if operand.kind in "biu" else None
+
+
+def ancestors(roots: Iterable[Node], first: int = 0) -> list[Node]:
+    """The roots and all that they need, each after its arguments, from number `first` on."""
     seen, pending = set(), list(roots)
     while pending:
-        if (node := pending.pop()) not in seen:
+        if (node := pending.pop()) not in seen and node.number >= first:
             seen.add(node)
             pending += node.args
     return sorted(seen, key=lambda node: node.number)
@@ -194,6 +217,17 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
 
 def use_counts(nodes: Iterable[Node], outputs: Iterable[Node]) -> collections.Counter[Node]:
     return collections.Counter([*outputs, *(arg for node in nodes for arg in node.args)])
+
+
+def postpone(nodes: Sequence[Node], stages: Mapping[Node, int]) -> None:
+    """Moves reductions to these stages, and with them all of `nodes` that depend on them."""
+    moved = {node for node, stage in stages.items() if stage >= node.level}
+    for node in nodes:
+        if node in stages and node in moved:
+            node.level = stages[node] + 1
+        elif not moved.isdisjoint(node.args):
+            moved.add(node)
+            node.level, node.depth = max((arg.level, arg.depth + 1) for arg in node.args)
 
 
 def merge_totals(outputs: Sequence[Node]) -> None:

@@ -22,6 +22,7 @@ class Input(NamedTuple):
 class Role(enum.Enum):
     UPDATE = "meant to be added to a parameter"
     REPLACEMENT = "the new value of a parameter, or of a part of the state"
+    RESULT = "any other result of a step"
     MAPPED = "a result of tree_map"
 
 

@@ -1,14 +1,16 @@
 """Rearranges and compares jaxprs."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+
+_WIDE_DTYPES = {*map(np.dtype, ("float64", "complex128", "int64", "uint64"))}
 
 
-def _rebuilt(like: Jaxpr, invars: Any, outvars: Any, eqns: Sequence[Any]) -> Jaxpr:
+def rebuilt(like: Jaxpr, invars: Any, outvars: Any, eqns: Sequence[Any]) -> Jaxpr:
     effects = frozenset().union(*(eqn.effects for eqn in eqns))
     return Jaxpr(
         [], list(invars), list(outvars), eqns, effects, like.debug_info.with_unknown_names()
@@ -32,9 +34,25 @@ def split_effects(jaxpr: Jaxpr) -> tuple[Jaxpr, Jaxpr]:
     early, late = early[::-1], late[::-1]
     handed = [var for eqn in early for var in eqn.outvars if type(var) is Var]
     return (
-        _rebuilt(jaxpr, jaxpr.constvars, handed, early),
-        _rebuilt(jaxpr, [*jaxpr.constvars, *handed], jaxpr.outvars, late),
+        rebuilt(jaxpr, jaxpr.constvars, handed, early),
+        rebuilt(jaxpr, [*jaxpr.constvars, *handed], jaxpr.outvars, late),
     )
+
+
+def nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
+    """The jaxpr and all that are inside it, each once."""
+    seen, pending = {jaxpr}, [jaxpr]
+    while pending:
+        yield (current := pending.pop())
+        inner = {each for eqn in current.eqns for each in jaxprs_in_params(eqn.params)} - seen
+        seen |= inner
+        pending += inner
+
+
+def needs_x64(jaxpr: Jaxpr) -> bool:
+    eqns = (eqn for each in nested(jaxpr) for eqn in each.eqns)
+    avals = (atom.aval for eqn in eqns for atom in (*eqn.invars, *eqn.outvars))
+    return not _WIDE_DTYPES.isdisjoint(getattr(aval, "dtype", None) for aval in avals)
 
 
 def lift_floats(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
@@ -52,7 +70,7 @@ def lift_floats(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
 
     eqns = [eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in jaxpr.eqns]
     invars = [*jaxpr.invars, *(var for var, _ in lifted.values())]
-    return _rebuilt(jaxpr, invars, jaxpr.outvars, eqns), [value for _, value in lifted.values()]
+    return rebuilt(jaxpr, invars, jaxpr.outvars, eqns), [value for _, value in lifted.values()]
 
 
 def form(item: Any) -> Hashable:

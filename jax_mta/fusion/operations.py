@@ -97,6 +97,20 @@ POSITIONAL = {"position": row_major_index, "run_max": windows.run_max}
 
 FOLDS: dict[str, Any] = {"add": jnp.sum, "max": jnp.max, "and": jnp.all, "or": jnp.any}
 
+CONTROL_FLOW = ("cond", "scan", "while")
+_BARRIERS = {
+    *("dot_general", "conv_general_dilated", "sort", "fft", "optimization_barrier", "ffi_call"),
+    *("jax_mta", "jax_mta_fused", *CONTROL_FLOW),
+}
+
+
+def is_barrier(eqn: Any) -> bool:
+    """Whether XLA writes out its operands and results anyway.
+
+    Any other operation XLA can fuse with the elementwise work beside it, which a kernel cannot.
+    """
+    return eqn.primitive.name in _BARRIERS
+
 
 def evaluate(op: str, dtype: np.dtype, operands: Sequence[Any]) -> Any:
     """`dtype` is the result's. Operands have one shape, or are scalars."""

@@ -28,6 +28,7 @@ from jax_mta.runtime.eligibility import SYMBOLIC
 from jax_mta.runtime.producers import (
     comes_from_arithmetic,
     is_split_argument,
+    needs_its_own_pass,
     optax_function_behind,
 )
 
@@ -52,6 +53,10 @@ class Program:
     name = GENERATED
     scalar_count = 0
 
+    def __call__(self, *operands: Any) -> list[Any]:
+        """JAX's caches hold a parameter weakly only if it is callable. A jaxpr is too large to keep."""
+        return self.reference(*operands)
+
     def __repr__(self) -> str:
         return f"{self.caller}[{len(self.jaxpr.eqns)} equations]"
 
@@ -62,6 +67,10 @@ class Program:
         told = next(filter(None, (each.sharding for each in self.inputs)), None)
         first, *others = leaves or [Input(reporting.Name(self.caller))]
         return [first._replace(sharding=told), *others]
+
+    @functools.cached_property
+    def needs_x64(self) -> bool:
+        return jaxprs.needs_x64(self.jaxpr)
 
     def result_avals(self, avals: Sequence[ShapedArray]) -> list[Any]:
         if self.maps:
@@ -139,7 +148,9 @@ class Program:
     def _setting(self, target: Target, operands: Sequence[Operand]) -> Setting:
         pairs = enumerate(zip(self.inputs, operands, strict=True))
         computed = {i for i, (a, b) in pairs if a.is_leaf and comes_from_arithmetic(b)}
-        return Setting(target.backend.platform == "cpu", self.eager, computed, target.axis_sizes)
+        costly = {index for index in computed if needs_its_own_pass(operands[index])}
+        on_cpu = target.backend.platform == "cpu"
+        return Setting(on_cpu, self.eager, computed, target.axis_sizes, costly)
 
     def _report(
         self, plan: Partition, results: Sequence[graph.Node], operands: Sequence[Operand]

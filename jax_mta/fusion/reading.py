@@ -1,8 +1,7 @@
 """Reads a jaxpr into a graph. What is not understood becomes an opaque node."""
 
-import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,13 +10,13 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.sharding import Sharding
 
-from jax_mta.fusion import intrinsics
+from jax_mta.fusion import intrinsics, opening
+from jax_mta.fusion.concatenation import Concatenations
 from jax_mta.fusion.graph import Graph, Node, ancestors
-from jax_mta.fusion.operations import BOOL, OPERATIONS, POSITIONAL
+from jax_mta.fusion.operations import BOOL, CONTROL_FLOW, OPERATIONS, POSITIONAL
 from jax_mta.fusion.storage import Storage
 from jax_mta.runtime import eligibility, primitive
 from jax_mta.runtime.dtypes import math_dtype
-from jax_mta.runtime.elementwise import ElementwiseCall
 
 # Derivatives come from the jaxpr, so the graph may drop all that only matters to them.
 _IDENTITIES = {"copy", "stop_gradient", "name", "pvary"}
@@ -29,6 +28,7 @@ _INNER_JAXPR = {
     "remat2": "jaxpr",
 }
 _LAYOUTS = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "reshard"}
+_EXACT_COUNT = 1 << 24  # The most that an f32 can count.
 _RENAMED = {"add_any": "add", "convert_element_type": "convert"}
 
 
@@ -39,21 +39,36 @@ def _is_plain(aval: Any) -> bool:
     return aval.dtype == BOOL or jnp.issubdtype(aval.dtype, jnp.number)
 
 
-class _Opens(enum.IntEnum):
-    """Which of our own optimizers' calls are read by their references."""
+def is_foreign(eqn: Any) -> bool:
+    """Whether it may run code that JAX knows nothing of, or never end. It must run as written."""
+    name = eqn.primitive.name
+    return name in (*CONTROL_FLOW, "ffi_call") or "callback" in name or bool(eqn.effects)
 
-    NONE = 0
-    ONE_PASS = 1
-    ALL = 2
+
+def is_understood(nodes: Iterable[Node]) -> bool:
+    """Whether XLA would be left with nothing of these but plain work on scalars."""
+    for eqn in (node.detail for node in nodes if node.op == "opaque"):
+        has_arrays = any(atom.aval.size != 1 for atom in (*eqn.invars, *eqn.outvars))
+        if is_foreign(eqn) or (has_arrays and not eqn.primitive.name.startswith("jax_mta")):
+            return False
+    return True
+
+
+def has_shardings(jit: Any) -> bool:
+    shardings = (*jit.params.get("in_shardings", ()), *jit.params.get("out_shardings", ()))
+    return any(isinstance(sharding, Sharding) for sharding in shardings)
 
 
 class Reader:
-    def __init__(self, avals: Sequence[Any], opens: _Opens) -> None:
+    """If it `opens` our own calls, it reads them by their references. Otherwise they are opaque."""
+
+    def __init__(self, avals: Sequence[Any], opens: bool) -> None:
         self.graph = Graph()
         self.inputs = [self.graph.source(aval, i) for i, aval in enumerate(avals)]
         self.storage = Storage(self.graph, self.inputs)
+        self.has_met_our_calls = False
+        self._concatenations = Concatenations(self.graph)
         self._opens = opens
-        self.has_left_a_step_closed = False
 
     def read(self, jaxpr: Any, args: Sequence[Node]) -> list[Node]:
         """Takes a closed jaxpr too."""
@@ -66,13 +81,17 @@ class Reader:
             return self._literal(atom.val, atom.aval) if type(atom) is Literal else nodes[atom]
 
         for eqn in jaxpr.eqns:
-            operands = list(map(node_of, eqn.invars))
-            results = self._understood(eqn, operands)
-            if results is None:
-                opaque = self.graph.opaque(eqn, operands)
-                results = [self.graph.source(v.aval, i, opaque) for i, v in enumerate(eqn.outvars)]
+            results = self.equation(eqn, list(map(node_of, eqn.invars)))
             nodes.update(zip(eqn.outvars, results, strict=True))
         return list(map(node_of, jaxpr.outvars))
+
+    def equation(self, eqn: Any, args: list[Node]) -> list[Node]:
+        results = self._understood(eqn, args)
+        return self.opaque(eqn, args) if results is None else results
+
+    def opaque(self, eqn: Any, args: Sequence[Node]) -> list[Node]:
+        node = self.graph.opaque(eqn, args)
+        return [self.graph.source(var.aval, i, node) for i, var in enumerate(eqn.outvars)]
 
     def _literal(self, value: Any, aval: Any) -> Node:
         if not aval.shape and _is_plain(aval):
@@ -85,18 +104,15 @@ class Reader:
         if primitive.is_moved_to_host(eqn.ctx):
             return None
         if name in _INNER_JAXPR:
-            shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
-            if any(isinstance(sharding, Sharding) for sharding in shardings):
-                return None
-            return self.read(params[_INNER_JAXPR[name]], args)
+            return None if has_shardings(eqn) else self.read(params[_INNER_JAXPR[name]], args)
         if name == "jax_mta_fused" and not params["call"].maps:
             return self.read(params["call"].jaxpr, args)
+        if name == "cond":
+            return self._cond(eqn, *args)
         if not all(_is_plain(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
             return None
-        if name == "cond":
-            return self._cond_of_scalars(eqn, *args)
         if eqn.primitive is primitive.multi_tensor_p:
-            return self._our_step(eqn, args)
+            return self._our_call(eqn, args)
         if name.startswith("jax_mta_"):
             return self._intrinsic(eqn, args)
         node = self._single_result(eqn, name, args) if len(eqn.outvars) == 1 else None
@@ -119,6 +135,9 @@ class Reader:
             return args[0]
         if name.startswith("reduce_") and "axes" in eqn.params:
             return self._reduction(eqn, name, args[0])
+        if name == "slice" and aval.size == 1:
+            picked = self._concatenations.picked(eqn, tuple(args))
+            return picked[0].node if picked else None
         if name == "dot_general":
             return self._inner_product(eqn, args)
         if any(arg.shape and arg.shape != aval.shape for arg in args):
@@ -139,7 +158,7 @@ class Reader:
         if op == "bitcast_convert_type" and dtype.itemsize == args[0].dtype.itemsize:
             return apply("bitcast", *args, dtype=dtype)
         if op == "select_n" and len(args) == 3 and args[0].dtype == BOOL:
-            return apply("select", args[0], args[2], args[1])
+            return self.storage.select(args[0], args[2], args[1])
         if op == "clamp":
             return apply("min", apply("max", args[0], args[1]), args[2])
         if op in ("square", "integer_pow"):
@@ -166,71 +185,94 @@ class Reader:
 
     def _reduction(self, eqn: Any, name: str, arg: Node) -> Node | None:
         graph, apply = self.graph, self.graph.apply
-        operand, result = eqn.invars[0].aval, eqn.outvars[0].aval
-        size = operand.size
-        if result.size != 1 or size == 0:
+        size = eqn.invars[0].aval.size
+        if eqn.outvars[0].aval.size != 1 or size == 0:
             return None
         if arg.dtype == BOOL and name in ("reduce_or", "reduce_and"):
-            # As a count, so that it can share a pass with other sums.
-            flags = arg if name == "reduce_or" else apply("not", arg)
-            count = graph.reduce("add", apply("convert", flags, dtype=np.float32), size)
-            zero = graph.constant(0, np.float32)
-            return apply("ne" if name == "reduce_or" else "eq", count, zero, dtype=BOOL)
+            fold = name.removeprefix("reduce_")
+            return self._folded(fold, arg, size, functools.partial(self._any_or_all, fold))
+        if name == "reduce_sum" and arg.dtype.kind in "iu":
+            return self._folded("add", arg, size, self._integer_sum)
         if not jnp.issubdtype(arg.dtype, jnp.floating):
             return None
+        if name == "reduce_sum":
+            return self._sum(arg, size)
+        largest = functools.partial(graph.reduce, "max")
         if name == "reduce_min":
-            return apply("neg", graph.reduce("max", apply("neg", arg), size))
-        fold = {"reduce_sum": "add", "reduce_max": "max"}.get(name)
-        return graph.reduce(fold, arg, size) if fold else None
+            return apply("neg", self._folded("max", apply("neg", arg), size, largest))
+        return self._folded("max", arg, size, largest) if name == "reduce_max" else None
+
+    def _folded(self, op: str, arg: Node, size: int, reduce: Callable[[Node, int], Node]) -> Node:
+        results = (reduce(*part) for part in self._concatenations.parts(arg, size))
+        return functools.reduce(functools.partial(self.graph.apply, op), results)
+
+    def _sum(self, arg: Node, size: int) -> Node:
+        """The sums of an array's parts stay wide until they are added up."""
+        apply, math = self.graph.apply, math_dtype([arg.dtype])
+        is_joined = len(self._concatenations.parts(arg, size)) > 1
+        wide = apply("convert", arg, dtype=math) if is_joined else arg
+        total = self._folded("add", wide, size, functools.partial(self.graph.reduce, "add"))
+        return apply("convert", total, dtype=arg.dtype)
+
+    def _count(self, flags: Node, size: int) -> Node:
+        """As a float, which is what kernels add up."""
+        return self.graph.reduce("add", self.graph.apply("convert", flags, dtype=np.float32), size)
+
+    def _any_or_all(self, fold: str, flags: Node, size: int) -> Node:
+        if not flags.shape:
+            return flags
+        apply, zero = self.graph.apply, self.graph.constant(0, np.float32)
+        if fold == "or":
+            return apply("ne", self._count(flags, size), zero, dtype=BOOL)
+        return apply("eq", self._count(apply("not", flags), size), zero, dtype=BOOL)
+
+    def _integer_sum(self, arg: Node, size: int) -> Node:
+        counts = arg.op == "convert" and arg.args[0].dtype == BOOL and arg.dtype.itemsize >= 4
+        if counts and size <= _EXACT_COUNT:
+            return self.graph.apply("convert", self._count(arg.args[0], size), dtype=arg.dtype)
+        return self.graph.reduce("add", arg, size)
 
     def _inner_product(self, eqn: Any, args: list[Node]) -> Node | None:
         """Over all axes, or as from jnp.vdot, which flattens its operands first."""
-        left = eqn.invars[0].aval
-        size, dtype, axes = left.size, eqn.outvars[0].aval.dtype, eqn.params["dimension_numbers"][0]
-        if eqn.outvars[0].aval.ndim or size == 0 or tuple(axes[0]) != tuple(axes[1]):
+        size, result = eqn.invars[0].aval.size, eqn.outvars[0].aval
+        left_axes, right_axes = eqn.params["dimension_numbers"][0]
+        if result.ndim or size == 0 or tuple(left_axes) != tuple(right_axes):
             return None
-        factors = list(map(_before_reshape, args))
-        if len({factor.shape for factor in factors} - {()}) > 1:
+        if not jnp.issubdtype(result.dtype, jnp.floating):
             return None
-        if not jnp.issubdtype(dtype, jnp.floating):
-            return None
-        apply, math = self.graph.apply, math_dtype([dtype])
-        product = apply("mul", *(apply("convert", factor, dtype=math) for factor in factors))
-        return apply("convert", self.graph.reduce("add", product, size), dtype=dtype)
+        apply, math = self.graph.apply, math_dtype([result.dtype])
+        product = apply("mul", *(apply("convert", factor, dtype=math) for factor in args))
+        return apply("convert", self._sum(product, size), dtype=result.dtype)
 
-    def _cond_of_scalars(self, eqn: Any, index: Node, *args: Node) -> list[Node] | None:
-        """Takes both branches and selects, if they only reduce the same arrays to scalars."""
-        branches = eqn.params["branches"]
-        if len(branches) != 2 or eqn.params.get("branches_platforms"):
-            return None
-        if any(var.aval.size != 1 for var in eqn.outvars):
-            return None
-        outcomes = [self.read(branch, args) for branch in branches]
-        work = [set(ancestors(outcome)) - set(ancestors(args)) for outcome in outcomes]
-        reductions = [{node for node in nodes if node.op == "reduce"} for nodes in work]
-        if reductions[0] != reductions[1] or any(n.op == "opaque" for n in work[0] | work[1]):
-            return None
-        apply = self.graph.apply
-        second = apply("gt", index, self.graph.constant(0, index.dtype), dtype=BOOL)
-        return [apply("select", second, b, a) for a, b in zip(*outcomes, strict=True)]
+    def _cond(self, eqn: Any, index: Node, *args: Node) -> list[Node] | None:
+        """Reads every branch and selects, if none has array work that would stay with XLA.
 
-    def _our_step(self, eqn: Any, args: list[Node]) -> list[Node] | None:
+        A kernel then skips what the branch that is taken does not need: see cases.py.
+        """
+        branches, apply = eqn.params["branches"], self.graph.apply
+        if eqn.params.get("branches_platforms") or eqn.effects:
+            return None
+        if index.op == "constant" and 0 <= index.detail < len(branches):
+            return self.read(branches[index.detail], args)
+        first = self.graph.size
+        results, *others = (self.read(branch, args) for branch in branches)
+        if not all(is_understood(ancestors(outcome, first)) for outcome in (results, *others)):
+            return None
+        for number, outcome in enumerate(others):
+            is_later = apply("gt", index, self.graph.constant(number, index.dtype), dtype=BOOL)
+            results = [
+                self.storage.select(is_later, a, b) for a, b in zip(outcome, results, strict=True)
+            ]
+        return results
+
+    def _our_call(self, eqn: Any, args: list[Node]) -> list[Node] | None:
         """Reads a call of ours by its reference, so that it can join its neighbours."""
-        call = eqn.params["call"]
-        if type(call) is not ElementwiseCall or call.batch_rank:
-            return None
-        if self._opens < (_Opens.ALL if call.norms or any(call.per_leaf) else _Opens.ONE_PASS):
-            self.has_left_a_step_closed = True
+        call, self.has_met_our_calls = eqn.params["call"], True
+        if not self._opens or call.batch_rank:
             return None
         with eqn.ctx.manager:
             reference = jax.make_jaxpr(call.reference)(*(atom.aval for atom in eqn.invars))
         return self.read(reference, args)
-
-
-def _before_reshape(node: Node) -> Node:
-    eqn = node.op == "result" and node.args[0].detail
-    is_reshape = eqn and eqn.primitive.name == "reshape" and not eqn.params["dimensions"]
-    return node.args[0].args[0] if is_reshape else node
 
 
 def read(jaxpr: Any) -> tuple[Reader, list[Node]]:
@@ -240,15 +282,11 @@ def read(jaxpr: Any) -> tuple[Reader, list[Node]]:
     or their state lies in windows.
     """
 
-    def attempt(opens: _Opens) -> tuple[Reader, list[Node]]:
+    def attempt(opens: bool) -> tuple[Reader, list[Node]]:
         reader = Reader([var.aval for var in jaxpr.invars], opens)
         return reader, reader.read(jaxpr, list(reader.inputs))
 
-    reader, outputs = attempt(_Opens.NONE)
-    if reader.has_left_a_step_closed and reader.storage.windows:
-        return attempt(_Opens.ALL)
-    if reader.has_left_a_step_closed and any(
-        n.shape and n.is_elementwise for n in ancestors(outputs)
-    ):
-        return attempt(_Opens.ONE_PASS)
+    reader, outputs = attempt(opens=False)
+    if reader.has_met_our_calls and (reader.storage.windows or opening.has_work_to_join(outputs)):
+        return attempt(opens=True)
     return reader, outputs

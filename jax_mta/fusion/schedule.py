@@ -1,6 +1,7 @@
 """Traces a partitioned graph, stage by stage: its kernels, and the scalars between them."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,8 +81,11 @@ class Schedule:
         squares = [self._plan.squares[term] for term in total.args if term in self._plan.squares]
         if not squares:
             return
-        sources = [reduction.Source(values.of(s.array), s.sharding, s.name) for s in squares]
-        value = reduction.over_all(reduction.SUM_SQUARES, sources)[0]
+        parts = []
+        for term in sorted({square.term for square in squares}):
+            own = [square for square in squares if square.term == term]
+            sources = [reduction.Source(values.of(s.array), s.sharding, s.name) for s in own]
+            parts.append(reduction.over_all(reduction.SUM_SQUARES, sources)[term])
         if others := [term for term in total.args if term not in self._plan.squares]:
-            value += jnp.sum(values.vector(others))
-        values.known[total] = value
+            parts.append(jnp.sum(values.vector(others)))
+        values.known[total] = functools.reduce(jnp.add, parts)

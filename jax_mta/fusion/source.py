@@ -1,12 +1,12 @@
 """Writes the C++ functors of a generated op. Only numbers and the tables' own words go into it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mta.fusion import operations
+from jax_mta.fusion import cases, operations
 from jax_mta.fusion.operations import BOOL, INTEGERS
 from jax_mta.fusion.variants import Variant
 from jax_mta.runtime.dtypes import DTYPE_CODES
@@ -22,9 +22,18 @@ class Shape(NamedTuple):
 
     arrays: int
     scalars: int
-    terms: int  # One for each sum.
-    fold: int  # As Fold in ffi/core/totals.h.
+    sums: int
+    maxima: int  # They come after the sums.
     position_words: int = 0  # They come after the scalars.
+
+    @property
+    def terms(self) -> int:
+        return self.sums + self.maxima
+
+    @property
+    def fold(self) -> int:
+        """As Fold in ffi/core/totals.h: a bit for each maximum."""
+        return (1 << self.terms) - (1 << self.sums)
 
     @property
     def columns(self) -> int:
@@ -101,9 +110,9 @@ def _statements(variant: Variant, shape: Shape) -> list[str]:
         loop = max((ready[arg] for arg in args), default=0)
         in_loop.append(loop if varies else None)
         ready.append(loop + (op == "run_max"))
-    last = max(ready)
+    last = max(ready, default=0)
     uses = [(arg, in_loop[n]) for n, each in enumerate(instructions) for arg in each.args]
-    uses += [(n, last) for n in (*variant.results, *variant.terms) if n is not None]
+    uses += [(n, last) for n in (*variant.results, *variant.sums, *variant.maxima) if n is not None]
     carried = {n for n, loop in uses if in_loop[n] not in (None, loop)}
 
     def value(n: int) -> str:
@@ -118,7 +127,9 @@ def _statements(variant: Variant, shape: Shape) -> list[str]:
         if result is not None:
             form = "{}" if instructions[result].dtype in DTYPE_CODES else "holding<T>({})"
             loops[last].append(f"tile[{array}][i] = {form.format(value(result))};")
-    terms = [*map(value, variant.terms), *["0"] * (shape.terms - len(variant.terms))]
+    terms = []
+    for numbers, count in ((variant.sums, shape.sums), (variant.maxima, shape.maxima)):
+        terms += [*map(value, numbers), *["0"] * (count - len(numbers))]
     loops[last] += [f"tile[{shape.arrays + n}][i] = {term};" for n, term in enumerate(terms)]
 
     lines = loops.pop(None)
@@ -130,28 +141,57 @@ def _statements(variant: Variant, shape: Shape) -> list[str]:
     return lines
 
 
-def variant_body(variant: Variant, stored: Sequence[Any], shape: Shape) -> str:
-    """`stored` has the dtype in memory of each slot, or None where the slot is not used."""
-    stored = [*stored, *[None] * (2 * shape.arrays - len(stored))]
-    slots = sum(1 << slot for slot, dtype in enumerate(stored) if dtype is not None)
+class Source:
+    """Collects the leaves' expressions. Equal ones share their code."""
+
+    def __init__(self, shape: Shape, math: np.dtype) -> None:
+        self._shape, self._math = shape, math
+        self._functors: dict[str, int] = {}
+        self._expressions: dict[str, int] = {}
+        self._is_positional = False
+
+    def add(self, variant: Variant, stored: Sequence[Any], in_place: Collection[int]) -> int:
+        """Returns the expression's number.
+
+        `stored` has the dtype in memory of each slot, or None where the slot is not used.
+        """
+        self._is_positional |= variant.positional
+        stored = [*stored, *[None] * (2 * self._shape.arrays - len(stored))]
+        expression = self._choice(cases.split(variant, in_place), stored)
+        return self._expressions.setdefault(expression, len(self._expressions))
+
+    def _choice(self, case: Variant | cases.Branch, stored: Sequence[Any]) -> str:
+        if isinstance(case, cases.Branch):
+            then, otherwise = (self._choice(each, stored) for each in case[1:])
+            return f"Branch<Base, {case.scalar}, {then}, {otherwise}>"
+        if cases.does_nothing(case):
+            return "Never"
+        body = _functor_body(case, stored, self._shape)
+        return f"Always<V{self._functors.setdefault(body, len(self._functors))}>"
+
+    def text(self) -> str:
+        shape, bodies = self._shape, self._functors.items()
+        functors = "".join(f"struct V{number} : Base {{\n{body}}};\n" for body, number in bodies)
+        expressions = ", ".join(self._expressions)
+        return f"""\
+namespace mta {{
+using Math = {_type(self._math)};
+using Base = Generated<{shape.arrays}, {shape.columns}, {shape.terms}, Fold({shape.fold})>;
+{functors}using GeneratedOp = Combo<Base, {int(self._is_positional)}, {expressions}>;
+}}
+"""
+
+
+def _functor_body(variant: Variant, stored: Sequence[Any], shape: Shape) -> str:
+    slots = sum(1 << slot for slot in cases.slots(variant))
+    all_half = all(x is None or x is PER_RUN or x.itemsize <= 2 for x in stored)
     span, facts = (", class Span", "Span span") if variant.positional else ("", "uint32_t, DType")
     statements = "".join(f"    {line}\n" for line in _statements(variant, shape))
     return f"""\
-  using Codes = FixedCodes<{slots}, {", ".join(map(_storage, stored))}>;
+  using Codes = FixedCodes<{slots}, {int(all_half)}, {", ".join(map(_storage, stored))}>;
   static constexpr bool kPositional = {int(variant.positional)};
 
   template <class BF16, class F16, class T, int N{span}>
   static MTA_INLINE void apply(const Scalars<T>& s, {facts}, T (&tile)[kArrays + kSums][N]) {{
 {statements}  }}
-"""
-
-
-def functor(bodies: Sequence[str], shape: Shape, math: np.dtype) -> str:
-    variants = "".join(f"struct V{n} : Base {{\n{body}}};\n" for n, body in enumerate(bodies))
-    return f"""\
-namespace mta {{
-using Math = {_type(math)};
-using Base = Generated<{shape.arrays}, {shape.columns}, {shape.terms}, Fold({shape.fold})>;
-{variants}using GeneratedOp = Combo<Base, {", ".join(f"V{n}" for n in range(len(bodies)))}>;
-}}
 """

@@ -49,6 +49,26 @@ class Storage:
             return None
         return [self._node(window._replace(per_run=True), aval)]
 
+    def select(self, condition: Node, chosen: Node, other: Node) -> Node:
+        """A scalar's choice between a buffer and its new content is made window by window."""
+        for new, old in ((chosen, other), (other, chosen)):
+            olds = None if condition.shape else self._windows_of(old, _filling(new))
+            if olds:
+                pairs = zip(new.args[0].args, olds, strict=True)
+                parts = [self.select(condition, *(p if new is chosen else p[::-1])) for p in pairs]
+                eqn = new.args[0].detail
+                return self._graph.source(eqn.outvars[0].aval, 0, self._graph.opaque(eqn, parts))
+        return self._graph.apply("select", condition, chosen, other)
+
+    def _windows_of(self, buffer: Node, filling: Any) -> list[Node] | None:
+        """The old values of the windows that this equation fills."""
+        if not filling:
+            return None
+        avals = [atom.aval for atom in filling.invars]
+        if filling.primitive is intrinsics.pack:
+            return self.unpacked(buffer, filling.params["parts"], avals)
+        return self.spread(buffer, avals[0])
+
     def expanded(
         self, results: Sequence[Node], outputs: Sequence[Output]
     ) -> tuple[list[Node], list[Output]]:
@@ -69,17 +89,16 @@ class Storage:
         return results, outputs
 
     def _writes(self, node: Node, old: Node) -> list[_Write]:
-        eqn = node.op == "result" and node.args[0].detail
-        if not eqn or eqn.primitive not in (intrinsics.pack, intrinsics.first_of_runs):
+        if (olds := self._windows_of(old, _filling(node))) is None:
             return [_Write(node, old)]
-        args, avals = node.args[0].args, [atom.aval for atom in eqn.invars]
-        if eqn.primitive is intrinsics.pack:
-            olds = self.unpacked(old, eqn.params["parts"], avals)
-        else:
-            olds = self.spread(old, avals[0])
-        if olds is None:
-            return [_Write(node, old)]
-        return [write for pair in zip(args, olds, strict=True) for write in self._writes(*pair)]
+        pairs = zip(node.args[0].args, olds, strict=True)
+        return [write for pair in pairs for write in self._writes(*pair)]
+
+
+def _filling(node: Node) -> Any:
+    """The equation, if the node is a buffer that it makes from the leaves' arrays."""
+    eqn = node.op == "result" and node.args[0].detail
+    return eqn if eqn and eqn.primitive in (intrinsics.pack, intrinsics.first_of_runs) else None
 
 
 class Buffers:

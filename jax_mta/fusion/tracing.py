@@ -13,7 +13,10 @@ from jax_mta.fusion.interface import Input, Output, Role
 from jax_mta.fusion.program import Program
 from jax_mta.runtime import primitive, reporting, sharding
 
-_NEEDS_VALUES = (
+NEEDS_VALUES = "its Python code needs the values of arrays"
+PLACED_ONE_BY_ONE = "an eager call places its results one by one"
+
+_CONCRETIZATION_ERRORS = (
     errors.ConcretizationTypeError,
     errors.NonConcreteBooleanIndexError,
     errors.TracerArrayConversionError,
@@ -48,13 +51,13 @@ def run_fused(
             values.append(None if place in traced else value)
         return [results[place].value for place in traced]
 
-    reason: str | None = "its Python code needs the values of arrays"
+    reason: str | None = NEEDS_VALUES
     # Outside a trace, the original is the judge of what is an error.
-    with contextlib.suppress(*((Exception,) if is_eager else _NEEDS_VALUES)):
+    with contextlib.suppress(*((Exception,) if is_eager else _CONCRETIZATION_ERRORS)):
         closed = jax.make_jaxpr(arrays)()
         early, late = jaxprs.split_effects(closed.jaxpr)
         everything = [*closed.consts, *(array for array, _ in given)]
-        reason = _placement_reason(late, everything) if is_eager else None
+        reason = placement_reason(late, everything) if is_eager else None
     if reason:
         leaves = [each for _, each in given if each.is_leaf] or [Input()]
         with reporting.by_reference(GENERATED, leaves, reason):
@@ -74,7 +77,7 @@ def run_fused(
     return values
 
 
-def _placement_reason(jaxpr: Any, arrays: Sequence[Any]) -> str | None:
+def placement_reason(jaxpr: Any, arrays: Sequence[Any]) -> str | None:
     """Eager code puts each result where it likes, and a compiled program cannot."""
     concrete = [
         x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
@@ -86,7 +89,7 @@ def _placement_reason(jaxpr: Any, arrays: Sequence[Any]) -> str | None:
     follows = primitive.dependent_outputs(jaxpr, arrays_in)
     is_loose = any(out.aval.ndim and not ok for out, ok in zip(jaxpr.outvars, follows, strict=True))
     if moves or len(places) > 1 or (places and is_loose):
-        return "an eager call places its results one by one"
+        return PLACED_ONE_BY_ONE
     return None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_mta.fusion.interface import Input, Role
 from jax_mta.fusion.tracing import Result, run_fused
@@ -19,7 +20,8 @@ def update(
     caller: str, tx: Any, /, updates: Any, state: Any, params: Any = None, **extra_args: Any
 ) -> tuple[Any, Any]:
     step = _Step(caller, tx, updates, state, params, extra_args)
-    if params is None:
+    # One that keeps no arrays, such as a clip, is seldom the last before the parameters.
+    if params is None and any(np.size(leaf) > 1 for leaf in jax.tree.leaves(state)):
         warn_if_traced_without_params(step.grads)
     values = run_fused(caller, step.trace, step.described())
     return (

@@ -74,7 +74,7 @@ class Values:
         if node.op == "split":
             return jax.sharding.reshard(args[0], jax.P(*node.spec))
         if node.op == "reduce":
-            return operations.FOLDS[node.detail](args[0])
+            return operations.FOLDS[node.detail](args[0]).astype(node.dtype)
         return operations.evaluate(node.op, node.dtype, args)
 
     def _replay(self, eqn: Any, args: Sequence[Node]) -> list[Any]:

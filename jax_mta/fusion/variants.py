@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_mta.fusion import operations
 from jax_mta.fusion.graph import Graph, Node
-from jax_mta.fusion.partition import Piece
+from jax_mta.fusion.passes import Piece
 from jax_mta.runtime.dtypes import math_dtype
 
 # Each one lengthens a kernel's compilation, and the most demanding sets the registers of all.
@@ -34,13 +34,14 @@ class Instruction(NamedTuple):
 class Variant(NamedTuple):
     instructions: tuple[Instruction, ...]
     results: tuple[int | None, ...]  # For each array, the instruction that is written to it.
-    terms: tuple[int, ...]
+    sums: tuple[int, ...]  # The instructions that give their terms.
+    maxima: tuple[int, ...]
     replaced: tuple[int, ...]  # The arrays whose result takes the place of their input.
     spare: tuple[int, ...]  # The other arrays whose input is not needed afterwards.
     positional: bool  # A kernel's lane holds adjacent elements, and knows which.
 
-    def evaluate(self, scalars: Any, arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The results and the terms, from jax.lax."""
+    def evaluate(self, scalars: Any, arrays: Sequence[Any]) -> list[list[Any]]:
+        """The results, the terms of the sums and those of the maxima, from jax.lax."""
         values: list[Any] = []
         for op, args, dtype, detail in self.instructions:
             if op in ("array", "scalar"):
@@ -49,8 +50,8 @@ class Variant(NamedTuple):
                 values.append(np.array(detail).astype(dtype))
             else:
                 values.append(operations.evaluate(op, dtype, [values[arg] for arg in args]))
-        results = [None if number is None else values[number] for number in self.results]
-        return results, [values[number] for number in self.terms]
+        groups = self.results, self.sums, self.maxima
+        return [[None if n is None else values[n] for n in numbers] for numbers in groups]
 
 
 class GroupMember(NamedTuple):
@@ -66,7 +67,6 @@ class Group(NamedTuple):
 
     stage: int
     math: np.dtype
-    fold: str
     members: list[GroupMember]
 
 
@@ -75,19 +75,18 @@ def group_pieces(graph: Graph, pieces: Sequence[Piece]) -> Iterator[Group]:
     for piece in pieces:
         math = math_dtype(node.dtype for node in piece.region.nodes)
         member = _Builder(graph, piece, math).member()
-        fold = piece.reductions[0].detail if piece.reductions else "add"
         mesh = piece.region.sharding and piece.region.sharding.mesh
         varying = (piece.writes or piece.reductions)[0].varying
-        variants = alike[piece.stage, math, fold, mesh, varying]
+        variants = alike[piece.stage, math, mesh, varying]
         variants.setdefault(member.variant, []).append(member)
-    for (stage, math, fold, *_), variants in alike.items():
+    for (stage, math, *_), variants in alike.items():
         by_variant = list(variants.values())
         for first in range(0, len(by_variant), MAX_VARIANTS_PER_KERNEL):
             share = by_variant[first : first + MAX_VARIANTS_PER_KERNEL]
             members = [member for members in share for member in members]
             # In the tree's order, so that a call waits only for neighbouring gradients.
             members.sort(key=lambda member: member.piece.region.nodes[0].number)
-            yield Group(stage, math, fold, members)
+            yield Group(stage, math, members)
 
 
 class _Builder:
@@ -107,12 +106,19 @@ class _Builder:
             if read in piece.spare:
                 (replaced if written and read in piece.region.replaced else spare).append(index)
         results = tuple(self._visit(written) if written else None for _, written in arrays)
-        terms = tuple(self._visit(node.args[0]) for node in piece.reductions)
+        sums, maxima = (tuple(map(self._term, piece.folded_by(fold))) for fold in ("add", "max"))
         roles = tuple(replaced), tuple(spare)
         variant = Variant(
-            tuple(self._instructions), results, terms, *roles, piece.region.is_positional
+            tuple(self._instructions), results, sums, maxima, *roles, piece.region.is_positional
         )
         return GroupMember(piece, variant, tuple(self._scalars))
+
+    def _term(self, reduction: Node) -> int:
+        """It is zero where nothing looks at the result, so that the kernel need not compute it."""
+        term, zero = reduction.args[0], self._graph.constant(0, reduction.dtype)
+        for flag, value in self._piece.conditions.get(reduction, ()):
+            term = self._graph.apply("select", flag, *((term, zero) if value else (zero, term)))
+        return self._visit(term)
 
     def _emit(self, op: str, args: Sequence[int], dtype: np.dtype, detail: int = 0) -> int:
         self._instructions.append(Instruction(op, tuple(args), dtype, detail))

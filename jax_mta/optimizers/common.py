@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jax_mta.formats.packed import is_packed
 from jax_mta.runtime.arguments import check_slots, needs_params
 from jax_mta.runtime.dtypes import ResultType, promoted
 from jax_mta.runtime.trees import FlatTree
@@ -133,3 +134,23 @@ def taking_extras(tx: Any) -> optax.GradientTransformationExtraArgs:
         return tx.update(updates, state, params, **extras)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+def with_methods_of(original: Any, wrapped: Any) -> optax.GradientTransformationExtraArgs:
+    """Gives a wrapper what else the original has, such as `has_updated` of MultiSteps."""
+    if type(original) in (optax.GradientTransformation, optax.GradientTransformationExtraArgs):
+        return wrapped
+
+    # A class of its own, so that it keeps the original when it is rebuilt as a pytree.
+    class Wrapped(optax.GradientTransformationExtraArgs):
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_"):
+                raise AttributeError(name)
+            found = getattr(original, name)
+            if name == "gradient_transformation":
+                return lambda: wrapped
+            if name == "has_updated":  # Packing leaves the counts that it reads where they are.
+                return lambda state: found(state.inner_state if is_packed(state) else state)
+            return found
+
+    return Wrapped(*wrapped)

@@ -32,7 +32,7 @@ def with_shardings(
     >>> updates.tolist()[0]
     -0.5
     """
-    tx = common.taking_extras(tx)
+    inner = common.taking_extras(tx)
     both = shardings, shardings if grad_shardings is None else grad_shardings
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
@@ -40,9 +40,9 @@ def with_shardings(
         if params is not None:
             params = noted(FlatTree("with_shardings", "params", params), *both)
         updates = noted(FlatTree("with_shardings", "updates", updates), *both)
-        return tx.update(updates, state, params, **extra_args)
+        return inner.update(updates, state, params, **extra_args)
 
-    return optax.GradientTransformationExtraArgs(tx.init, update)
+    return common.with_methods_of(tx, optax.GradientTransformationExtraArgs(tx.init, update))
 
 
 def noted(flat: FlatTree, shardings: Any, grad_shardings: Any) -> Any:

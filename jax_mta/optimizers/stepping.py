@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jax_mta.runtime.arguments import needs_params, warn_if_traced_without_params
-from jax_mta.runtime.dtypes import promoted
+from jax_mta.runtime.dtypes import ResultType, keeping_state_dtypes, promoted
 from jax_mta.runtime.step import COUPLED_DECAY, Leaf, Step, run_step
 from jax_mta.runtime.trees import FlatTree
 
@@ -68,6 +68,9 @@ def step_trees(
                 decay = (step.coupled_decay, param) if flags[index] & COUPLED_DECAY else ()
                 known_types[key] = result_types(flags[index], promoted(grad, *decay), *arrays[1:])
         update_type, *types = known_types[key]
+        if keeping_state_dtypes.value:
+            pairs = zip(types, own_moments, strict=True)
+            types = [new and ResultType(old.dtype) for new, old in pairs]
         leaves[index] = Leaf(grad, param, own_moments, flags[index], update_type, (*types,), name)
 
     results = dict(zip(leaves, run_step(step, list(leaves.values())), strict=True))

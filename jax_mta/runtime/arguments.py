@@ -1,12 +1,16 @@
 """The errors and the warning about the state and the parameters that `update` is given."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
 from jax_mta.runtime import reporting
 from jax_mta.runtime.trees import FlatTree
+
+_is_applying = contextvars.ContextVar("is_applying", default=False)
 
 
 def needs_params(caller: str) -> ValueError:
@@ -37,8 +41,18 @@ def check_slots(init: Callable[[Any], Any], state: Any, like: Any) -> None:
         )
 
 
+@contextlib.contextmanager
+def applying_updates() -> Iterator[None]:
+    """Surrounds code whose updates join the parameters in one pass, with or without `params`."""
+    token = _is_applying.set(True)
+    try:
+        yield
+    finally:
+        _is_applying.reset(token)
+
+
 def warn_if_traced_without_params(grads: FlatTree) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in grads.leaves):
+    if not _is_applying.get() and any(isinstance(leaf, jax.core.Tracer) for leaf in grads.leaves):
         reporting.warn_once(
             f"{grads.caller} was traced without params. Call update(grads, state, params), and "
             "the parameters are updated in the same pass."

@@ -31,9 +31,9 @@ class Sums(NamedTuple):
     chunk: int
     leaves: Sequence[jax.Array]
 
-    def chunks(self, batch_rank: int) -> int:
-        """In one member of the batch."""
-        return sum(-(-math.prod(leaf.shape[batch_rank:]) // self.chunk) for leaf in self.leaves)
+    def chunks(self, rows: int) -> int:
+        """In one member of the batch. A leaf may have any shape, as the kernel sees none."""
+        return sum(-(-(leaf.size // rows) // self.chunk) for leaf in self.leaves)
 
 
 class Operand(NamedTuple):
@@ -70,9 +70,11 @@ class Target(NamedTuple):
         in_specs: Sequence[PartitionSpec],
         out_specs: Sequence[PartitionSpec],
     ) -> list[Any]:
+        """`on_shard` ends its results as `launch` does, with a scalar that is not returned here."""
         if self.mesh:
+            out_specs = [*out_specs, PartitionSpec()]
             on_shard = sharding.per_shard(on_shard, self.mesh, in_specs, out_specs)
-        return emit_jax(self.ctx, on_shard, operands)
+        return emit_jax(self.ctx, on_shard, operands)[:-1]
 
 
 def launch(
@@ -82,26 +84,29 @@ def launch(
     batch_rank: int,
     sums: Sums | None = None,
     aliases: Mapping[int, int] | None = None,
+    after: Sequence[jax.Array] = (),
     **given: Sequence[int] | int | str | bytes,
 ) -> list[jax.Array]:
-    """Returns the results, and after them the sums, unless those are apart. See `Grouping`."""
+    """Returns the results, and then the sums, unless those are apart. See `Grouping`.
+
+    The call runs `after` those scalars, and last returns one of its own. See ordering.py.
+    """
     batch = operands[0].shape[:batch_rank]
     rows = math.prod(batch)
     attributes: dict[str, Any] = {name: _attribute(value) for name, value in given.items()}
-    attributes["rows"] = np.int64(rows)
+    attributes |= {"rows": np.int64(rows), "after": np.int64(len(after))}
     workspace = []
     if sums:
         attributes["grouping"] = np.int64(sums.grouping)
         # A handler may not allocate, so the partial sums of its chunks are a result.
-        workspace = [jax.ShapeDtypeStruct((*batch, sums.chunks(batch_rank), sums.terms), sums.math)]
+        workspace = [jax.ShapeDtypeStruct((*batch, sums.chunks(rows), sums.terms), sums.math)]
         if sums.grouping in (Grouping.TOTAL, Grouping.PER_LEAF):
             segments = len(sums.leaves) if sums.grouping == Grouping.PER_LEAF else 1
             results = [*results, jax.ShapeDtypeStruct((*batch, segments, sums.terms), sums.math)]
     aliases = {operand: result + len(workspace) for operand, result in (aliases or {}).items()}
-    call = jax.ffi.ffi_call(
-        TARGET_PREFIX + op, [*workspace, *results], input_output_aliases=aliases
-    )
-    values = list(call(*operands, **attributes))
+    types = [*workspace, *results, jax.ShapeDtypeStruct((), np.float32)]
+    call = jax.ffi.ffi_call(TARGET_PREFIX + op, types, input_output_aliases=aliases)
+    values = list(call(*operands, *after, **attributes))
     return values if sums and sums.grouping == Grouping.PARTIAL else values[len(workspace) :]
 
 

@@ -41,6 +41,8 @@ class Origin(NamedTuple):
     skips: Scalars = Scalars()
     sharding: NamedSharding | None = None
     state_sharding: NamedSharding | None = None  # Of the leaf's moments, and so of its step.
+    # If the norm kernel's sums of `raw` are known already: a table of such, and the leaf's row.
+    sums: tuple[jax.Array, int] | None = None
 
 
 class _Applied(NamedTuple):
@@ -78,6 +80,14 @@ def note_derived(
     old = origin(source)
     new = old._replace(factors=old.factors.plus(factor), skips=old.skips.plus(skip), **shardings)
     _note(result, new)
+
+
+def note_accumulated(result: Any, grad: Any, total: jax.Array, sums: tuple[jax.Array, int]) -> None:
+    """Notes that `result` is `total`, perhaps narrowed, to which `grad` has been added."""
+    old = origin(grad)
+    _note(
+        result, old._replace(raw=total, factors=Scalars(), sharding=old.state_sharding, sums=sums)
+    )
 
 
 def origin(leaf: Any) -> Origin:

@@ -16,6 +16,10 @@ DTYPE_CODES = {
 HALF_DTYPES = tuple(dtype for dtype in DTYPE_CODES if dtype.itemsize == 2)
 
 
+# MultiSteps casts its optimizer's new state to the old dtypes. A step that knows so stores them.
+keeping_state_dtypes = jax.make_user_context(False)
+
+
 class ResultType(NamedTuple):
     dtype: np.dtype
     weak: bool = False
@@ -43,6 +47,12 @@ def promoted(*values: Any) -> ResultType:
 
 def stored_as(dtype: Any, otherwise: ResultType) -> ResultType:
     return otherwise if dtype is None else ResultType(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def cast_like(new: Any, old: Any) -> Any:
+    """The very `new`, with its notes, if it has the dtype of `old`."""
+    is_alike = not hasattr(old, "dtype") or getattr(new, "dtype", None) == old.dtype
+    return new if is_alike else jnp.astype(new, old.dtype)
 
 
 def float_dtype(caller: str, name: str, dtype: Any) -> Any:

@@ -23,6 +23,8 @@ from jax_mta.runtime.windows import Window
 
 T = TypeVar("T")
 
+IN_PLACE = 1 << 4  # The flag kInPlace of ffi/core/op.h.
+
 
 class LeafSpec(NamedTuple):
     """Each tuple has one entry per array."""
@@ -52,6 +54,14 @@ class Op(Protocol):
     @property
     def calls_libm(self) -> bool: ...
 
+    @property
+    def gradient(self) -> int | None:
+        """The array that an optimizer's op takes its gradient in. None for any other op."""
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether a scalar can skip the op, which leaves the arrays as they are."""
+
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> Sequence[Any]:
         """A leaf's results from its arrays, in the math dtype."""
 
@@ -77,7 +87,7 @@ class ElementwiseCall:
     leaves: tuple[LeafSpec, ...]
     # For each scalar, whether it is a vector that leaves take their own entry of.
     per_leaf: tuple[bool, ...]
-    # The last result holds, for each leaf, the squared norms of its first result and second array.
+    # The last result holds, for each leaf, the sums of its `terms`.
     norms: bool = False
     # An eager call is compiled alone, so XLA has nothing to fuse its results into.
     eager: bool = False
@@ -92,11 +102,15 @@ class ElementwiseCall:
 
     @property
     def name(self) -> str:
-        return self.op.name + "_norms" * (self.norms and self.is_step)
+        return self.op.name + "_norms" * (self.norms and self.op.gradient is not None)
 
     @property
     def is_step(self) -> bool:
         return self.op.is_step
+
+    @property
+    def needs_x64(self) -> bool:
+        return self.math == np.float64
 
     @property
     def scalar_count(self) -> int:
@@ -107,8 +121,9 @@ class ElementwiseCall:
         return 2 * self.norms
 
     @property
-    def is_max(self) -> bool:
-        return False
+    def maxima(self) -> int:
+        """How many of the last of its sums are maxima."""
+        return 0
 
     @property
     def is_positional(self) -> bool:
@@ -178,8 +193,11 @@ class ElementwiseCall:
         own = [scalar[spec.scalar_set] if per_leaf else scalar for scalar, per_leaf in pairs]
         wide: list[Any] = [None if array is None else widen(array, self.math) for array in arrays]
         values = self.op.evaluate(own, spec, wide)
-        measured = (values[0], wide[1]) if self.norms else ()
-        return values, [jnp.sum(abs_square(x)) for x in measured]
+        return values, list(map(jnp.sum, self.terms(spec, wide, values) if self.norms else ()))
+
+    def terms(self, spec: LeafSpec, arrays: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """Those of a leaf's two norms: the squares of its first result and of its second array."""
+        return [abs_square(results[0]), abs_square(arrays[1])]
 
     def pruned(self, used_results: Sequence[bool]) -> tuple["ElementwiseCall", list[bool]] | None:
         if self.buffers:
@@ -233,10 +251,16 @@ class ElementwiseCall:
         self, target: Target, batches: Sequence[Sequence[PlacedLeaf]]
     ) -> Callable[[Sequence[PlacedLeaf]], dict[str, Any]]:
         """A function that gives the op's own attributes for one of these custom calls."""
+        in_place = IN_PLACE * self.op.may_skip
         return lambda leaves: {
-            "flags": [leaf.spec.flags for leaf in leaves],
+            "flags": [leaf.spec.flags | in_place * self._is_in_place(leaf) for leaf in leaves],
             "result_dtypes": [DTYPE_CODES[leaf.spec.types[0].dtype] for leaf in leaves],
         }
+
+    def _is_in_place(self, leaf: PlacedLeaf) -> bool:
+        replaced = self.roles(leaf.spec)[0]
+        wanted = (array for array, is_wanted in enumerate(leaf.spec.wanted) if is_wanted)
+        return all(array in replaced and leaf.homes[array] == array for array in wanted)
 
     def lower(self, target: Target, operands: Sequence[Operand]) -> list[Any]:
         return elementwise_lowering.lower(self, target, operands)
@@ -255,6 +279,7 @@ def run(
     members: Sequence[Member],
     reference_reason: str | None = None,
     norms: bool = False,
+    kind: type[ElementwiseCall] = ElementwiseCall,
 ) -> tuple[list[list[Any]], Any]:
     """Returns each member's results, with None for those that it does not want, and the norms."""
     per_leaf = tuple(isinstance(scalar, PerLeaf) for scalar in scalars)
@@ -265,7 +290,7 @@ def run(
         arrays = [array for array in member.arrays if array is not None]
         operands += arrays if reference_reason else sharding.align(arrays, varying)
     eager = not any(isinstance(operand, jax.core.Tracer) for operand in operands)
-    call = ElementwiseCall(op, math, tuple(m.spec for m in members), per_leaf, norms, eager)
+    call = kind(op, math, tuple(m.spec for m in members), per_leaf, norms, eager)
     results = primitive.run(call, operands, reference_reason)
     return call.split_results(results), results[-1] if norms else None
 

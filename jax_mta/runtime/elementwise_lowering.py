@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax_mta.runtime import optax_clip, policy, reporting, traffic
 from jax_mta.runtime.custom_call import Operand, Target, emit_jax, emit_reference
 from jax_mta.runtime.kernel_call import CustomCall, PlacedLeaf, hand_out
-from jax_mta.runtime.producers import Owner, Ownership, absorb_upcast, comes_from_arithmetic
+from jax_mta.runtime.ownership import Owner, Ownership
+from jax_mta.runtime.producers import absorb_upcast, comes_from_arithmetic, needs_its_own_pass
 
 if TYPE_CHECKING:
     from jax_mta.runtime.elementwise import ElementwiseCall
@@ -28,23 +29,16 @@ def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) ->
     ctx = target.ctx
     scalars, arrays = call.split_operands(operands)
     leaves = list(map(PlacedLeaf, call.leaves, arrays, call.split_results(ctx.avals_out)))
-    by_reason: dict[str | None, list[PlacedLeaf]] = {}
-    for leaf in leaves:
-        by_reason.setdefault(_reference_reason(call, target, leaf), []).append(leaf)
-    by_kernel = by_reason.pop(None, [])
-
-    for reason, members in by_reason.items():
-        part = dataclasses.replace(call, leaves=tuple(leaf.spec for leaf in members))
-        given = [operand for leaf in members for operand in leaf.operands if operand]
-        hand_out(emit_reference(ctx, part, [*scalars, *given], str(reason)), members)
+    by_kernel = _leave_to_xla(call, target, scalars, leaves, _reference_reason)
+    if by_kernel and call.is_step:
+        scalars = [optax_clip.absorb(target, scalars[0], by_kernel), *scalars[1:]]
+        by_kernel = _leave_to_xla(call, target, scalars, by_kernel, _gradient_reason)
 
     norms: list[Operand] = []
     batches = []
     buffers = list(scalars[len(scalars) - len(call.buffers) :])
     if by_kernel:
-        if call.is_step:
-            scalars = [optax_clip.absorb(target, scalars[0], by_kernel), *scalars[1:]]
-        ownership = Ownership()
+        ownership = Ownership(ctx)
         for leaf in by_kernel:
             _place(call, leaf, ownership)
         batches = list(_batches(call, by_kernel, _leaves_per_call(by_kernel, target)))
@@ -64,6 +58,25 @@ def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) ->
     return results
 
 
+def _leave_to_xla(
+    call: ElementwiseCall,
+    target: Target,
+    scalars: Sequence[Operand],
+    leaves: Sequence[PlacedLeaf],
+    reason_for: Callable[[ElementwiseCall, Target, PlacedLeaf], str | None],
+) -> list[PlacedLeaf]:
+    """Emits the reference for the leaves that have a reason, and returns the others."""
+    by_reason: dict[str | None, list[PlacedLeaf]] = {}
+    for leaf in leaves:
+        by_reason.setdefault(reason_for(call, target, leaf), []).append(leaf)
+    by_kernel = by_reason.pop(None, [])
+    for reason, members in by_reason.items():
+        part = dataclasses.replace(call, leaves=tuple(leaf.spec for leaf in members))
+        given = [operand for leaf in members for operand in leaf.operands if operand]
+        hand_out(emit_reference(target.ctx, part, [*scalars, *given], str(reason)), members)
+    return by_kernel
+
+
 def _describe(
     call: ElementwiseCall, target: Target, leaves: Sequence[PlacedLeaf]
 ) -> reporting.KernelCall:
@@ -79,6 +92,14 @@ def _reference_reason(call: ElementwiseCall, target: Target, leaf: PlacedLeaf) -
     if call.is_step and not call.eager and leaf.spec.wanted[0]:
         return policy.live_update_reason(size, comes_from_arithmetic(leaf.first))
     return None
+
+
+def _gradient_reason(call: ElementwiseCall, target: Target, leaf: PlacedLeaf) -> str | None:
+    # XLA takes far more passes than a kernel for a step that has norms of its own.
+    if call.norms or any(call.per_leaf) or not leaf.operands[0]:
+        return None
+    reason = policy.own_pass_reason(leaf.first.aval.size)
+    return reason if reason and needs_its_own_pass(leaf.operands[0]) else None
 
 
 def _place(call: ElementwiseCall, leaf: PlacedLeaf, ownership: Ownership) -> None:

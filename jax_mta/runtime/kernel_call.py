@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
-from jax_mta.runtime import sharding, windows
+from jax_mta.runtime import ordering, sharding, windows
 from jax_mta.runtime.custom_call import Grouping, Operand, Sums, Target, launch
 from jax_mta.runtime.producers import before_reshape
 
@@ -120,14 +122,22 @@ class CustomCall:
             avals = [leaf.first.aval for leaf in leaves]
             norms = [sharding.reduced(avals, call.batch_rank, call.math, (len(leaves), call.sums))]
             out_specs.append(norms[0].sharding.spec)
-        values = self._target.emit(self._on_shard, self._operands, self._in_specs, out_specs)
+        after = self._earlier_readers()
+        operands, in_specs = self._operands + after, self._in_specs + [PartitionSpec()] * len(after)
+        values = self._target.emit(self._on_shard, operands, in_specs, out_specs)
         for number, value in zip(self._written, values, strict=False):
             self._buffers[number] = self._buffers[number]._replace(value=value)
         hand_out(values[len(self._written) :], leaves)
         return [Operand(values[-1], aval) for aval in norms]
 
-    def _on_shard(self, table: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-        call, target = self._call, self._target
+    def _earlier_readers(self) -> list[Operand]:
+        scalars = ordering.earlier_readers(self._operands[index].value for index in self._aliases)
+        aval = sharding.reduced([self._operands[0].aval], 0, np.dtype(np.float32))
+        return [Operand(scalar, aval) for scalar in scalars]
+
+    def _on_shard(self, table: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        call, target, count = self._call, self._target, len(self._operands) - 1
+        arrays, after = others[:count], others[count:]
         local = [call.local_table(target, table, self._leaves, self._attributes), *arrays]
         sums = None
         if call.norms:
@@ -136,13 +146,21 @@ class CustomCall:
         types = [
             jax.ShapeDtypeStruct(local[like].shape, aval.dtype) for like, aval in self._results
         ]
-        values = launch(
-            call.name, local, types, call.batch_rank, sums, self._aliases, **self._attributes
+        *values, done = launch(
+            call.name, local, types, call.batch_rank, sums, self._aliases, after, **self._attributes
         )
         for index, (_, aval) in enumerate(() if target.mesh else self._results):
             if values[index].shape != aval.shape:
                 values[index] = values[index].reshape(aval.shape)
         if call.norms:
             split = target.split_axes([leaf.partition for leaf in self._leaves], call.batch_rank)
-            values[-1] = sharding.fold_shards(values[-1], split, call.is_max)
-        return values
+            values[-1] = _fold_shards(values[-1], split, call.maxima)
+        return [*values, done]
+
+
+def _fold_shards(sums: jax.Array, split_axes: Sequence[frozenset[Any]], maxima: int) -> jax.Array:
+    added = sums.shape[-1] - maxima
+    if not (added and maxima and any(split_axes)):
+        return sharding.fold_shards(sums, split_axes, is_max=bool(maxima))
+    parts = enumerate(jnp.split(sums, [added], -1))
+    return jnp.concatenate([sharding.fold_shards(x, split_axes, bool(i)) for i, x in parts], -1)

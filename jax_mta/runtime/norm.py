@@ -36,23 +36,37 @@ def measure(leaves: Sequence[Any], names: Sequence[Name]) -> Measure:
         if has_values(leaf):
             origin = deferred.origin(leaf)
             told = origin.sharding or sharding.of_concrete([leaf])
-            groups[origin.factors, origin.skips].append(reduction.Source(origin.raw, told, name))
+            table, row = origin.sums or (None, None)
+            key = origin.factors, origin.skips, deferred.Scalars().plus(table)
+            groups[key].append(reduction.Source(origin.raw, told, name) if row is None else row)
 
     math = math_dtype(leaf.dtype for leaf in leaves if has_values(leaf))
-    parts = [_measure_scaled(sources, *notes, math) for notes, sources in groups.items()]
+    parts = [
+        _measure_scaled(*_sums(members, *table), factors, skips, math)
+        for (factors, skips, table), members in groups.items()
+    ]
     if not parts:
         return Measure(jnp.zeros((), math), jnp.array(True))
     squares, flags = zip(*parts, strict=True)
     return Measure(functools.reduce(jnp.add, squares), functools.reduce(jnp.logical_and, flags))
 
 
+def _sums(members: Sequence[Any], table: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    """Of these rows of the table, or without one, of these sources."""
+    if table is None:
+        squared, shrunk = reduction.over_all(reduction.SUM_SQUARES, members)
+    else:
+        squared, shrunk = reduction.over_rows(table, members)
+    return squared, shrunk
+
+
 def _measure_scaled(
-    sources: Sequence[reduction.Source],
+    squared: jax.Array,
+    shrunk: jax.Array,
     factors: deferred.Scalars,
     skips: deferred.Scalars,
     math: Any,
 ) -> Measure:
-    squared, shrunk = reduction.over_all(reduction.SUM_SQUARES, sources)
     for skip in skips:  # The leaves stand for zeros then.
         squared, shrunk = jnp.where(skip, 0, squared), jnp.where(skip, 0, shrunk)
     finite = jnp.isfinite(shrunk)

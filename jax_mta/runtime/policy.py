@@ -7,6 +7,10 @@ Each function gives the reason to leave a leaf of `size` elements to XLA, or Non
 # into the reader. From this many elements on, that costs more than the launch that it saves.
 LIVE_UPDATE_ELEMENTS = 1 << 16
 
+# XLA fuses arithmetic on a gradient into the reference, but has to write it out for a kernel. From
+# this many elements on, those 8 bytes for each take longer than the launch that the kernel saves.
+COMPUTED_GRADIENT_ELEMENTS = 1 << 20
+
 # The CPU kernels call the C library for each element, which is several times slower than XLA's own
 # exp or tanh. Below this, a leaf takes only microseconds, and the kernel saves compile time.
 CPU_LIBM_ELEMENTS = 1 << 10
@@ -25,4 +29,11 @@ def live_update_reason(size: int, gradient_is_computed: bool) -> str | None:
         return "other code reads the update of a large leaf"
     if gradient_is_computed:
         return "other code computes the gradient and reads the update, and XLA can fuse all three"
+    return None
+
+
+def own_pass_reason(size: int) -> str | None:
+    """For a leaf with an array that XLA would compute in a pass of its own."""
+    if size >= COMPUTED_GRADIENT_ELEMENTS:
+        return "other code computes on a large leaf first, and XLA can fuse the two"
     return None

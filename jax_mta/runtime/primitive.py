@@ -1,5 +1,6 @@
 """The multi-tensor primitive. Its parameter says what is computed; its rules pick the route."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -31,6 +32,10 @@ class Call(Protocol):
     @property
     def scalar_count(self) -> int:
         """How many operands come before the leaves' arrays."""
+
+    @property
+    def needs_x64(self) -> bool:
+        """Whether it computes in a dtype that JAX allows only under `jax.enable_x64`."""
 
     def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]: ...
 
@@ -211,17 +216,27 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> list[Any]:
     return emit_reference(ctx, call, operands, reason)
 
 
+def _in_its_precision(rule: Any) -> Any:
+    """A rule may run after the `with jax.enable_x64()` that the call was made in has ended."""
+
+    def wrapped(*args: Any, call: Call) -> Any:
+        with jax.enable_x64(True) if call.needs_x64 else contextlib.nullcontext():
+            return rule(*args, call=call)
+
+    return wrapped
+
+
 def define(name: str, run_eagerly: Any, batch: Any, lowering: Any = lower) -> Primitive:
     """A primitive whose one parameter is a `Call`."""
     new = Primitive(name)
     new.multiple_results = True
-    new.def_impl(run_eagerly)
-    new.def_abstract_eval(_result_avals)
+    new.def_impl(_in_its_precision(run_eagerly))
+    new.def_abstract_eval(_in_its_precision(_result_avals))
     pe.dce_rules[new] = _drop_dead_results
-    ad.primitive_jvps[new] = _jvp
-    batching.primitive_batchers[new] = batch
+    ad.primitive_jvps[new] = _in_its_precision(_jvp)
+    batching.primitive_batchers[new] = _in_its_precision(batch)
     # A cached lowering is emitted out of line, where it cannot see its operands' producers.
-    mlir.register_lowering(new, lowering, cacheable=False)
+    mlir.register_lowering(new, _in_its_precision(lowering), cacheable=False)
     return new
 
 

@@ -1,6 +1,6 @@
 """Reads from the surrounding MLIR where an operand comes from, and so how best to pass it."""
 
-import enum
+import math
 import re
 from typing import Any
 
@@ -14,16 +14,25 @@ from jax_mta.runtime.custom_call import Operand
 _HALF_TYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16}
 _ARITHMETIC = {f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide", "select")}
 _ANNOTATION = "sdy.sharding_constraint"
-_SHARD_MAP = "sdy.manual_computation"
+SHARD_MAP = "sdy.manual_computation"
+_CONVERSIONS = {"stablehlo.convert", "stablehlo.reshape"}
+# Their results are in memory, whatever reads them.
+_STORING = {
+    *(f"stablehlo.{name}" for name in ("all_reduce", "reduce_scatter", "while", "custom_call")),
+    SHARD_MAP,
+}
+
+
+def _unannotated(value: Any) -> Any:
+    while not isinstance(value.owner, ir.Block) and value.owner.operation.name == _ANNOTATION:
+        value = value.owner.operands[0]
+    return value
 
 
 def _producer(value: Any) -> Any:
     """None for an argument."""
-    while not isinstance(value.owner, ir.Block):
-        if value.owner.operation.name != _ANNOTATION:
-            return value.owner.operation
-        value = value.owner.operands[0]
-    return None
+    owner = _unannotated(value).owner
+    return None if isinstance(owner, ir.Block) else owner.operation
 
 
 def operands_of(value: Any, operation: str) -> list[Any]:
@@ -72,10 +81,30 @@ def comes_from_arithmetic(operand: Operand) -> bool:
     return producer is not None and producer.name in _ARITHMETIC
 
 
+def needs_its_own_pass(operand: Operand) -> bool:
+    """Whether it is arithmetic on stored arrays alone, so that XLA has no kernel to put it in."""
+    pending, seen, has_arithmetic = [operand.value], set(), False
+    while pending:
+        producer = _producer(pending.pop())
+        if producer is None or producer.name in _STORING or _is_uniform(producer):
+            continue
+        if producer.name not in _ARITHMETIC | _CONVERSIONS:
+            return False
+        has_arithmetic |= producer.name in _ARITHMETIC
+        pending += set(producer.operands) - seen
+        seen.update(producer.operands)
+    return has_arithmetic
+
+
+def _is_uniform(operation: Any) -> bool:
+    is_broadcast = operation.name == "stablehlo.broadcast_in_dim"
+    return is_broadcast and math.prod(operation.operands[0].type.shape) == 1
+
+
 def optax_function_behind(operand: Operand) -> str | None:
     """The Optax transformation that has computed an operand, going by its source location."""
     producer = _producer(operand.value)
-    if producer is None or producer.name in ("stablehlo.custom_call", _SHARD_MAP):
+    if producer is None or producer.name in ("stablehlo.custom_call", SHARD_MAP):
         return None
     innermost = re.search(
         r'"(\w+)\.<locals>\.update\w*[^"]*"\("[^"]*/optax/', str(producer.location)
@@ -97,53 +126,21 @@ def is_split_argument(value: Any) -> bool:
     return any(f"{axis}=1," not in found[1] + "," for axis in re.findall(r'"[^"]*"', found[2]))
 
 
-class Owner(enum.Enum):
-    KEPT = "an argument of the program that the caller keeps"
-    DONATED = "an argument of the program that the caller has donated"
-    CARRIED = "an argument of a loop or an inner function, or what we have put in a buffer's place"
-    COMPUTED = "any other value"
+def source_of(value: Any) -> Any:
+    """The value whose buffer this one is."""
+    while (producer := _producer(value)) is not None and producer.name == "stablehlo.reshape":
+        value = producer.operands[0]
+    return _unannotated(value)
 
 
-class Ownership:
-    """Tells whose buffer an operand is."""
-
-    def __init__(self) -> None:
-        self._donated: set[int] | None = None
-
-    def of(self, operand: Operand) -> Owner:
-        value = operand.value
-        while True:
-            if isinstance(value.owner, ir.Block):
-                parent, index = value.owner.owner.operation, ir.BlockArgument(value).arg_number
-                if parent.name != _SHARD_MAP:
-                    return self._of_argument(parent, index)
-                value = parent.operands[index]
-            elif value.owner.operation.name in (_ANNOTATION, "stablehlo.reshape"):
-                value = value.owner.operands[0]
-            else:
-                return Owner.CARRIED if _is_ours_in_place(value.owner.operation) else Owner.COMPUTED
-
-    def _of_argument(self, parent: Any, index: int) -> Owner:
-        attributes = parent.attributes
-        if parent.name != "func.func" or attributes["sym_name"].value != "main":
-            return Owner.CARRIED
-        if self._donated is None:
-            arguments = attributes["arg_attrs"] if "arg_attrs" in attributes else ()  # noqa: SIM401
-            self._donated = {
-                number
-                for number, argument in enumerate(arguments)
-                if "tf.aliasing_output" in argument or "jax.buffer_donor" in argument
-            }
-        return Owner.DONATED if index in self._donated else Owner.KEPT
-
-
-def _is_ours_in_place(operation: Any) -> bool:
-    if operation.name == _SHARD_MAP:
-        return any(map(_is_ours_in_place, operation.regions[0].blocks[0]))
+def is_ours(operation: Any, in_place: bool = False) -> bool:
+    """Whether it is one of our custom calls, perhaps on the shards of a mesh."""
+    if operation.name == SHARD_MAP:
+        return any(is_ours(each.operation, in_place) for each in operation.regions[0].blocks[0])
     attributes = operation.attributes
-    return (
-        "call_target_name" in attributes
-        and attributes["call_target_name"].value.startswith(TARGET_PREFIX)
-        and "output_operand_aliases" in attributes
-        and len(attributes["output_operand_aliases"]) > 0
+    if "call_target_name" not in attributes:
+        return False
+    aliases = "output_operand_aliases" in attributes and len(attributes["output_operand_aliases"])
+    return attributes["call_target_name"].value.startswith(TARGET_PREFIX) and (
+        bool(aliases) or not in_place
     )

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +13,19 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from jax_mta.runtime import primitive, reporting, sharding
-from jax_mta.runtime.custom_call import Grouping, Operand, Sums, Target, launch
+from jax_mta.runtime import policy, primitive, reporting, sharding
+from jax_mta.runtime.custom_call import (
+    Grouping,
+    Operand,
+    Sums,
+    Target,
+    emit_jax,
+    emit_reference,
+    launch,
+)
 from jax_mta.runtime.dtypes import abs_square, math_dtype, widen
 from jax_mta.runtime.eligibility import reference_reason
-from jax_mta.runtime.producers import absorb_upcast
+from jax_mta.runtime.producers import absorb_upcast, needs_its_own_pass
 
 # Up to here XLA adds the chunks' sums, inside whatever reads the total, which saves a launch.
 MAX_CHUNKS_LEFT_TO_XLA = 16
@@ -38,7 +47,13 @@ def shrinkage(dtype: Any) -> float:
 
 
 def _shrunk_square(x: jax.Array) -> jax.Array:
-    return abs_square(x * shrinkage(x.dtype))
+    if jnp.iscomplexobj(x):
+        return _shrunk_square(x.real) + _shrunk_square(x.imag)
+    # XLA would turn (x * c) * (x * c) into (x * x) * (c * c), which is infinity times zero. It
+    # looks through `abs` to do so, but not through a maximum.
+    shrunk = x * shrinkage(x.dtype)
+    size = jnp.maximum(shrunk, -shrunk)
+    return size * size
 
 
 SUM_SQUARES = ReductionOp("sum_squares", (abs_square, _shrunk_square), root=True)
@@ -77,6 +92,10 @@ class ReductionCall:
     def name(self) -> str:
         return self.op.name
 
+    @property
+    def needs_x64(self) -> bool:
+        return self.math == np.float64
+
     def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]:
         if self.sums is not None:
             return [sharding.reduced(avals, self.batch_rank, self.math)] * len(self.sums)
@@ -110,6 +129,35 @@ class ReductionCall:
         return dataclasses.replace(self, batch_rank=self.batch_rank + 1)
 
     def lower(self, target: Target, operands: Sequence[Operand]) -> list[Any]:
+        by_reason: dict[str | None, list[int]] = collections.defaultdict(list)
+        for index, operand in enumerate(operands):
+            reason = policy.own_pass_reason(operand.aval.size)
+            by_reason[reason if reason and needs_its_own_pass(operand) else None].append(index)
+
+        parts: list[Operand] = []
+        for reason, members in by_reason.items():
+            call = dataclasses.replace(self, leaves=tuple(self.leaves[i] for i in members))
+            own = [operands[i] for i in members]
+            avals = call.result_avals([operand.aval for operand in own])
+            values = (
+                emit_reference(target.ctx, call, own, reason)
+                if reason
+                else call._lower_kernel(target, own, avals)
+            )
+            parts += map(Operand, values, avals)
+        if self.sums is None:
+            order = np.argsort([index for members in by_reason.values() for index in members])
+            return [parts[index].value for index in order]
+        count, combine = len(self.sums), _combiner(self.op)
+        return emit_jax(
+            target.ctx,
+            lambda *sums: [functools.reduce(combine, sums[i::count]) for i in range(count)],
+            parts,
+        )
+
+    def _lower_kernel(
+        self, target: Target, operands: Sequence[Operand], result_avals: Sequence[ShapedArray]
+    ) -> list[Any]:
         # The kernel takes all its sums, wanted or not. So a finite check, a clip and a logged norm
         # make the same call, and XLA keeps one of them.
         rank, total = self.batch_rank, self.sums is not None
@@ -124,22 +172,24 @@ class ReductionCall:
             chunk, batch = target.backend.native.REDUCTION_CHUNK, local[0].shape[:rank]
             apart = self.leaves if grouping == Grouping.APART else ()
             wanted = Sums(len(self.op.terms), self.math, grouping, chunk, local)
-            if grouping == Grouping.TOTAL and wanted.chunks(rank) <= MAX_CHUNKS_LEFT_TO_XLA:
+            if (
+                grouping == Grouping.TOTAL
+                and wanted.chunks(math.prod(batch)) <= MAX_CHUNKS_LEFT_TO_XLA
+            ):
                 wanted = wanted._replace(grouping=Grouping.PARTIAL)
             results = [jax.ShapeDtypeStruct(batch, leaf.dtype) for leaf in apart]
             flags = [self.op.flags] * len(local)
-            values = launch(self.name, local, results, rank, wanted, flags=flags)
+            *values, done = launch(self.name, local, results, rank, wanted, flags=flags)
             if apart:
-                return values
+                return [*values, done]
             if wanted.grouping == Grouping.PARTIAL:
                 values = [_fold_pairwise(self.op, values[0])]
             sums = sharding.fold_shards(values[0], split_axes, self.op.is_max, total)
             if self.sums is not None:
-                return [sums[..., 0, term] for term in self.sums]
-            return [self._finish(sums[..., i, 0], leaf) for i, leaf in enumerate(self.leaves)]
+                return [*(sums[..., 0, term] for term in self.sums), done]
+            return [*(self._finish(sums[..., i, 0], x) for i, x in enumerate(self.leaves)), done]
 
-        avals: Sequence[Any] = target.ctx.avals_out or ()
-        out_specs = [aval.sharding.spec for aval in avals]
+        out_specs = [aval.sharding.spec for aval in result_avals]
         operands = list(map(absorb_upcast, operands))
         self._report(target, operands)
         return target.emit(on_shard, operands, specs, out_specs)
@@ -192,6 +242,13 @@ def over_all(op: ReductionOp, sources: Sequence[Source]) -> list[jax.Array]:
     calls = _run(op, sources, [math] * len(sources), tuple(range(len(op.terms))))
     by_sum = zip(*(sums for _, sums in calls), strict=True)
     return [functools.reduce(_combiner(op), parts) for parts in by_sum]
+
+
+def over_rows(table: jax.Array, rows: Sequence[int]) -> list[jax.Array]:
+    """Adds up these rows of a table that has each leaf's sums."""
+    if list(rows) != list(range(len(table))):
+        table = table[np.array(rows)]
+    return [jnp.sum(table[:, term]) for term in range(table.shape[1])]
 
 
 def of_each(op: ReductionOp, sources: Sequence[Source], dtypes: Sequence[Any]) -> list[jax.Array]:

@@ -15,7 +15,7 @@ from jax_mta.runtime.trees import has_values
 def multiply(leaf: jax.Array, factors: Sequence[jax.Array], dtype: Any) -> jax.Array:
     """Rounds once, and always returns a new array."""
     if not factors:
-        return jnp.copy(leaf)
+        return jnp.copy(leaf) if leaf.dtype == dtype else leaf.astype(dtype)
     wide = widen(leaf, math_dtype([dtype]))
     return (wide * functools.reduce(jnp.multiply, (f.astype(wide.dtype) for f in factors))).astype(
         dtype

@@ -2,21 +2,20 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_mta.runtime import deferred, elementwise, sharding, trust_ratio
-from jax_mta.runtime.dtypes import DTYPE_CODES, ResultType, math_dtype, widen
+from jax_mta.runtime.dtypes import DTYPE_CODES, ResultType, math_dtype
 from jax_mta.runtime.elementwise import LeafSpec, Member
 from jax_mta.runtime.eligibility import PLACED_APART, lies_within, reference_reason
+from jax_mta.runtime.grouping import Group
 from jax_mta.runtime.reporting import Name
 
-# As in ffi/core/step.h. The lower flags are the rule's.
+# As in ffi/core/step.h. The flags below IN_PLACE are the rule's.
 COUPLED_DECAY = 1 << 5
 
 
@@ -35,6 +34,7 @@ class StepOp:
 
     is_step = reads_inputs = True
     calls_libm = False
+    gradient = 0
 
     def reads_param(self, flags: int) -> bool:
         return bool(flags & (self.param_flags | COUPLED_DECAY | trust_ratio.TRUSTED))
@@ -83,17 +83,6 @@ class Leaf(NamedTuple):
     name: Name
 
 
-class _Group(NamedTuple):
-    """What the leaves of one call have in common."""
-
-    math: np.dtype
-    factors: deferred.Scalars
-    skips: deferred.Scalars
-    mesh: Any
-    varying: frozenset[Any]
-    reference_reason: str | None
-
-
 def run_step(step: Step, leaves: Sequence[Leaf]) -> list[tuple[Any, ...]]:
     """Returns `(update, *new_moments)` for each leaf."""
     coupled_decay = 0.0 if step.coupled_decay is None else step.coupled_decay
@@ -120,11 +109,8 @@ def run_step(step: Step, leaves: Sequence[Leaf]) -> list[tuple[Any, ...]]:
     return results
 
 
-def _run_group(step: Step, group: _Group, members: list[Member]) -> list[list[Any]]:
-    grad_scale: Any = -1.0 if step.maximize else 1.0
-    for factor in group.factors:
-        grad_scale *= widen(factor, group.math)
-    skip = functools.reduce(jnp.logical_or, group.skips) if group.skips else 0.0
+def _run_group(step: Step, group: Group, members: list[Member]) -> list[list[Any]]:
+    grad_scale, skip = group.grad_scale(-1.0 if step.maximize else 1.0), group.skip()
     op = dataclasses.replace(step.op, may_skip=bool(group.skips))
 
     def run(scalars: Any, members: Sequence[Member], norms: bool = False) -> Any:
@@ -136,9 +122,7 @@ def _run_group(step: Step, group: _Group, members: list[Member]) -> list[list[An
     return run(step.scalars, members)[0]
 
 
-def _describe(
-    op: StepOp, leaf: Leaf, plain: bool, varying: frozenset[Any]
-) -> tuple[_Group, Member]:
+def _describe(op: StepOp, leaf: Leaf, plain: bool, varying: frozenset[Any]) -> tuple[Group, Member]:
     origin, param_origin = deferred.origin(leaf.grad), deferred.param_origin(leaf.param)
     grad, param = origin.raw, param_origin.raw
     moments = [moment for moment in leaf.moments if moment is not None]
@@ -157,7 +141,7 @@ def _describe(
     if not reason and not _keeps_placements(grad, moments, avals, with_grad, varying):
         reason = PLACED_APART
     math = math_dtype([aval.dtype for aval in avals] + [t.dtype for t in types if t])
-    group = _Group(math, origin.factors, origin.skips, told and told.mesh, varying, reason)
+    group = Group(math, origin.factors, origin.skips, told and told.mesh, varying, reason)
     all_arrays = (grad, param, *leaf.moments)
     return group, Member.of(leaf.flags, all_arrays, types, sharding=told, name=leaf.name)
 

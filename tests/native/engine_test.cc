@@ -170,6 +170,19 @@ uint32_t draw_flags(const std::string& op) {
   return generator() & 35;
 }
 
+// The number of the scalar that skips an op, or -1.
+int skip_scalar(const std::string& op) {
+  return op == "arithmetic" || op == "functions" ? -1 : op == "clear" ? 0 : 1;
+}
+
+bool is_in_place(const Leaf& leaf, int arrays) {
+  for (int a = 0; a < arrays; ++a) {
+    const void* output = leaf.data[output_slot(a)];
+    if (output && output != leaf.data[input_slot(a)]) return false;
+  }
+  return true;
+}
+
 // A donated call has all its arrays but the first in place, which gives its table fewer columns.
 // With `usual`, the leaves are those that have loops of their own on the host.
 template <class Op, class T>
@@ -181,9 +194,9 @@ void test_elementwise(const OpEntry& op, size_t leaves, size_t rows, int around,
   std::deque<Array> arrays;
   Array& scalar_array = arrays.emplace_back(kMath<T>, scalars.size() * op.spec.scalars, false);
   for (size_t i = 0; i < scalars.size() * op.spec.scalars; ++i) {
-    // A step's second scalar skips it. Leave that to one set in four.
-    if (i % op.spec.scalars == 1 && Op::kArrays > 2 && i / op.spec.scalars % 4 != 2) {
-      if (std::string(op.spec.name) != "arithmetic") scalar_array.set(i, 0);
+    // Only one set of scalars in four skips.
+    if (int(i % op.spec.scalars) == skip_scalar(op.spec.name) && i / op.spec.scalars % 4 != 2) {
+      scalar_array.set(i, 0);
     }
     write(reinterpret_cast<char*>(scalars.data()) + i * sizeof(T), kMath<T>, scalar_array.get(i));
   }
@@ -216,6 +229,7 @@ void test_elementwise(const OpEntry& op, size_t leaves, size_t rows, int around,
       const bool present = usual ? usual_slots >> slot & 1 : !unwanted;
       leaf.data[slot] = present ? slots[slot]->data() : nullptr;
     }
+    if (Op::kMaySkip && index % 3 != 1 && is_in_place(leaf, Op::kArrays)) leaf.flags |= kInPlace;
   }
 
   std::optional<SumCheck<T>> sums;
@@ -225,13 +239,14 @@ void test_elementwise(const OpEntry& op, size_t leaves, size_t rows, int around,
     const uint32_t flags = leaf.flags;
     for (size_t i = 0; i < rows * leaf.size; ++i) {
       const size_t row = i / leaf.size;
+      const Scalars& own = scalars[row * kSets + leaf.scalar_set];
+      if (Op::kMaySkip && flags & kInPlace && Op::skips(own)) continue;
       T tile[Op::kArrays + Op::kSums][1];
       for (int a = 0; a < Op::kArrays; ++a) {
         const bool is_read = Op::reads_inputs(flags) && leaf.data[input_slot(a)];
         tile[a][0] = is_read ? slots_of[index][input_slot(a)]->get(i) : 0;
       }
-      Op::template apply<SoftwareBF16, SoftwareF16>(scalars[row * kSets + leaf.scalar_set], flags,
-                                                    leaf.dtypes[output_slot(0)], tile);
+      Op::template apply<SoftwareBF16, SoftwareF16>(own, flags, leaf.dtypes[output_slot(0)], tile);
       for (int a = 0; a < Op::kArrays; ++a) {
         if (leaf.data[output_slot(a)]) slots_of[index][output_slot(a)]->set(i, tile[a][0]);
         if (a < Op::kSums) sums->expect(row, index, a, tile[Op::kArrays + a][0]);

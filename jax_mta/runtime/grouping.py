@@ -1,0 +1,28 @@
+"""What the leaves of one call on gradients have in common."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mta.runtime import deferred
+from jax_mta.runtime.dtypes import widen
+
+
+class Group(NamedTuple):
+    math: np.dtype
+    factors: deferred.Scalars
+    skips: deferred.Scalars
+    mesh: Any
+    varying: frozenset[Any]
+    reference_reason: str | None
+
+    def grad_scale(self, sign: float = 1.0) -> Any:
+        return functools.reduce(jnp.multiply, (widen(x, self.math) for x in self.factors), sign)
+
+    def skip(self, also: jax.Array | None = None) -> Any:
+        """Whether any of the group's flags is set, or this further one."""
+        flags = self.skips.plus(also)
+        return functools.reduce(jnp.logical_or, flags) if flags else 0.0
