@@ -14,6 +14,7 @@ from jax_mta.optimizers.fuse import fuse
 from jax_mta.optimizers.lamb import lamb
 from jax_mta.optimizers.lion import lion
 from jax_mta.optimizers.loss_scaling import LossScaleState, loss_scale, with_loss_scaling
+from jax_mta.optimizers.multi_steps import MultiSteps
 from jax_mta.optimizers.rmsprop import rmsprop
 from jax_mta.optimizers.sgd import lars, sgd
 from jax_mta.optimizers.shardings import with_shardings
@@ -27,6 +28,7 @@ __all__ = [
     "Explanation",
     "LaunchCounts",
     "LossScaleState",
+    "MultiSteps",
     "PackedState",
     "PerformanceWarning",
     "PrecisionState",

@@ -4,6 +4,7 @@ They are bound at import, so that a program may set `optax.adamw = jax_mta.adamw
 """
 
 from optax import (
+    MultiSteps,
     adagrad,
     adam,
     adamw,
@@ -19,6 +20,7 @@ from optax import (
 )
 
 __all__ = [
+    "MultiSteps",
     "adagrad",
     "adam",
     "adamw",
