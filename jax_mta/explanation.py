@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,10 @@ import jax
 from jax_mta.runtime import hlo, reporting
 from jax_mta.runtime.backends import BACKENDS
 from jax_mta.runtime.reporting import KernelCall, Record, ReferenceCall
+from jax_mta.steps import accounting
+
+# Copies below this share of the kernels' bytes are XLA's way with small arrays, and not a fault.
+_NOTABLE_COPIES = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Explanation:
     routes: tuple[Route, ...]
     copied_bytes: int  # What XLA reads and writes to copy leaves around the kernels.
     advice: tuple[str, ...]
+    xla_bytes: int = 0  # An estimate of what XLA moves for its part of the update.
+    _fused_bytes: int = dataclasses.field(default=0, repr=False)  # With XLA's part fused in.
 
     @property
     def calls(self) -> int:
@@ -50,26 +57,31 @@ class Explanation:
 
     @property
     def bytes_moved(self) -> int:
-        return sum(route.bytes_moved for route in self.routes) + self.copied_bytes
+        return sum(route.bytes_moved for route in self.routes) + self.copied_bytes + self.xla_bytes
 
     @property
     def least_bytes(self) -> int:
-        return sum(route.least_bytes for route in self.routes)
+        return self._fused_bytes or sum(route.least_bytes for route in self.routes)
 
     def __str__(self) -> str:
         lines = _table(self.routes) if self.routes else []
         for route in self.routes:
             if not route.kernel:
-                leaves = ", ".join(route.leaves[:3]) + ", ..." * (len(route.leaves) > 3)
+                leaves = _first(route.leaves, 3)
                 lines.append(f"{route.function}: the reference takes {leaves}: {route.reason}.")
-        if self.least_bytes:
+        if self.xla_bytes:
+            lines.append(
+                f"The update moves about {_size(self.bytes_moved)}, and XLA's own kernels "
+                f"{_size(self.xla_bytes)} of that. The least possible is {_size(self.least_bytes)}."
+            )
+        elif self.least_bytes:
             moved, ratio = _size(self.bytes_moved), self.bytes_moved / self.least_bytes
             lines.append(f"The kernels' leaves move {moved}, {ratio:.2f} times the least possible.")
         return "\n".join(lines + ([f"* {line}" for line in self.advice] or ["Nothing to change."]))
 
 
 def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Compiles `step` for these arguments, prints what its jax_mta calls became, and returns that.
+    """Compiles `step` for these arguments, prints what its update became, and returns that.
 
     Nothing runs and nothing is donated, so the arguments may also be `jax.ShapeDtypeStruct`s. Pass
     the jitted function, so that its donations and shardings count. Bytes are those of one device.
@@ -91,25 +103,60 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     with reporting.recording(record):
         lowered = jitted.lower(*args, **kwargs)
     lowered = getattr(lowered, "lowered", lowered)  # Equinox and Flax wrap JAX's.
-    program = hlo.Program(lowered.compile().as_text())
+    compiled = lowered.compile()
+    program = hlo.Program(compiled.as_text())
 
     groups = collections.defaultdict(list)
     for call in _surviving(record, lowered.as_text(debug_info=True), program.calls()):
         groups[call.names[0].caller, call.op, getattr(call, "reason", None)].append(call)
     routes = tuple(_route(*key, calls) for key, calls in groups.items())
 
-    advice = list(dict.fromkeys(record.advice))
-    if copied := program.copied_bytes():
-        advice.append(
-            f"XLA copies {_size(copied)} around the kernels. It does so for a parameter or moment "
-            "that is not donated, is returned in another order, or is read again after the step, "
-            "as by a `where`, which jax_mta.apply_if_finite replaces."
-        )
-    if not routes:
-        advice.append("no jax_mta call is left in this step. Are its results returned?")
-    explanation = Explanation(routes, 2 * copied, tuple(advice))
+    kernels = accounting.Kernels(record.kernel_sizes, record.has_optax_clip)
+    with reporting.recording(Record()):  # It takes the warnings, which the first one has too.
+        xla = accounting.account(jitted, args, kwargs, kernels, _shards(lowered, compiled))
+    found = Explanation(routes, 2 * program.copied_bytes(), (), xla.bytes_moved)
+    is_donated = any(each.donated for each in jax.tree.leaves(lowered.args_info))
+    explanation = dataclasses.replace(
+        found,
+        advice=tuple(dict.fromkeys([*record.advice, *_advice(found, xla.places, is_donated)])),
+        _fused_bytes=min(xla.least_bytes, found.bytes_moved) if xla.bytes_moved else 0,
+    )
     print(explanation)
     return explanation
+
+
+def _advice(found: Explanation, places: Sequence[str], is_donated: bool) -> Iterator[str]:
+    cure = "Put @jax_mta.fuse on the step, under its jit"
+    copies = f"XLA copies {_size(found.copied_bytes // 2)} around the kernels"
+    has_copies = found.copied_bytes > _NOTABLE_COPIES * found.least_bytes
+    if not found.routes and places:
+        yield f"no jax_mta call is in this step, so XLA runs the update leaf by leaf. {cure}."
+    elif not found.routes:
+        yield "no jax_mta call and no update is left in this step. Are its results returned?"
+    elif list(places) == [accounting.OPTAX_CLIP]:
+        yield f"XLA runs {accounting.OPTAX_CLIP}: swap it too, for jax_mta.clip_by_global_norm."
+    elif places and has_copies and is_donated:
+        yield (
+            f"XLA runs a part of the update, from {_first(places, 5)}, and {copies}. The optimizer "
+            "cannot know that later code, such as a `where`, reads the values that it replaces, "
+            f"and so may be slower than Optax's. {cure}, to fuse all of it."
+        )
+    elif places:
+        yield f"XLA runs a part of the update, from {_first(places, 5)}. {cure}, to fuse it."
+    elif has_copies:
+        yield (
+            f"{copies}. Return the parameters and the state in the order in which they were given, "
+            "and do not return or read their old values after the update."
+            if is_donated
+            else f"{copies}. Donate parameters and state to save that."
+        )
+
+
+def _shards(lowered: Any, compiled: Any) -> dict[tuple[int, ...], int]:
+    """For each shape among the arguments, how many of its elements one device has."""
+    arguments, structure = jax.tree.flatten(lowered.args_info)
+    pairs = zip(arguments, structure.flatten_up_to(compiled.input_shardings), strict=True)
+    return {x.shape: math.prod(split.shard_shape(x.shape)) for x, split in pairs if split}
 
 
 def _surviving(
@@ -155,6 +202,10 @@ def _table(routes: Sequence[Route]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     line = "  ".join(f"{{:{'<' if i < 3 else '>'}{width}}}" for i, width in enumerate(widths))
     return [line.format(*row).rstrip() for row in rows]
+
+
+def _first(names: Sequence[str], count: int) -> str:
+    return ", ".join(names[:count]) + ", ..." * (len(names) > count)
 
 
 def _size(count: int) -> str:

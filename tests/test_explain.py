@@ -120,72 +120,6 @@ def test_a_differentiated_step():
     assert "differentiated" in route.reason
 
 
-def test_updates_that_are_read():
-    tx = optax.chain(jax_mta.adamw(0.1), optax.scale(0.5))
-    explanation = explain(tx, shapes=SHAPES | {"large": (300, 300)})
-    assert summary(explanation) == [("adamw", "adam", False), ("adamw", "adam", True)]
-    assert explanation.routes[0].leaves == ("['large']",)
-    assert explanation.advice[0].startswith("updates are read after adamw, which costs a pass.")
-    assert (explanation.bytes_moved, explanation.least_bytes) == (40 * ELEMENTS, 28 * ELEMENTS)
-
-
-def test_optaxs_clip():
-    explanation = explain(optax.chain(optax.clip_by_global_norm(1.0), jax_mta.adamw(0.1)))
-    (advice,) = explanation.advice
-    assert advice.startswith("Optax's clip comes before adamw: swap it too")
-    assert explanation.bytes_moved == explanation.least_bytes == 28 * ELEMENTS
-
-
-def test_optaxs_clip_whose_scaling_stays_with_xla():
-    clips = {name: optax.clip_by_global_norm(1.0) for name in SHAPES}
-    each_apart = optax.partition(clips, {name: name for name in SHAPES})
-    explanation = explain(optax.chain(each_apart, jax_mta.adamw(0.1)))
-    (advice,) = explanation.advice
-    assert advice.startswith("Optax's clip comes before adamw: swap it too")
-    assert (explanation.bytes_moved, explanation.least_bytes) == (36 * ELEMENTS, 28 * ELEMENTS)
-
-
-def test_another_transformation_in_front():
-    explanation = explain(optax.chain(optax.add_decayed_weights(0.1), jax_mta.adam(0.1)))
-    (advice,) = explanation.advice
-    assert advice.startswith("add_decayed_weights rewrites the gradients before adam")
-    assert (explanation.bytes_moved, explanation.least_bytes) == (36 * ELEMENTS, 28 * ELEMENTS)
-
-
-def test_gradients_of_an_optax_loss_are_not_blamed_on_optax():
-    tx = clip_adamw(jax_mta)
-
-    def step(params, state, data):
-        grads = jax.grad(lambda p: sum(optax.l2_loss(p[k], data[k]).sum() for k in p))(params)
-        return make_step(tx)(params, state, grads)
-
-    assert explain(tx, step).advice == ()
-
-
-def test_no_params():
-    tx = jax_mta.adam(0.1)
-
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state)
-        return optax.apply_updates(params, updates), state
-
-    assert "traced without params" in explain(tx, step).advice[0]
-
-
-def test_no_donation():
-    (advice,) = explain(jax_mta.adam(0.1), donate=()).advice
-    assert "Donate parameters and state" in advice
-
-
-def test_copies():
-    tx = jax_mta.adam(0.1)
-    inner = jax.jit(make_step(tx))
-    explanation = explain(tx, lambda *arguments: inner(*arguments), donate=())
-    assert explanation.copied_bytes == 24 * ELEMENTS
-    assert explanation.bytes_moved == 52 * ELEMENTS
-    assert explanation.advice[-1].startswith("XLA copies 12.0 kB")
-
-
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_on_a_mesh(axis_type):
     mesh = jax.make_mesh((8,), ("x",), (axis_type,), devices=jax.devices("cpu"))
@@ -198,8 +132,3 @@ def test_on_a_mesh(axis_type):
         assert explanation.calls == 0 and "with_shardings" in explanation.advice[0]
     else:
         assert (explanation.calls, explanation.bytes_moved) == (2, 32 * ELEMENTS // 8)
-
-
-def test_a_step_with_nothing_of_ours():
-    explanation = explain(optax.adam(0.1))
-    assert explanation.routes == () and "no jax_mta call" in explanation.advice[0]

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+from jax.interpreters import partial_eval as pe
 
 _WIDE_DTYPES = {*map(np.dtype, ("float64", "complex128", "int64", "uint64"))}
 
@@ -15,6 +16,11 @@ def rebuilt(like: Jaxpr, invars: Any, outvars: Any, eqns: Sequence[Any]) -> Jaxp
     return Jaxpr(
         [], list(invars), list(outvars), eqns, effects, like.debug_info.with_unknown_names()
     )
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """It keeps all of its inputs."""
+    return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def split_effects(jaxpr: Jaxpr) -> tuple[Jaxpr, Jaxpr]:

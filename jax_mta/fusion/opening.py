@@ -16,7 +16,7 @@ def has_work_to_join(outputs: Sequence[Node]) -> bool:
     nodes = ancestors(outputs)
     calls = {node: node.detail.params["call"] for node in nodes if _is_our_call(node)}
     leaves = {node for node in nodes if node.shape and node.op == "input"}
-    leaves |= {node for node in nodes if _is_leaf_result(node)}
+    leaves |= {node for node in nodes if is_leaf_result(node)}
     for node in nodes:
         is_cond = node.op == "opaque" and node.detail.primitive.name == "cond"
         if (node.is_elementwise or node.op == "reduce" or is_cond) and leaves & set(node.args):
@@ -44,7 +44,7 @@ def _is_our_call(node: Node) -> bool:
     return node.op == "opaque" and node.detail.primitive is multi_tensor_p
 
 
-def _is_leaf_result(node: Node) -> bool:
+def is_leaf_result(node: Node) -> bool:
     """As against the sums that a call takes, which are its last result."""
     if node.op != "result" or not node.shape or not _is_our_call(node.args[0]):
         return False

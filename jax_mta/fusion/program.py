@@ -22,15 +22,10 @@ from jax_mta.fusion.interface import Input, Output, Role
 from jax_mta.fusion.partition import Partition, Setting, partition
 from jax_mta.fusion.schedule import Schedule
 from jax_mta.fusion.values import Values, conform
-from jax_mta.runtime import primitive, reporting, sharding, traffic
+from jax_mta.runtime import primitive, reporting, sharding
 from jax_mta.runtime.custom_call import Operand, Target, emit_jax
 from jax_mta.runtime.eligibility import SYMBOLIC
-from jax_mta.runtime.producers import (
-    comes_from_arithmetic,
-    is_split_argument,
-    needs_its_own_pass,
-    optax_function_behind,
-)
+from jax_mta.runtime.producers import comes_from_arithmetic, is_split_argument, needs_its_own_pass
 
 Axes = tuple[int | None, ...]
 
@@ -122,7 +117,7 @@ class Program:
         except CompilerError as error:
             return without_compiler(self, target, operands, error)
 
-        self._report(plan, read, operands)
+        self._report(plan)
         if not plan.pieces and not plan.squares:
             return emit_jax(target.ctx, self.reference, operands)
 
@@ -152,25 +147,10 @@ class Program:
         on_cpu = target.backend.platform == "cpu"
         return Setting(on_cpu, self.eager, computed, target.axis_sizes, costly)
 
-    def _report(
-        self, plan: Partition, results: Sequence[graph.Node], operands: Sequence[Operand]
-    ) -> None:
+    def _report(self, plan: Partition) -> None:
         for reason, names in plan.left.items():
             own = [name._replace(caller=self.caller) for name in names]
             reporting.note_reference(self.name, own, reason)
-        if record := reporting.record():
-            record.advice += self._advice(results, operands)
-
-    def _advice(self, results: Sequence[graph.Node], operands: Sequence[Operand]) -> list[str]:
-        pairs = zip(results, self.outputs, strict=True)
-        is_read = any(o.role is Role.UPDATE and n.shape and n.is_elementwise for n, o in pairs)
-        advice = [traffic.live_updates_advice(self.caller)] if is_read else []
-        for each, operand in zip(self.inputs, operands, strict=True):
-            if each.is_leaf and (before := optax_function_behind(operand)):
-                advice.append(
-                    f"{before} comes before {self.caller}: put it inside, to save a pass."
-                )
-        return list(dict.fromkeys(advice))
 
 
 def _kept(items: Any, flags: Sequence[bool]) -> tuple[Any, ...]:

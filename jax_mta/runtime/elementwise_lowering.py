@@ -49,7 +49,9 @@ def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) ->
         reporting.log_kernel(call.name, target.backend.platform, len(by_kernel), len(batches))
     if record := reporting.record():
         record.calls += (_describe(call, target, batch) for batch in batches)
-        record.advice += dict.fromkeys(traffic.advise(leaves) if call.is_step else ())
+        record.kernel_sizes.update(leaf.first.aval.size for leaf in by_kernel)
+        record.has_optax_clip |= any(leaf.has_optax_clip for leaf in by_kernel)
+        record.advice += dict.fromkeys(traffic.advise(call, by_kernel))
 
     results = [result for leaf in leaves for result in leaf.results]
     results += [each.value for each, written in zip(buffers, call.buffers, strict=True) if written]
@@ -81,7 +83,7 @@ def _describe(
     call: ElementwiseCall, target: Target, leaves: Sequence[PlacedLeaf]
 ) -> reporting.KernelCall:
     names = [leaf.spec.name for leaf in leaves]
-    sizes = traffic.count_bytes(target, leaves, call.is_step, call.op.reads_inputs)
+    sizes = traffic.count_bytes(call, target, leaves)
     return reporting.KernelCall(call.name, target.backend.platform, names, pointers(leaves), *sizes)
 
 
@@ -126,6 +128,7 @@ def _place(call: ElementwiseCall, leaf: PlacedLeaf, ownership: Ownership) -> Non
     for array in arrays:
         if array in replaced:
             homes.append(home(array, [array], [Owner.DONATED, Owner.CARRIED, Owner.COMPUTED]))
+            leaf.is_undonated |= homes[-1] is None and home(array, [array], [Owner.KEPT]) == array
             continue
         # Other code may well read an input after us, while a parameter is being replaced.
         own = [array] if array in free else []

@@ -28,6 +28,7 @@ class PlacedLeaf:
     homes: Sequence[int | None] = ()
     results: list[Any] = dataclasses.field(default_factory=list)
     has_optax_clip: bool = False  # The kernel does its scaling.
+    is_undonated: bool = False  # A result could be in place, if the caller gave up an array.
 
     @property
     def first(self) -> Operand:

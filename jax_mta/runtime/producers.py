@@ -101,17 +101,6 @@ def _is_uniform(operation: Any) -> bool:
     return is_broadcast and math.prod(operation.operands[0].type.shape) == 1
 
 
-def optax_function_behind(operand: Operand) -> str | None:
-    """The Optax transformation that has computed an operand, going by its source location."""
-    producer = _producer(operand.value)
-    if producer is None or producer.name in ("stablehlo.custom_call", SHARD_MAP):
-        return None
-    innermost = re.search(
-        r'"(\w+)\.<locals>\.update\w*[^"]*"\("[^"]*/optax/', str(producer.location)
-    )
-    return innermost and innermost[1]
-
-
 def is_split_argument(value: Any) -> bool:
     """Whether it is an argument of the program, of which each device has only a part."""
     if not isinstance(value.owner, ir.Block):

@@ -48,6 +48,8 @@ class ReferenceCall(NamedTuple):
 class Record:
     calls: list[KernelCall | ReferenceCall] = dataclasses.field(default_factory=list)
     advice: list[str] = dataclasses.field(default_factory=list)
+    kernel_sizes: set[int] = dataclasses.field(default_factory=set)  # Of elementwise calls' leaves.
+    has_optax_clip: bool = False  # A kernel does its scaling.
 
 
 # Under a new record, JAX finds nothing in its caches, and traces and lowers everything again.

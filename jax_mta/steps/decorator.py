@@ -8,7 +8,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax.extend.core import Jaxpr, Var
-from jax.interpreters import partial_eval as pe
 
 from jax_mta.fusion import jaxprs, tracing
 from jax_mta.fusion.generated import GENERATED
@@ -75,7 +74,7 @@ class _Step:
         closed = jax.make_jaxpr(arrays)()
         self._operands: Sequence[Any] = closed.consts
         jaxpr = closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars)
-        jaxpr = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+        jaxpr = jaxprs.without_dead_code(jaxpr)
         known = (given.get(id(operand), Argument()) for operand in self._operands)
         results = zip(jaxpr.outvars, paths, strict=True)
         self._scope = Scope(
