@@ -9,6 +9,7 @@ namespace mta {
 struct Kernels {
   const void* f32 = nullptr;
   const void* f64 = nullptr;
+  const void* sweeping = nullptr;  // On a GPU, for f32 math in a call that is mostly skipped.
 
   MTA_INLINE const void* of(DType math) const { return math == DType::kF64 ? f64 : f32; }
 };

@@ -34,7 +34,8 @@ constexpr int kElementwiseChunk = 2048;
 constexpr int kReductionChunk = 8192;
 
 // A flag of the ops that can be skipped: each of the leaf's outputs is in its input's buffer, so
-// skipping leaves nothing to write.
+// skipping leaves nothing to write. A block then looks at the scalars before it loads its arrays.
+// That takes a little time, so only calls that are mostly skipped have the flag.
 constexpr uint32_t kInPlace = 1 << 4;
 
 // A kind of leaf that is common enough to get a loop of its own on the host: see cpu/stream.h.
@@ -49,8 +50,6 @@ struct Elementwise {
   static constexpr bool kPositional = false;
   static constexpr int kUsualCount = 0;
   static constexpr bool kMaySkip = false;
-  // How often a GPU's block goes on to further elements. Fewer blocks are quicker to skip.
-  static constexpr int kSweeps = 1;
 
   template <class Scalars>
   static MTA_INLINE bool skips(const Scalars&) {
@@ -89,7 +88,6 @@ struct OpSpec {
   Fold fold = Fold::kSum;
   bool root = false;
   bool generated = false;  // Its code knows each leaf's dtypes, which need not be floats.
-  bool may_skip = false;
 };
 
 #if !defined(MTA_GENERATED)
@@ -99,16 +97,8 @@ constexpr OpSpec spec_of(const char* name) {
   if constexpr (Op::kKind == Kind::kElementwise) {
     static_assert(Op::kArrays <= kMaxCodedArrays);
     constexpr int scalars = sizeof(typename Op::template Scalars<float>) / sizeof(float);
-    OpSpec spec{name,
-                Op::kKind,
-                kElementwiseChunk * Op::kSweeps,
-                Op::kArrays,
-                scalars,
-                Op::kRequiredArrays,
-                Op::kWrittenArrays,
-                Op::kSums};
-    spec.may_skip = Op::kMaySkip;
-    return spec;
+    return {name,    Op::kKind,           kElementwiseChunk,  Op::kArrays,
+            scalars, Op::kRequiredArrays, Op::kWrittenArrays, Op::kSums};
   } else {
     return {name, Op::kKind, kReductionChunk, 1, 0, 1, 0, Op::kSums, Op::kFold, Op::kRoot};
   }

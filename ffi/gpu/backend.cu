@@ -66,16 +66,20 @@ Failure launch(const void* kernel, dim3 grid, int threads, void* argument, gpu::
   return failure_of(MTA_GPU(LaunchKernel)(kernel, grid, dim3(threads), &argument, 0, stream));
 }
 
+uint64_t elements_of(const Call& call) {
+  uint64_t total = 0;
+  for (const Leaf& leaf : call.leaves) total += leaf.size;
+  return total;
+}
+
 // A leaf of a few elements takes a whole block, so calls of small leaves get narrower ones.
 int threads_for(const OpSpec& op, const Call& call) {
-  uint64_t total = 0, largest = 0;
-  for (const Leaf& leaf : call.leaves) total += leaf.size, largest = std::max(largest, leaf.size);
   if (op.sums == 0) {
-    if (total < call.leaves.size() * op.chunk) return gpu::kNarrowThreads;
-    // A skipped call takes as long as the GPU needs to start its blocks, so it gets few of them.
-    const bool may_skip = op.may_skip && !call.leaves.empty() && call.leaves[0].flags & kInPlace;
-    return may_skip ? gpu::kThreads : gpu::kPlainThreads;
+    const bool has_small_leaves = elements_of(call) < call.leaves.size() * op.chunk;
+    return has_small_leaves ? gpu::kNarrowThreads : gpu::kPlainThreads;
   }
+  uint64_t largest = 0;
+  for (const Leaf& leaf : call.leaves) largest = std::max(largest, leaf.size);
   // The workspace has a place for each full chunk, so here a block must still hold any leaf.
   const auto holds_all = [&](int threads) {
     return largest * gpu::kThreads <= uint64_t(threads) * op.chunk;
@@ -84,6 +88,18 @@ int threads_for(const OpSpec& op, const Call& call) {
   while (op.kind == Kind::kReduction && threads > gpu::kNarrowThreads && holds_all(threads / 2))
     threads /= 2;
   return threads;
+}
+
+bool is_mostly_skipped(const Call& call) {
+  const auto has_flag = [](const Leaf& leaf) { return leaf.flags & kInPlace; };
+  return std::any_of(call.leaves.begin(), call.leaves.end(), has_flag);
+}
+
+// A skipped call takes as long as the GPU needs to start its blocks, so it gets few and long ones.
+// Too few would leave multiprocessors idle at the end of a call that is not skipped.
+int sweeps_for(const Call& call) {
+  const uint64_t sweeps = elements_of(call) / (gpu::kSweep * gpu::kMinSweepingBlocks);
+  return std::clamp<uint64_t>(sweeps, 1, gpu::kMaxSweeps);
 }
 
 template <size_t Bytes>
@@ -195,14 +211,19 @@ Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
   if (Failure failure = ask_stream(queue, ordinal, capturing); !failure.empty()) return failure;
   const Device& device = describe_device(ordinal);
 
-  const int threads = threads_for(op.spec, call);
-  const int chunk = op.spec.chunk / gpu::kThreads * threads;
+  OpEntry chosen = op;
+  int threads = threads_for(op.spec, call), sweeps = 1;
+  if (op.small.sweeping && call.math == DType::kF32 && is_mostly_skipped(call)) {
+    chosen = {op.spec, {op.small.sweeping}, {op.large.sweeping}};
+    if (threads != gpu::kNarrowThreads) threads = gpu::kThreads, sweeps = sweeps_for(call);
+  }
+  const int chunk = op.spec.chunk / gpu::kThreads * threads * sweeps;
   const auto launch_table = [&](const void* kernel, auto& table, uint32_t blocks, uint32_t rows) {
     if (!op.spec.generated) return launch(kernel, dim3(blocks, rows), threads, &table, stream);
     const auto function = static_cast<gpu::Function>(const_cast<void*>(kernel));
     return failure_of(gpu::launch_function(function, dim3(blocks, rows), threads, &table, stream));
   };
-  const Failure failure = launch_all(op, call, chunk, device.facts, capturing, launch_table);
+  const Failure failure = launch_all(chosen, call, chunk, device.facts, capturing, launch_table);
   return failure.empty() ? launch_totals(call, device.facts, capturing, stream) : failure;
 }
 

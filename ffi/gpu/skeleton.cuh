@@ -74,16 +74,11 @@ MTA_DEVICE void apply_to_lane(const Chunk& chunk, Codes codes, Lane lane, T* sum
 
 template <class Op, class T, class Codes>
 MTA_DEVICE void apply_to_chunk(const Chunk& chunk, Codes codes, int threads, T* sums) {
-  const Vectors vectors(chunk);
-#pragma unroll 1
-  for (int sweep = 0; sweep < Op::kSweeps; ++sweep) {
-    const int done = sweep * threads * kVector, count = vectors.count - done;
-    if (!has_vector_work(count)) break;
-    const uint64_t begin = chunk.begin + (vectors.head + done);
+  if (const auto [head, count] = Vectors(chunk); has_vector_work(count)) {
     if (sizeof(T) == 4 && codes.all_half()) {
-      apply_to_lane<Op>(chunk, codes, HalfLane(begin, count), sums);
+      apply_to_lane<Op>(chunk, codes, HalfLane(chunk.begin + head, count), sums);
     } else {
-      apply_to_lane<Op>(chunk, codes, WideLane(begin, count), sums);
+      apply_to_lane<Op>(chunk, codes, WideLane(chunk.begin + head, count), sums);
     }
   }
   for_each_scalar(chunk, threads,
@@ -103,20 +98,29 @@ MTA_DEVICE void apply_by_position(const Chunk& chunk, Codes codes, T* sums) {
   }
 }
 
+// Whether the op's calls with a kInPlace leaf go to `sweeping_kernel`. Even its test for skipping
+// takes registers, which would slow the ordinary kernel down.
+template <class Op, class T>
+constexpr bool kHasSweepingKernel = Op::kMaySkip && Op::kSums == 0 && sizeof(T) == 4;
+
 template <class Op, class T>
 MTA_DEVICE void run_elementwise(TableView table) {
   const Chunk chunk(table, blockIdx.x, blockIdx.y);
   T sums[Op::kSums ? Op::kSums : 1];
   MTA_UNROLL
   for (int s = 0; s < Op::kSums; ++s) sums[s] = neutral<T>(fold_of(Op::kFold, s));
-  Op::template dispatch<Op, T>(chunk, [&](auto op, auto codes) {
+  const auto run = [&](auto op, auto codes) {
     if constexpr (decltype(op)::kPositional) {
       apply_by_position<decltype(op)>(chunk, codes, sums);
     } else {
-      apply_to_chunk<decltype(op)>(chunk, codes, table.header.chunk / (Op::kSweeps * kVector),
-                                   sums);
+      apply_to_chunk<decltype(op)>(chunk, codes, table.header.chunk / kVector, sums);
     }
-  });
+  };
+  if constexpr (kHasSweepingKernel<Op, T>) {
+    run(Op{}, chunk.codes);
+  } else {
+    Op::template dispatch<Op, T>(chunk, run);
+  }
   if constexpr (Op::kSums > 0) {
     block_fold<kThreads>(Op::kFold, sums);
     if (threadIdx.x == 0) chunk.write_partials<Op::kSums>(sums);
@@ -127,6 +131,22 @@ template <class Op, class T, size_t Bytes>
 __global__ void __launch_bounds__(kThreads, (resident_blocks<T, Op>()))
     elementwise_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
   run_elementwise<Op, T>(in_place(argument));
+}
+
+// For a call that is mostly skipped: its chunks may be several sweeps long.
+template <class Op, size_t Bytes>
+__global__ void __launch_bounds__(kThreads, (resident_blocks<float, Op>()))
+    sweeping_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
+  const Chunk chunk(in_place(argument), blockIdx.x, blockIdx.y);
+  Op::template dispatch<Op, float>(chunk, [&](Op, Codes codes) {
+    const auto apply = [&](auto lane) { apply_to_lane<Op, float>(chunk, codes, lane, nullptr); };
+    const Vectors vectors(chunk);
+#pragma unroll 1
+    for (int done = 0; has_vector_work(vectors.count - done); done += kSweep) {
+      apply(WideLane(chunk.begin + (vectors.head + done), vectors.count - done));
+    }
+    for_each_scalar(chunk, min(in_place(argument).header.chunk, kSweep) / kVector, apply);
+  });
 }
 
 template <class Op, class T, int N>
@@ -201,8 +221,12 @@ __global__ void __launch_bounds__(kThreads, resident_reduction_blocks<T>())
 template <class Op, size_t Bytes>
 Kernels make_kernels() {
   if constexpr (Op::kKind == Kind::kElementwise) {
-    return {reinterpret_cast<const void*>(elementwise_kernel<Op, float, Bytes>),
-            reinterpret_cast<const void*>(elementwise_kernel<Op, double, Bytes>)};
+    Kernels kernels{reinterpret_cast<const void*>(elementwise_kernel<Op, float, Bytes>),
+                    reinterpret_cast<const void*>(elementwise_kernel<Op, double, Bytes>)};
+    if constexpr (kHasSweepingKernel<Op, float>) {
+      kernels.sweeping = reinterpret_cast<const void*>(sweeping_kernel<Op, Bytes>);
+    }
+    return kernels;
   } else {
     return {reinterpret_cast<const void*>(reduce_kernel<Op, float, Bytes>),
             reinterpret_cast<const void*>(reduce_kernel<Op, double, Bytes>)};

@@ -12,6 +12,10 @@ constexpr int kPlainThreads = 128;
 constexpr int kNarrowThreads = 64;   // Of a block of a call whose leaves are mostly small.
 constexpr int kTotalThreads = 1024;  // The most of a block that folds partial sums.
 
+// A call that is mostly skipped gives a block up to this many sweeps, but keeps this many blocks.
+constexpr int kMaxSweeps = 8;
+constexpr int kMinSweepingBlocks = 2048;
+
 // Blocks of an elementwise op that should fit on a multiprocessor. It caps a thread's registers.
 // A positional op has narrow arrays and long arithmetic, so it needs more threads to hide latency.
 template <class T, class Op>

@@ -9,7 +9,6 @@ struct Clear : Elementwise {
   static constexpr int kArrays = 1;
   static constexpr uint32_t kRequiredArrays = 1, kWrittenArrays = 1;
   static constexpr bool kMaySkip = true;
-  static constexpr int kSweeps = 8;
 
   template <class T>
   struct Scalars {

@@ -25,7 +25,7 @@ class Operation:
     reads_inputs: bool = True
     calls_libm: bool = False
 
-    is_step = may_skip = False
+    is_step = mostly_skips = False
     gradient = None
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:

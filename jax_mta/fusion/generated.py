@@ -30,7 +30,7 @@ class GeneratedOp:
     in_a_step: bool
 
     name = GENERATED
-    is_step = calls_libm = may_skip = False
+    is_step = calls_libm = mostly_skips = False
     reads_inputs = True
     gradient = None
 

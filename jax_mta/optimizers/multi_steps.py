@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta.fusion import transformation
 from jax_mta.optimizers import common, skipping, stock
+from jax_mta.runtime import deferred
 from jax_mta.runtime.accumulation import Accumulation
 from jax_mta.runtime.arguments import chained
 from jax_mta.runtime.dtypes import cast_like, float_dtype, keeping_state_dtypes
@@ -70,6 +71,7 @@ class MultiSteps(stock.MultiSteps):
         next_mini_step = optax.safe_increment(mini_step) % k
         if skip is not None:
             idle, next_mini_step = idle | skip, jnp.where(skip, mini_step, next_mini_step)
+        deferred.note_mostly_set(idle)
 
         grads = FlatTree(_CALLER, "updates", updates)
         accumulation = _accumulation(grads, totals)

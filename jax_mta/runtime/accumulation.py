@@ -25,7 +25,7 @@ class _Accumulate:
     """Its arrays are the accumulator and the gradient."""
 
     name = "accumulate"
-    is_step = calls_libm = may_skip = False
+    is_step = calls_libm = mostly_skips = False
     reads_inputs = True
     gradient = 1
 
@@ -43,7 +43,7 @@ class _Accumulate:
 class _Clear:
     name = "clear"
     is_step = calls_libm = False
-    reads_inputs = may_skip = True
+    reads_inputs = mostly_skips = True
     gradient = 0
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:

@@ -56,6 +56,10 @@ class _Frozen(NamedTuple):
     skips: Scalars
 
 
+class _MostlySet:
+    """Of a flag that skips most steps."""
+
+
 # By kind and identity, as tracers are not hashable. An entry goes when its tracer does.
 _notes: dict[tuple[type, int], Any] = {}
 
@@ -103,6 +107,14 @@ def param_origin(param: Any) -> Origin:
 def plain(param: Any) -> Any:
     """The caller's own parameter, behind one that only carries a sharding."""
     return param_origin(param).raw
+
+
+def note_mostly_set(skip: jax.Array) -> None:
+    _note(skip, _MostlySet())
+
+
+def is_mostly_set(skip: jax.Array) -> bool:
+    return (_MostlySet, id(skip)) in _notes
 
 
 def note_frozen(result: Any, kept: jax.Array | None, skips: Scalars) -> None:

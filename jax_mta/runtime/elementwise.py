@@ -59,8 +59,8 @@ class Op(Protocol):
         """The array that an optimizer's op takes its gradient in. None for any other op."""
 
     @property
-    def may_skip(self) -> bool:
-        """Whether a scalar can skip the op, which leaves the arrays as they are."""
+    def mostly_skips(self) -> bool:
+        """Whether a scalar skips the op in most steps, which leaves the arrays as they are."""
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> Sequence[Any]:
         """A leaf's results from its arrays, in the math dtype."""
@@ -251,7 +251,7 @@ class ElementwiseCall:
         self, target: Target, batches: Sequence[Sequence[PlacedLeaf]]
     ) -> Callable[[Sequence[PlacedLeaf]], dict[str, Any]]:
         """A function that gives the op's own attributes for one of these custom calls."""
-        in_place = IN_PLACE * self.op.may_skip
+        in_place = IN_PLACE * self.op.mostly_skips
         return lambda leaves: {
             "flags": [leaf.spec.flags | in_place * self._is_in_place(leaf) for leaf in leaves],
             "result_dtypes": [DTYPE_CODES[leaf.spec.types[0].dtype] for leaf in leaves],

@@ -24,6 +24,10 @@ CPU_LEAVES_PER_CALL = 64
 # All of a call's gradients are alive at once.
 MAX_GRADIENT_BYTES_PER_CALL = 1 << 28
 
+# XLA's scheduler counts a call's results as new memory, even those that are in place. If they make
+# the peak in its eyes, it stops caring for the real one, in the model that computes the gradients.
+MAX_RESULT_BYTES_AFTER_A_MODEL = 3 << 27
+
 
 def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) -> list[Any]:
     ctx = target.ctx
@@ -41,7 +45,7 @@ def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) ->
         ownership = Ownership(ctx)
         for leaf in by_kernel:
             _place(call, leaf, ownership)
-        batches = list(_batches(call, by_kernel, _leaves_per_call(by_kernel, target)))
+        batches = list(_batches(call, by_kernel, target, ownership))
         attributes_of = call.attributes(target, batches)
         table = call.scalar_table(target, scalars)
         for batch in batches:
@@ -162,16 +166,25 @@ def _leaves_per_call(leaves: Sequence[PlacedLeaf], target: Target) -> int:
 
 
 def _batches(
-    call: ElementwiseCall, leaves: Sequence[PlacedLeaf], max_leaves: int
+    call: ElementwiseCall, leaves: Sequence[PlacedLeaf], target: Target, ownership: Ownership
 ) -> Iterator[list[PlacedLeaf]]:
+    max_leaves = _leaves_per_call(leaves, target)
     batch: list[PlacedLeaf] = []
-    gradient_bytes = 0
+    gradient_bytes = result_bytes = 0
     for leaf in leaves:
-        if len(batch) == max_leaves or gradient_bytes >= MAX_GRADIENT_BYTES_PER_CALL:
+        spare = call.roles(leaf.spec)[1] if call.frees_gradients else ()
+        gradients = [leaf.operands[array] for array in spare if leaf.operands[array]]
+        follows_a_model = any(ownership.of(each) is Owner.COMPUTED for each in gradients)
+        results = sum(_bytes(aval) for aval in leaf.result_avals if aval and follows_a_model)
+        is_full = len(batch) == max_leaves or gradient_bytes >= MAX_GRADIENT_BYTES_PER_CALL
+        if is_full or (result_bytes and result_bytes + results > MAX_RESULT_BYTES_AFTER_A_MODEL):
             yield batch
-            batch, gradient_bytes = [], 0
+            batch, gradient_bytes, result_bytes = [], 0, 0
         batch.append(leaf)
-        if call.frees_gradients:
-            avals = (leaf.operands[a].aval for a in call.roles(leaf.spec)[1] if leaf.operands[a])
-            gradient_bytes += max((aval.size * aval.dtype.itemsize for aval in avals), default=0)
+        gradient_bytes += max((_bytes(each.aval) for each in gradients), default=0)
+        result_bytes += results
     yield batch
+
+
+def _bytes(aval: Any) -> int:
+    return aval.size * aval.dtype.itemsize

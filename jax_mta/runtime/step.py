@@ -31,6 +31,7 @@ class StepOp:
     # The rule's flags under which the update depends on the parameter.
     param_flags: int = 0
     may_skip: bool = False
+    mostly_skips: bool = False
 
     is_step = reads_inputs = True
     calls_libm = False
@@ -111,7 +112,8 @@ def run_step(step: Step, leaves: Sequence[Leaf]) -> list[tuple[Any, ...]]:
 
 def _run_group(step: Step, group: Group, members: list[Member]) -> list[list[Any]]:
     grad_scale, skip = group.grad_scale(-1.0 if step.maximize else 1.0), group.skip()
-    op = dataclasses.replace(step.op, may_skip=bool(group.skips))
+    mostly_skips = any(map(deferred.is_mostly_set, group.skips))
+    op = dataclasses.replace(step.op, may_skip=bool(group.skips), mostly_skips=mostly_skips)
 
     def run(scalars: Any, members: Sequence[Member], norms: bool = False) -> Any:
         scalars = [grad_scale, skip, step.coupled_decay, *scalars]
