@@ -189,7 +189,10 @@ def test_a_jit_with_compiler_options():
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_xlas_bytes_are_those_of_one_device(axis_type):
     mesh = jax.make_mesh((8,), ("x",), (axis_type,), devices=jax.devices("cpu"))
-    tx, params = optax.adam(0.1), jax.device_put(random_tree(0, SHAPES), NamedSharding(mesh, P("x")))
+    tx, params = (
+        optax.adam(0.1),
+        jax.device_put(random_tree(0, SHAPES), NamedSharding(mesh, P("x"))),
+    )
     with jax.set_mesh(mesh):
         found = jax_mta.explain(jax.jit(make_step(tx)), params, tx.init(params), params)
     assert found.bytes_moved == 28 * ELEMENTS // 8

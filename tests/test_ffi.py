@@ -57,14 +57,22 @@ TAKE_ONE = {
 SUMS = {
     "adam_norms": (STEP + ADAM, 4, np.size),
     "sgd_norms": ([*STEP, 1, 0, 1], 2, lambda leaf: np.sum(leaf**2)),
+    "accumulate_norms": ([1, 0, 1], 2, lambda leaf: np.sum(4 * leaf**2)),
     "sum_squares": (None, 1, lambda leaf: np.sum(leaf**2)),
     "sum_abs": (None, 1, np.sum),
     "max": (None, 1, np.max),
 }
+# For the ops whose own array is their first: scalars, the inputs after it, and a leaf's result.
+ACCUMULATORS = {
+    "accumulate": ([2, 0, 1], 1, lambda leaf: leaf + 2),
+    "clear": ([0], 0, np.zeros_like),
+}
 
 
 def test_every_op_is_in_a_table():
-    assert {*TAKE_ONE, *SUMS, "functions", "generated"} == set(native.ALL_OPS.split())
+    assert {*TAKE_ONE, *SUMS, *ACCUMULATORS, "functions", "generated"} == set(
+        native.ALL_OPS.split()
+    )
 
 
 def in_both_modes(kernel_args, leaves, pointers, op, results, operands, **attributes):
@@ -107,6 +115,18 @@ def test_elementwise_with_a_table_just_under_full_and_over(op, kernel_args):
             ),
             expected,
         )
+
+
+@pytest.mark.parametrize("op", ACCUMULATORS)
+def test_accumulators_with_a_table_just_under_full_and_over(op, kernel_args):
+    scalars, others, result = ACCUMULATORS[op]
+    slots = 0b111 if others else 0b11
+    for count in around_a_full_table(others + 2):
+        leaves = [np.full(1 + i % 9, i, np.float32) for i in range(count)]
+        operands = [x for leaf in leaves for x in (leaf, *[ones(leaf.size)] * others)]
+        call = op, [like(leaf.size) for leaf in leaves], [np.float32(scalars), *operands]
+        actual = in_both_modes(kernel_args, count, others + 2, *call, slots=slots, flags=0)
+        assert_same_bits(actual, list(map(result, leaves)))
 
 
 @pytest.mark.parametrize("op", SUMS)

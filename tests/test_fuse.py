@@ -74,7 +74,7 @@ ONE_PASS = {
     "ours in the middle": (optax.chain(jax_mta.scale_by_adam(), optax.scale(-1)), ["generated"]),
     "any and max": (
         optax.chain(optax.zero_nans(), by_leaf(lambda g, p: g / jnp.max(jnp.abs(g)))),
-        ["generated"] * 3,
+        ["generated"] * 2,
     ),
     "unread state": (optax.contrib.prodigy(0.1), ["generated"] * 2),
     "fused twice": (fuse(optax.adam(0.1)), ["generated"]),
@@ -274,8 +274,8 @@ def test_extra_arguments_pass_through_a_wrapper_that_does_not_declare_them():
     assert_close(fuse(plain).update(GRADS, (), scale=3)[0], [2 * g for g in GRADS])
 
 
-def test_explain_names_the_leaves_that_go_into_a_cond():
-    tx = fuse(optax.apply_if_finite(optax.adam(0.1), 1))
+def test_explain_names_the_leaves_of_a_cond_that_stays_with_xla():
+    tx = fuse(optax.apply_if_finite(by_leaf(lambda g, p: jnp.cumsum(g, 0)), 1))
     routes = jax_mta.explain(make_step(tx), PARAMS, tx.init(PARAMS), GRADS).routes
     assert [r.leaves for r in routes if "cond" in str(r.reason)] == [("[0]", "[1]")]
 

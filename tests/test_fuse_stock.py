@@ -19,7 +19,7 @@ SHAPES = {"kernel": (128, 130), "bias": (70,)}
 SECTION = (ROOT / "docs/fuse.md").read_text().split("## Optax's optimizers")[1].split("\n## ")[0]
 TABLE = {
     name: row[1]
-    for row in re.findall(r"^\| (.*`.*) \| (one|two|three|six|XLA)\b", SECTION, re.M)
+    for row in re.findall(r"^\| (.*`.*) \| (one|two|three|four|XLA)\b", SECTION, re.M)
     for name in re.findall("`(.*?)`", row[0])
 }
 NEED_MORE_THAN_GRADIENTS = {
@@ -68,5 +68,5 @@ def test_fused_as_unfused_in_the_documented_passes(name, routes):
         assert "XLA can fuse it" in routes.text
         assert ("generated" in calls) == (name != "noisy_sgd")
     else:
-        assert ("reference" in routes.text) == (name in ("galore", "mechanize", "novograd"))
-        assert len(calls) == {"one": 1, "two": 2, "three": 3, "six": 6}[TABLE[name]]
+        assert ("reference" in routes.text) == (name == "galore")
+        assert len(calls) == {"one": 1, "two": 2, "three": 3, "four": 4}[TABLE[name]]

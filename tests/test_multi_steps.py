@@ -1,6 +1,7 @@
 """Our MultiSteps, beside Optax's."""
 
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ from support import (
 from whole_steps import applied, assert_agrees, assert_passes, batch, initial, train_step
 
 import jax_mta
+from jax_mta.runtime import elementwise
 
 SHAPES = {"w": (64, 80), "b": (80,)}
 OPTIONS = {
@@ -93,6 +95,23 @@ def test_dtypes_of_gradients_and_accumulators(dtypes):
     )
     ours, theirs = (train_steps(tx, params, 3) for tx in txs)
     assert_close(ours, theirs, 1e-6 if dtypes[0] == "f4" else 1e-2)
+
+
+@pytest.mark.gpu
+def test_blocks_of_several_sweeps():
+    """Only a call of millions of elements has them. These leaves end in the middle of a sweep."""
+    params = random_tree(0, [(13_000_003,), (3, 2049), (5,)])
+    ours, theirs = both(lambda lib: lib.MultiSteps(lib.adam(0.1), 2), params, steps=5)
+    for actual, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("wrap", "is_left_alone"), [("MultiSteps", 1), ("apply_if_finite", 0)])
+def test_only_a_step_that_is_mostly_skipped_looks_before_it_loads(wrap, is_left_alone):
+    text = compile_step(getattr(jax_mta, wrap)(jax_mta.adam(0.1), 4)).as_text()
+    (call,) = (line for line in text.splitlines() if 'target="jax_mta_adam"' in line)
+    flags = re.search(r"flags = array<i32: (.*?)>|flags = dense<\[?(.*?)]?>", call)
+    assert set((flags[1] or flags[2]).split(", ")) == {str(elementwise.IN_PLACE * is_left_alone)}
 
 
 def test_the_built_ins_need_no_compiler_and_no_scratch(monkeypatch, tmp_path):

@@ -10,7 +10,7 @@ import optax
 from jax_mta.optimizers import stock
 from jax_mta.runtime import deferred, norm
 from jax_mta.runtime.arguments import chained
-from jax_mta.runtime.freezing import frozen
+from jax_mta.runtime.freezing import frozen, typed_like
 from jax_mta.runtime.trees import FlatTree
 
 
@@ -62,8 +62,11 @@ def apply_if_finite(
         errors = jnp.where(finite, jnp.zeros((), jnp.int32), optax.safe_increment(errors))
         total = jnp.where(finite, total, optax.safe_increment(total))
         skip = ~(finite | (errors > max_consecutive_errors))
-        updates, inner_state = update_unless(skip, inner, grads, inner_state, params, extra_args)
-        return updates, optax.ApplyIfFiniteState(errors, finite, total, inner_state)
+        updates, new = update_unless(skip, inner, grads, inner_state, params, extra_args)
+        flat = FlatTree("apply_if_finite", "the new inner state", new)
+        leaves = map(typed_like, flat.leaves, flat.beside("the old", inner_state))
+        new = flat.structure.unflatten(leaves)
+        return updates, optax.ApplyIfFiniteState(errors, finite, total, new)
 
     original = stock.apply_if_finite(inner, max_consecutive_errors)
     return optax.GradientTransformationExtraArgs(original.init, update)

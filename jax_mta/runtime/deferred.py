@@ -123,6 +123,12 @@ def note_frozen(result: Any, kept: jax.Array | None, skips: Scalars) -> None:
         _note(result, _Frozen(kept, skips))
 
 
+def note_same(result: Any, source: Any) -> None:
+    """Notes that `result` has the values of `source`, and so honours the same flags."""
+    if note := _notes.get((_Frozen, id(source))):
+        _note(result, note)
+
+
 def is_frozen(result: Any, kept: Any, skip: jax.Array) -> bool:
     note = _notes.get((_Frozen, id(result)))
     return note is not None and note.kept is kept and any(flag is skip for flag in note.skips)

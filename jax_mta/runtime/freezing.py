@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mta.runtime import deferred
+from jax_mta.runtime.dtypes import ResultType
 from jax_mta.runtime.trees import has_values
 
 
@@ -33,6 +34,18 @@ def frozen(skip: jax.Array, kept: Sequence[Any], new: list[Any]) -> list[Any]:
     selected = _select(skip, [kept[i] for i in others], [new[i] for i in others])
     replaced = dict(zip(others, selected, strict=True))
     return [replaced.get(index, leaf) for index, leaf in enumerate(new)]
+
+
+def typed_like(new: Any, old: Any) -> Any:
+    """A `cond` gives a leaf the weak type that it had. Any other would make jit trace again."""
+    if not (isinstance(new, jax.Array) and isinstance(old, jax.Array)):
+        return new
+    ours, theirs = jax.typeof(new), jax.typeof(old)
+    if ours.dtype != theirs.dtype or ours.weak_type == theirs.weak_type:
+        return new
+    result = ResultType(theirs.dtype, theirs.weak_type).cast(new)
+    deferred.note_same(result, new)
+    return result
 
 
 def shared_skips(grads: Sequence[Any]) -> deferred.Scalars:
