@@ -45,7 +45,7 @@ class Explanation:
     copied_bytes: int  # What XLA reads and writes to copy leaves around the kernels.
     advice: tuple[str, ...]
     xla_bytes: int = 0  # An estimate of what XLA moves for its part of the update.
-    _fused_bytes: int = dataclasses.field(default=0, repr=False)  # With XLA's part fused in.
+    fused_bytes: int = 0  # What the update would move with that part fused in, if there is one.
 
     @property
     def calls(self) -> int:
@@ -61,7 +61,7 @@ class Explanation:
 
     @property
     def least_bytes(self) -> int:
-        return self._fused_bytes or sum(route.least_bytes for route in self.routes)
+        return self.fused_bytes or sum(route.least_bytes for route in self.routes)
 
     def __str__(self) -> str:
         lines = _table(self.routes) if self.routes else []
@@ -119,7 +119,7 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     explanation = dataclasses.replace(
         found,
         advice=tuple(dict.fromkeys([*record.advice, *_advice(found, xla.places, is_donated)])),
-        _fused_bytes=min(xla.least_bytes, found.bytes_moved) if xla.bytes_moved else 0,
+        fused_bytes=min(xla.least_bytes, found.bytes_moved) if xla.bytes_moved else 0,
     )
     print(explanation)
     return explanation
@@ -154,6 +154,7 @@ def _advice(found: Explanation, places: Sequence[str], is_donated: bool) -> Iter
 
 def _shards(lowered: Any, compiled: Any) -> dict[tuple[int, ...], int]:
     """For each shape among the arguments, how many of its elements one device has."""
+    structure: Any
     arguments, structure = jax.tree.flatten(lowered.args_info)
     pairs = zip(arguments, structure.flatten_up_to(compiled.input_shardings), strict=True)
     return {x.shape: math.prod(split.shard_shape(x.shape)) for x, split in pairs if split}

@@ -30,7 +30,7 @@ def normalized(parameters):
 def real_parameters(function):
     parameters = inspect.signature(function).parameters.values()
     bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
-    return normalized(inspect.Signature(bare))
+    return normalized(re.sub(r"<class 'jax.numpy.(\w+)'>", r"jnp.\1", str(inspect.Signature(bare))))
 
 
 @each_module

@@ -1,6 +1,6 @@
 """Sees through `ravel`, `concatenate` and `stack` to the arrays and scalars that they join.
 
-The norm of all leaves in one flat vector is then a sum over the leaves, and the flat vector is never
+The norm of all leaves in one flat vector is then a sum over the leaves, and that vector is never
 made. A vector with a scalar for each leaf becomes those scalars again.
 """
 

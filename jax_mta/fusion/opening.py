@@ -22,7 +22,7 @@ def has_work_to_join(outputs: Sequence[Node]) -> bool:
         if (node.is_elementwise or node.op == "reduce" or is_cond) and leaves & set(node.args):
             return True
 
-    gradients, updates, others = set(), set(), []
+    gradients, updates, others = set[Node](), set[Node | None](), []
     results = {(node.args[0], node.detail): node for node in nodes if node.op == "result"}
     for node, call in calls.items():
         if not isinstance(call, ElementwiseCall) or call.op.gradient is None:

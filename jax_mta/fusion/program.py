@@ -49,7 +49,7 @@ class Program:
     scalar_count = 0
 
     def __call__(self, *operands: Any) -> list[Any]:
-        """JAX's caches hold a parameter weakly only if it is callable. A jaxpr is too large to keep."""
+        """JAX's caches hold only a callable parameter weakly, and a jaxpr is too large to keep."""
         return self.reference(*operands)
 
     def __repr__(self) -> str:

@@ -70,7 +70,7 @@ def step_trees(
         update_type, *types = known_types[key]
         if keeping_state_dtypes.value:
             pairs = zip(types, own_moments, strict=True)
-            types = [new and ResultType(old.dtype) for new, old in pairs]
+            types = [None if old is None else new and ResultType(old.dtype) for new, old in pairs]
         leaves[index] = Leaf(grad, param, own_moments, flags[index], update_type, (*types,), name)
 
     results = dict(zip(leaves, run_step(step, list(leaves.values())), strict=True))

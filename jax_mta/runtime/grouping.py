@@ -20,7 +20,8 @@ class Group(NamedTuple):
     reference_reason: str | None
 
     def grad_scale(self, sign: float = 1.0) -> Any:
-        return functools.reduce(jnp.multiply, (widen(x, self.math) for x in self.factors), sign)
+        factors: list[Any] = [sign, *(widen(x, self.math) for x in self.factors)]
+        return functools.reduce(jnp.multiply, factors)
 
     def skip(self, also: jax.Array | None = None) -> Any:
         """Whether any of the group's flags is set, or this further one."""

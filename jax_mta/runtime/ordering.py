@@ -31,7 +31,7 @@ def earlier_readers(overwritten: Iterable[Any]) -> list[Any]:
     The search follows only values of the array's own size, and scalars. So it stops at the model,
     whose work the gradients wait for anyway.
     """
-    block, found = ir.InsertionPoint.current.block, {}
+    block, found = ir.InsertionPoint.current.block, dict[Any, None]()
     pending = list(map(source_of, overwritten))
     seen = set(pending)
     while pending:

@@ -51,7 +51,7 @@ class Ownership:
 
     @functools.cached_property
     def _is_in_a_loop(self) -> bool:
-        """The loop is not in the module yet. Only the lowering rules that are running know of it."""
+        """The loop is not in the module yet. Only the running lowering rules know of it."""
         values = (v for frame, _ in traceback.walk_stack(None) for v in frame.f_locals.values())
         rules = (value for value in values if type(value) is mlir.LoweringRuleContext)
         return any(rule.primitive in (primitives.scan_p, primitives.while_p) for rule in rules)
@@ -63,7 +63,7 @@ class Ownership:
     @functools.cached_property
     def _donated(self) -> dict[int, Any]:
         """The types of the program's donated arguments, by their numbers."""
-        main = next((each for each in self._module.body if _is_main(each.operation)), None)
+        main: Any = next((each for each in self._module.body if _is_main(each.operation)), None)
         if main is None or "arg_attrs" not in main.attributes:
             return {}
         pairs = zip(main.attributes["arg_attrs"], main.arguments, strict=True)

@@ -83,7 +83,7 @@ def comes_from_arithmetic(operand: Operand) -> bool:
 
 def needs_its_own_pass(operand: Operand) -> bool:
     """Whether it is arithmetic on stored arrays alone, so that XLA has no kernel to put it in."""
-    pending, seen, has_arithmetic = [operand.value], set(), False
+    pending, seen, has_arithmetic = [operand.value], set[Any](), False
     while pending:
         producer = _producer(pending.pop())
         if producer is None or producer.name in _STORING or _is_uniform(producer):

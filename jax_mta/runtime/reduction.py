@@ -227,10 +227,10 @@ def _run(
         groups[math_dtype([dtype]), reason, source.sharding and source.sharding.mesh].append(
             position
         )
-    for (math, reason, _), members in groups.items():
+    for (wide, reason, _), members in groups.items():
         leaves = tuple(_LeafSpec(dtypes[i], sources[i].sharding, sources[i].name) for i in members)
         arrays = [sources[i].array for i in members]
-        yield members, primitive.run(ReductionCall(op, math, leaves, sums), arrays, reason)
+        yield members, primitive.run(ReductionCall(op, wide, leaves, sums), arrays, reason)
 
 
 def over_all(op: ReductionOp, sources: Sequence[Source]) -> list[jax.Array]:

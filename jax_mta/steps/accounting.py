@@ -57,7 +57,7 @@ def account(
             for region, pieces in plan_passes(regions).items()
         )
 
-    places, moved, least = [], 0, 0
+    places, moved, least = list[str](), 0, 0
     for program in _updates(_scope(step, args, kwargs)):
         outside = _Reader(program, lambda call: False, kernels)
         # Where a leaf takes the reference, XLA fuses that with the work around it.
@@ -88,6 +88,7 @@ def _trace_jit(step: Any, args: Any, kwargs: Any) -> tuple[Any, list[Argument]]:
 
 def _trace_wrapper(step: Any, args: Any, kwargs: Any) -> tuple[Any, list[Argument]]:
     """For pmap, Flax and Equinox. Only the arrays are traced, as the rest may be static."""
+    structure: Any
     leaves, structure = jax.tree.flatten((args, kwargs))
     kinds = jax.Array, jax.ShapeDtypeStruct, np.ndarray
     arrays = {number: leaf for number, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
@@ -186,8 +187,8 @@ def _is_a_leafs(node: graph.Node) -> bool:
 
 def _place(eqn: JaxprEqn) -> str:
     """The function of Optax's that has made an equation, or else the line of the user's code."""
-    traceback = eqn.source_info.traceback
-    in_optax = None
+    traceback: Any = eqn.source_info.traceback
+    in_optax: str | None = None
     for frame in traceback.frames if traceback else ():
         path = pathlib.Path(frame.file_name)
         if path.is_relative_to(_OPTAX):

@@ -27,7 +27,7 @@ def fuse_function(function: Callable[P, R]) -> Callable[P, R]:
         given = dict(named_leaves(function, args, kwargs))
         is_eager = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs)))
         reason = primitive.reason_not_to_jit() if is_eager else None
-        if jax.config.jax_disable_jit:
+        if jax.config.values["jax_disable_jit"]:
             reason = "jit is disabled"
         if not reason:
             call = mutation.Call(function, args, kwargs)
@@ -63,7 +63,8 @@ class _Step:
     """The function takes no arguments here, so that only its arrays become inputs of the jaxpr."""
 
     def __init__(self, call: mutation.Call, given: dict[int, Argument]) -> None:
-        paths = []
+        paths: list[Any] = []
+        self._structure: Any = None
 
         def arrays() -> list[Any]:
             pairs, self._structure = jax.tree.flatten_with_path(call.run())

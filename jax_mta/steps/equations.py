@@ -53,7 +53,7 @@ def is_ours(eqn: JaxprEqn) -> bool:
 def is_upcast(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "convert_element_type":
         return False
-    narrow, wide = (atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars))  # type: ignore[union-attr]
+    narrow, wide = (atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
     return {narrow, wide} <= DTYPE_CODES.keys() and narrow.itemsize < wide.itemsize
 
 

@@ -33,7 +33,7 @@ class Scope(NamedTuple):
 
     jaxpr: Jaxpr
     arguments: Mapping[Var, Argument]
-    result_paths: Mapping[Var, Path]
+    result_paths: Mapping[Any, Path]  # By variable.
     differentiates: bool
     is_loop: bool = False
 
@@ -83,7 +83,7 @@ class Finder:
     def _is_root(self, var: Var, is_result: bool) -> bool:
         sources = self.lineages.of(var).sources
         return sources is _MIXED or (
-            is_result and (sources is Source.ARGUMENT or _MIXED in sources)
+            is_result and (sources is Source.ARGUMENT or sources & _MIXED == _MIXED)
         )
 
     def _take(self, wanted: Iterable[Var]) -> None:

@@ -98,7 +98,7 @@ class Lineages:
 def _is_candidate(eqn: JaxprEqn, kind: Kind, arrays: Sequence[Lineage]) -> bool:
     if kind is Kind.PLAIN:
         return not arrays
-    # XLA adds two gradients inside the kernel that makes one of them, and then only the sum is kept.
+    # XLA adds two gradients inside the kernel that makes one of them, and keeps only the sum.
     singles = {each.single for each in arrays}
     joins_gradients = len(singles) > 1 and all(each.sources is Source.GRADIENT for each in arrays)
     if kind is Kind.FUSABLE and joins_gradients and None not in singles:

@@ -66,7 +66,8 @@ class Call:
         made = self._find_flax_objects((result, stored))
         with self._nnx.split_context(self) as context:
             split = context.split([copies, made])
-        return Outcome(*self._replace_flax_objects((result, stored), [_Slot()] * len(made)), split)
+        result, stored = self._replace_flax_objects((result, stored), [_Slot()] * len(made))
+        return Outcome(result, stored, split)
 
     def finish(self, outcome: Outcome) -> Any:
         """Stores the changes in the caller's objects, and returns the step's result."""

@@ -23,7 +23,7 @@ def rewrite(scope: Scope, enters_bodies: bool = True) -> Jaxpr:
     if enters_bodies:
         jaxpr = inlining.inlined(original)
         pairs = zip(original.outvars, jaxpr.outvars, strict=True)
-        paths = {b: scope.result_paths.get(a, ()) for a, b in pairs if isinstance(b, Var)}  # type: ignore[call-overload]
+        paths = {b: scope.result_paths.get(a, ()) for a, b in pairs if isinstance(b, Var)}
         scope = scope._replace(jaxpr=jaxpr, result_paths=paths)
     found = Finder(scope)
     phases = splitting.split(scope.jaxpr, found)
@@ -60,7 +60,7 @@ def _program_equation(body: Jaxpr, scope: Scope, found: Finder, read_later: set[
     pairing = Pairing(body)
     olds = pairing.replaced(
         {number: arguments[number].path if number in arguments else () for number in free},
-        [scope.result_paths.get(var, ()) for var in body.outvars],  # type: ignore[call-overload]
+        [scope.result_paths.get(var, ()) for var in body.outvars],
     )
     outputs = tuple(
         Output(Role.REPLACEMENT, olds[number]) if number in olds else Output(Role.RESULT)

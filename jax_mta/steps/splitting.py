@@ -59,10 +59,10 @@ class _Splitter:
                 ready[var] = self._program[eqn] + 1 if self._is_costly(var) else phase
 
     def _needs_of_the_rest(self) -> tuple[list[JaxprEqn], set[Var]]:
-        """The equations that stay with XLA, some of them copies, and what the programs give them."""
+        """The equations that stay with XLA, some of them copies, and what programs give them."""
         results = set(variables(self._jaxpr.outvars))
         read: set[Var] = set()
-        outside, exported = [], set()
+        outside, exported = [], set[Var]()
         for eqn in reversed(self._jaxpr.eqns):
             wanted = [var for var in eqn.outvars if var in read]
             if eqn not in self._found.taken or not all(map(self._is_costly, wanted)):
