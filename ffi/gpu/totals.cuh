@@ -37,13 +37,22 @@ __global__ void __launch_bounds__(kTotalThreads)
   // An odd sum is paired with itself, which keeps a branch out of the loop.
   const int first = 2 * blockIdx.z, second = min(first + 1, totals.sums - 1);
   const Fold folds = static_cast<Fold>(static_cast<int>(totals.fold) >> first);
-  double sums[2] = {neutral<double>(fold_of(folds, 0)), neutral<double>(fold_of(folds, 1))};
+  double sums[2];
+  const auto fold_partials = [&](Fold own) {
+    sums[0] = neutral<double>(fold_of(own, 0)), sums[1] = neutral<double>(fold_of(own, 1));
 #pragma unroll 8
-  for (uint64_t i = threadIdx.x; i < segment.blocks; i += kTotalThreads) {
-    sums[0] = combine<double>(fold_of(folds, 0), sums[0], partials[i * totals.sums + first]);
-    sums[1] = combine<double>(fold_of(folds, 1), sums[1], partials[i * totals.sums + second]);
+    for (uint64_t i = threadIdx.x; i < segment.blocks; i += kTotalThreads) {
+      sums[0] = combine<double>(fold_of(own, 0), sums[0], partials[i * totals.sums + first]);
+      sums[1] = combine<double>(fold_of(own, 1), sums[1], partials[i * totals.sums + second]);
+    }
+    block_fold<kTotalThreads>(own, sums, segments.threads);
+  };
+  // With a constant, the usual case has no selects on its long chain of additions.
+  if (totals.fold == Fold::kSum) {
+    fold_partials(Fold::kSum);
+  } else {
+    fold_partials(folds);
   }
-  block_fold<kTotalThreads>(folds, sums, segments.threads);
   if (threadIdx.x != 0) return;
   totals.write(segment, row, first, static_cast<T>(sums[0]));
   if (totals.written_sums > first + 1) totals.write(segment, row, second, static_cast<T>(sums[1]));
