@@ -11,7 +11,7 @@ import jax
 from jax_mta.runtime import hlo, reporting
 from jax_mta.runtime.backends import BACKENDS
 from jax_mta.runtime.reporting import KernelCall, Record, ReferenceCall
-from jax_mta.steps import accounting
+from jax_mta.steps import accounting, decorator
 
 # Copies below this share of the kernels' bytes are XLA's way with small arrays, and not a fault.
 _NOTABLE_COPIES = 0.05
@@ -111,6 +111,8 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
         groups[call.names[0].caller, call.op, getattr(call, "reason", None)].append(call)
     routes = tuple(_route(*key, calls) for key, calls in groups.items())
 
+    if getattr(step, "is_above_a_jit", False) and step is not jitted:
+        record.advice[:] = [decorator.JIT_GOES_ABOVE + " The figures are for that order."]
     kernels = accounting.Kernels(record.kernel_sizes, record.has_optax_clip)
     with reporting.recording(Record()):  # It takes the warnings, which the first one has too.
         xla = accounting.account(jitted, args, kwargs, kernels, _shards(lowered, compiled))

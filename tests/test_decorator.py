@@ -167,25 +167,28 @@ def test_the_derivative_of_a_decorated_step():
     assert_close(slope(jax_mta.fuse(train_step)), slope(train_step), 1e-4)
 
 
-def test_an_eager_call():
-    assert_agrees(train_step, initial(), BATCHES, lambda f: f)
+def test_an_eager_call_runs_the_original_once(routes):
+    batches = iter(BATCHES)
 
-
-def test_changes_to_a_dict_and_a_list_are_kept():
     @jax_mta.fuse
-    def step(state, x, log):
-        new, metrics = train_step(state, x)
-        state.update(new)
-        log.append(metrics)
+    def step(state):
+        new, metrics = train_step(state, next(batches))
+        return new if metrics["loss"] < 1e9 else state
 
-    @jax.jit
-    def outer(state, x):
-        log = []
-        step(state, x, log)
-        return state, log[0]
+    assert_same_bits(step(initial()), train_step(initial(), BATCHES[0])[0])
+    assert "reference, leaves: 1, because the step is not under jit" in routes.text
 
-    actual = by_kernel(lambda: outer(initial(), batch()))
-    assert_close(actual, jax.jit(train_step)(initial(), batch()))
+
+def test_above_the_jit_it_warns():
+    step = jax_mta.fuse(donating(train_step))
+    with pytest.warns(jax_mta.PerformanceWarning, match="Put @jax.jit above"):
+        assert_close(step(initial(), batch()), jax.jit(train_step)(initial(), batch()))
+    (advice,) = jax_mta.explain(step, initial(), batch()).advice
+    assert "Put @jax.jit above" in advice
+
+
+def test_around_remat():
+    assert_agrees(jax.checkpoint(train_step), initial(), BATCHES)
 
 
 def test_a_ref_is_changed():

@@ -158,7 +158,7 @@ def test_large_updates_that_are_read_stay_with_xla():
         ("fuse", False, ("[0]",)),
         ("fuse", True, ("[1]",)),
     ]
-    assert "@jax_mta.fuse" in explanation.advice[0]
+    assert "@jax_mta.fuse" in explanation.advice[-1]
 
 
 def test_frozen_and_empty_leaves_make_no_call():

@@ -97,8 +97,7 @@ def nnx_arrays(objects):
     return [jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf for leaf in leaves]
 
 
-@pytest.mark.parametrize("wrap", [nnx.jit, lambda step: step], ids=["jitted", "eager"])
-def test_nnx_loses_no_change(wrap):
+def test_nnx_loses_no_change():
     """To the parameters, the optimizer, the batch statistics, the random stream or the metric."""
 
     def train(step):
@@ -107,8 +106,8 @@ def test_nnx_loses_no_change(wrap):
         assert objects[1].step[...] == 3 and objects[2].count[...] == 3
         return nnx_arrays(objects), norms
 
-    actual = by_kernel(lambda: train(wrap(jax_mta.fuse(nnx_step))))
-    assert_close(actual, train(wrap(nnx_step)), 1e-5)
+    actual = by_kernel(lambda: train(nnx.jit(jax_mta.fuse(nnx_step))))
+    assert_close(actual, train(nnx.jit(nnx_step)), 1e-5)
 
 
 def test_nnx_leaves_no_work():

@@ -161,8 +161,6 @@ def _obstacle(piece: Piece) -> str | None:
     folds = collections.Counter(node.detail for node in piece.reductions)
     if max(folds.values(), default=0) > MAX_SUMS:
         return f"a pass over the leaf has more than {MAX_SUMS} sums or maxima"
-    results: list[Any] = [*piece.writes, *(node.args[0] for node in piece.reductions)]
-    placements = {(node.spec, node.varying) for node in piece.writes}
-    if len(placements) > 1 or len({node.varying for node in results}) > 1:
+    if len({(node.spec, node.varying) for node in piece.writes}) > 1:
         return PLACED_APART
     return None

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_mta.fusion.conditions import Condition
 from jax_mta.fusion.graph import Node
@@ -64,13 +64,17 @@ def _reduction_stages(
 def _pieces(
     region: Region, write_stages: Mapping[Node, int], reduction_stages: Mapping[Node, int]
 ) -> list[Piece]:
-    work: dict[int, tuple[list[Node], list[Node]]] = collections.defaultdict(lambda: ([], []))
-    for kind, stages in enumerate((write_stages, reduction_stages)):
-        for node, stage in stages.items():
-            work[stage][kind].append(node)
+    # In shard_map, a kernel's results all vary over the same axes, so a stage may need two passes.
+    work: dict[Any, tuple[list[Node], list[Node]]] = collections.defaultdict(lambda: ([], []))
+    varying = {stage: node.varying for node, stage in write_stages.items()}
+    for node, stage in reduction_stages.items():
+        own = node.args[0].varying
+        work[stage, own == varying.setdefault(stage, own), *sorted(map(str, own))][1].append(node)
+    for node, stage in write_stages.items():
+        work[stage, True, *sorted(map(str, varying[stage]))][0].append(node)
 
     pieces = []
-    for stage, (writes, reductions) in sorted(work.items()):
+    for (stage, *_), (writes, reductions) in sorted(work.items()):
         written = {node for node, when in write_stages.items() if when < stage}
         reads = _reads([*writes, *(node.args[0] for node in reductions)], written)
         pieces.append(Piece(region, stage, reads, writes, reductions, set(), {}))

@@ -19,6 +19,8 @@ def _select(skip: jax.Array, kept: Sequence[Any], new: Sequence[Any]) -> list[An
     def select(kept: Any, new: Any) -> Any:
         if kept is None:
             kept = jnp.zeros_like(new)
+        if jax.typeof(kept).sharding.spec != jax.typeof(new).sharding.spec:  # As in ZeRO-1.
+            kept = jax.sharding.reshard(kept, jax.typeof(new).sharding)
         return jnp.where(skip, kept if kept.dtype == new.dtype else kept.astype(new.dtype), new)
 
     return list(map(select, kept, new))

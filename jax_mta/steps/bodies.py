@@ -14,6 +14,7 @@ from jax_mta.steps.lineage import Source
 _PARAMETERS = {
     "cond": "branches",
     "jit": "jaxpr",
+    "remat2": "jaxpr",
     "scan": "jaxpr",
     "shard_map": "jaxpr",
     "while": "body_jaxpr",

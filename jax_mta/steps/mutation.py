@@ -1,137 +1,113 @@
-"""Makes a pure function of a step that changes its arguments in place.
+"""Takes the arrays that a step has made out of its trace, and puts the final ones in their place.
 
-The step is traced apart, so what it stores in an argument are values of that trace. They are taken
-out as further results, and the final values are stored in their place.
+The step is traced apart, so all that it returns, or stores in an argument or a closure, is a value
+of that trace. Each becomes a result of the jaxpr.
 """
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 
-_Container = dict[Any, Any] | list[Any]
-_ABSENT = object()
-
-
-class Outcome(NamedTuple):
-    """All that the step has made, as a pytree."""
-
-    result: Any
-    stored: dict[int, Any]  # By the container's number: a list's items, or a dict's new entries.
-    flax_objects: Any  # Split into their definition and their state.
+from jax_mta.steps.finding import Path
+from jax_mta.steps.objects import Objects
 
 
 class Call:
-    """One call of a step, in four parts: `with`, `run` inside the trace, and then `finish`."""
+    """One call of a step, in three parts: `with`, `run` inside the trace, and then `finish`."""
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._function, self._given = function, (args, kwargs)
-        self._nnx: Any = sys.modules.get("flax.nnx")  # It is loaded if any argument is from it.
-        self._flax_objects = self._find_flax_objects(self._given)
-        self._keys: dict[int, list[Any]] = {}  # Of each changed dict, in its new order.
+        self._nnx: Any = sys.modules.get("flax.nnx")  # It is loaded if any object is from it.
+        self._roots = [function, args, kwargs, None]  # The last is the result.
+        self._objects = Objects(self._roots, self._is_leaf)
+        self._given = {id(leaf): leaf for leaf in self._objects.leaves()}
+        self._flax_objects = list(filter(self._is_changeable, self._given.values()))
+        self._made: list[Any] = []
+        self._flax_made: list[Any] = []
+        self._split: Any = None
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Surrounds `run` and `finish`."""
-        if not self._flax_objects:
+        if not self._nnx:
             yield
             return
-        # Flax lets an object change only in the trace that made it, so the step gets copies.
         with self._nnx.update_context(self):
             with self._nnx.split_context(self) as context:
                 self._split = context.split(self._flax_objects)
             yield
 
-    def run(self) -> Outcome:
-        given, copies = self._given, []
-        if self._flax_objects:
+    def run(self) -> list[tuple[Path, Any]]:
+        """Returns the arrays that the step has made, each with its path in a pytree, if any."""
+        copies = []
+        if self._nnx:
+            # Flax lets an object change only in the trace that made it, so the step gets copies.
             with self._nnx.merge_context(self, True) as context:
                 copies = context.merge(*self._split)
-            given = self._replace_flax_objects(given, copies)
-        containers = self._containers(given)
-        before = [each.copy() for each in containers]
+        self._replace(self._flax_objects, copies)
         try:
-            result = self._function(*given[0], **given[1])
-            pairs = enumerate(zip(containers, before, strict=True))
-            changes = {number: self._change(number, *pair) for number, pair in pairs}
+            function, args, kwargs, _ = self._roots
+            self._roots[-1] = function(*args, **kwargs)
         finally:
-            for container, old in zip(containers, before, strict=True):
-                if not _is_same(container, old):
-                    _fill(container, old)
-        stored = {number: change for number, change in changes.items() if change is not None}
-        if not self._flax_objects:
-            return Outcome(result, stored, None)
-        made = self._find_flax_objects((result, stored))
-        with self._nnx.split_context(self) as context:
-            split = context.split([copies, made])
-        result, stored = self._replace_flax_objects((result, stored), [_Slot()] * len(made))
-        return Outcome(result, stored, split)
+            self._replace(copies, self._flax_objects)
 
-    def finish(self, outcome: Outcome) -> Any:
-        """Stores the changes in the caller's objects, and returns the step's result."""
-        result, stored, split = outcome
-        if split:
+        new = [leaf for leaf in self._objects.leaves() if id(leaf) not in self._given]
+        if self._nnx:
+            self._flax_made = list(filter(self._is_flax_object, new))
+            with self._nnx.split_context(self) as context:
+                self._split = context.split([copies, self._flax_made])
+        # In the pytrees' order, as JAX pairs donated arguments with results by that.
+        paths = [*paths_in(self._roots[::-1], self._is_flax_object), *paths_in(self._split)]
+        found = {id(leaf): (path, leaf) for path, leaf in paths}
+        for leaf in new:
+            found.setdefault(id(leaf), ((), leaf))
+        made = [pair for key, pair in found.items() if key not in self._given and _is_live(pair[1])]
+        self._made = [leaf for _, leaf in made]
+        return made
+
+    def finish(self, values: Sequence[Any]) -> Any:
+        """Takes the values of those arrays, and returns the step's result."""
+        old, new = list(self._made), list(values)
+        if self._nnx:
+            final = dict(zip(map(id, old), new, strict=True))
+            split = jax.tree.map(lambda leaf: final.get(id(leaf), leaf), self._split)
             with self._nnx.merge_context(self, False) as context:
-                made = iter(context.merge(*split)[1])
-            result, stored = jax.tree.map(
-                lambda leaf: next(made) if type(leaf) is _Slot else leaf, (result, stored)
-            )
-        containers = self._containers(self._given)
-        for number, change in stored.items():
-            container = containers[number]
-            if isinstance(container, dict):
-                entries = zip(self._keys[number], change, strict=True)
-                change = {key: container[key] if x is _ABSENT else x for key, x in entries}
-            _fill(container, change)
-        return result
+                old, new = old + self._flax_made, new + context.merge(*split)[1]
+        self._replace(old, new)
+        return self._roots[-1]
 
-    def _change(self, number: int, container: _Container, old: Any) -> list[Any] | None:
-        if _is_same(container, old):
-            return None
-        if isinstance(container, list):
-            return list(container)
-        self._keys[number] = list(container)
-        return [_ABSENT if old.get(key, _ABSENT) is x else x for key, x in container.items()]
+    def _replace(self, old: Sequence[Any], new: Sequence[Any]) -> None:
+        if old:
+            self._objects.replace(dict(zip(map(id, old), new, strict=True)))
+
+    def _is_leaf(self, node: Any) -> bool:
+        return isinstance(node, jax.core.Tracer) or self._is_flax_object(node)
 
     def _is_flax_object(self, node: Any) -> bool:
         return bool(self._nnx) and isinstance(node, self._nnx.Pytree | self._nnx.Variable)
 
-    def _find_flax_objects(self, tree: Any) -> list[Any]:
-        return list(filter(self._is_flax_object, jax.tree.leaves(tree, self._is_flax_object)))
-
-    def _replace_flax_objects(self, tree: Any, others: list[Any]) -> Any:
-        remaining, is_flax = iter(others), self._is_flax_object
-        return jax.tree.map(lambda x: next(remaining) if is_flax(x) else x, tree, is_leaf=is_flax)
-
-    def _containers(self, given: Any) -> list[_Container]:
-        """The dicts and lists in the arguments, and the attributes of any other objects."""
-        found: list[_Container] = []
-
-        def visit(node: Any) -> bool:
-            if self._is_flax_object(node) or isinstance(node, jax.Array):
+    def _is_changeable(self, node: Any) -> bool:
+        """For a Flax object. One from outside the caller's trace, as a frozen teacher, is not."""
+        if self._is_flax_object(node):
+            with contextlib.suppress(sys.modules["flax.errors"].TraceContextError):
+                self._nnx.update([node], self._nnx.state([node]))
                 return True
-            container = node if isinstance(node, dict | list) else getattr(node, "__dict__", None)
-            if isinstance(container, dict | list):
-                found.append(container)
-            return False
-
-        jax.tree.leaves((*given[0], *given[1].values()), visit)
-        return found
+        return False
 
 
-class _Slot:
-    """Stands in a result for a Flax object."""
+def paths_in(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[Path, Any]]:
+    """Paths only help to name and to pair arrays, so a tree that JAX cannot flatten has none."""
+    with contextlib.suppress(TypeError, ValueError):
+        return jax.tree.leaves_with_path(tree, is_leaf)
+    return []
 
 
-def _is_same(container: Any, old: Any) -> bool:
-    def flat(each: Any) -> list[int]:
-        return list(map(id, [*each, *each.values()] if isinstance(each, dict) else each))
-
-    return flat(container) == flat(old)
-
-
-def _fill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(contents)
+def _is_live(leaf: Any) -> bool:
+    """A tracer may also have leaked from a transformation inside the step, and have no value."""
+    if isinstance(leaf, jax.core.Tracer):
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            jax.lax.optimization_barrier(leaf)
+            return True
+    return False

@@ -17,14 +17,16 @@ from jax_mta.steps.pairing import Pairing
 CALLER = "fuse"
 
 
-def rewrite(scope: Scope, enters_bodies: bool = True) -> Jaxpr:
+def rewrite(scope: Scope) -> Jaxpr:
     """The very jaxpr, if it has no optimizer."""
-    original = scope.jaxpr
-    if enters_bodies:
-        jaxpr = inlining.inlined(original)
-        pairs = zip(original.outvars, jaxpr.outvars, strict=True)
-        paths = {b: scope.result_paths.get(a, ()) for a, b in pairs if isinstance(b, Var)}
-        scope = scope._replace(jaxpr=jaxpr, result_paths=paths)
+    original, jaxpr = scope.jaxpr, inlining.inlined(scope.jaxpr)
+    pairs = zip(original.outvars, jaxpr.outvars, strict=True)
+    paths = {
+        new: scope.result_paths.get(old, ())
+        for old, new in pairs
+        if isinstance(old, Var) and isinstance(new, Var)
+    }
+    scope = scope._replace(jaxpr=jaxpr, result_paths=paths)
     found = Finder(scope)
     phases = splitting.split(scope.jaxpr, found)
 
@@ -36,9 +38,7 @@ def rewrite(scope: Scope, enters_bodies: bool = True) -> Jaxpr:
             eqns.append(_program_equation(body, scope, found, read_later))
             read_later.update(body.invars)
         for old in reversed(before):
-            eqns.append(
-                bodies.with_new_bodies(old, scope, found, rewrite) if enters_bodies else old
-            )
+            eqns.append(bodies.with_new_bodies(old, scope, found, rewrite))
             read_later.update(variables(old.invars))
             is_changed |= eqns[-1] is not old
     return scope.jaxpr.replace(eqns=eqns[::-1]) if is_changed or found.taken else original
