@@ -94,6 +94,21 @@ def test_a_leaf_on_the_reference_counts_as_xlas():
     assert found.xla_bytes == 28 * 300 * 300 + 12 * ELEMENTS
 
 
+@pytest.mark.parametrize(
+    "tx", [optax.adafactor(0.1), optax.contrib.muon(0.1)], ids=["sums", "dots"]
+)
+def test_work_that_no_kernel_has_counts_as_xlas(tx):
+    found = explain(tx, jax_mta.fuse(make_step(tx)), {"w": (128, 256)})
+    assert found.calls and not found.advice and found.xla_bytes >= 8 * 128 * 256
+
+
+def test_a_large_leaf_that_is_scaled_row_by_row_stays_with_xla():
+    """For a kernel, XLA would have to write the scaled gradient out."""
+    tx = optax.adafactor(0.1)
+    found = explain(tx, jax_mta.fuse(make_step(tx)), {"w": (1024, 1024)})
+    assert any("XLA can fuse the two" in str(route.reason) for route in found.routes)
+
+
 @pytest.mark.parametrize(("per_leaf", "by_xla"), [(False, 4), (True, 12)])
 def test_optaxs_clip(per_leaf, by_xla):
     """The kernel takes the scaling of one clip. XLA writes the gradients of several."""

@@ -17,6 +17,7 @@ class Input(NamedTuple):
     sharding: NamedSharding | None = None
     own_sharding: NamedSharding | None = None
     window: Window | None = None  # If it is no operand of its own.
+    is_spread: bool = False  # XLA makes it by broadcasting, and could do so inside its readers.
 
 
 class Role(enum.Enum):

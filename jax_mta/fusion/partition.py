@@ -142,7 +142,7 @@ def _reason_to_leave(region: Region, setting: Setting) -> str | None:
     # XLA takes a pass for each further reduction, and skips nothing that a scalar leaves out.
     is_plain = len(region.reductions) <= 1 and all(node.op != "select" for node in region.sinks)
     is_costly = is_plain and not inputs.isdisjoint(setting.costly_inputs)
-    return policy.own_pass_reason(size) if is_costly else None
+    return policy.own_pass_reason(size) if is_costly or region.has_spread_input else None
 
 
 def _positional_obstacle(region: Region, setting: Setting) -> str | None:

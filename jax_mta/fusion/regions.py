@@ -23,6 +23,7 @@ class Region:
     due: set[Node] = dataclasses.field(default_factory=set)  # Sinks that an opaque node waits for.
     reductions: list[Node] = dataclasses.field(default_factory=list)
     has_live_update: bool = False
+    has_spread_input: bool = False
     has_windows: bool = False
     is_positional: bool = False
     is_of_a_leaf: bool = False  # And not a side calculation, which reports leave out.
@@ -79,6 +80,7 @@ def _regions(nodes: Sequence[Node], inputs: Mapping[Node, Input]) -> dict[Node, 
                 region.neighbours.append(node.args[0])
             elif given := inputs.get(node):
                 region.is_of_a_leaf |= given.is_leaf
+                region.has_spread_input |= given.is_spread
                 region.has_windows |= given.window is not None
                 region.is_positional |= bool(given.window and given.window.per_run)
                 region.kept.update(() if given.is_spare else [node])

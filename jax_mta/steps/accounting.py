@@ -22,7 +22,7 @@ from jax_mta.fusion.program import Program, program_p
 from jax_mta.fusion.regions import Region, find_regions
 from jax_mta.runtime.reduction import ReductionCall
 from jax_mta.steps import decorator, equations, rewriting
-from jax_mta.steps.finding import Argument, Scope
+from jax_mta.steps.finding import Argument, Scope, variables
 
 Shape = tuple[int, ...]
 
@@ -57,8 +57,12 @@ def account(
             for region, pieces in plan_passes(regions).items()
         )
 
-    places, moved, least = list[str](), 0, 0
-    for program in _updates(_scope(step, args, kwargs)):
+    scope = _scope(step, args, kwargs)
+    rewritten, places = rewriting.rewrite(scope), list[str]()
+    arrays = (var.aval for jaxpr in jaxprs.nested(rewritten) for var in _around_other_work(jaxpr))
+    moved = least = sum(each.dtype.itemsize * shards.get(each.shape, each.size) for each in arrays)
+    already = _programs(scope.jaxpr)
+    for program in (each for each in _programs(rewritten) if each not in already):
         outside = _Reader(program, lambda call: False, kernels)
         # Where a leaf takes the reference, XLA fuses that with the work around it.
         whole = _Reader(program, lambda call: not isinstance(call, ReductionCall), kernels)
@@ -105,13 +109,31 @@ def _trace_wrapper(step: Any, args: Any, kwargs: Any) -> tuple[Any, list[Argumen
     return jax.make_jaxpr(results)(arrays), arguments
 
 
-def _updates(scope: Scope) -> list[Program]:
-    def programs(jaxpr: Jaxpr) -> dict[Program, None]:
-        eqns = (eqn for each in jaxprs.nested(jaxpr) for eqn in each.eqns)
-        return dict.fromkeys(eqn.params["call"] for eqn in eqns if eqn.primitive is program_p)
+def _programs(jaxpr: Jaxpr) -> dict[Program, None]:
+    eqns = (eqn for each in jaxprs.nested(jaxpr) for eqn in each.eqns)
+    return dict.fromkeys(eqn.params["call"] for eqn in eqns if eqn.primitive is program_p)
 
-    already = programs(scope.jaxpr)
-    return [each for each in programs(rewriting.rewrite(scope)) if each not in already]
+
+def _around_other_work(jaxpr: Jaxpr) -> list[Any]:
+    """The arrays that go into and out of work between two programs, such as Muon's products."""
+    later: set[Any] = set()
+    before_a_program = []
+    for eqn in reversed(jaxpr.eqns):
+        is_model = equations.is_model(eqn) or equations.is_backward(eqn)
+        if eqn.primitive is program_p or not (is_model or later.isdisjoint(eqn.outvars)):
+            later.update(filter(equations.is_array, variables(eqn.invars)))
+            before_a_program.append(eqn)
+    earlier, made, edge = set[Any](), set[Any](), dict[Any, None]()
+    for eqn in reversed(before_a_program):
+        arrays = list(filter(equations.is_array, variables(eqn.invars)))
+        if eqn.primitive is program_p:
+            edge |= dict.fromkeys(var for var in arrays if var in made)
+            earlier.update(eqn.outvars)
+        elif not earlier.isdisjoint(arrays):
+            edge |= dict.fromkeys(var for var in arrays if var not in made)
+            earlier.update(eqn.outvars)
+            made.update(eqn.outvars)
+    return list(edge)
 
 
 class _Reader(reading.Reader):

@@ -11,6 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax_mta.fusion import jaxprs, reading
 from jax_mta.fusion.concatenation import keeps_order
 from jax_mta.fusion.graph import ancestors
+from jax_mta.fusion.operations import OPERATIONS
 from jax_mta.runtime.dtypes import DTYPE_CODES
 
 
@@ -55,6 +56,12 @@ def is_upcast(eqn: JaxprEqn) -> bool:
         return False
     narrow, wide = (atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
     return {narrow, wide} <= DTYPE_CODES.keys() and narrow.itemsize < wide.itemsize
+
+
+def broadcasts(eqn: JaxprEqn) -> bool:
+    """Whether it is elementwise work outside the model on arrays of several shapes."""
+    shapes = {getattr(atom.aval, "shape", ()) for atom in eqn.invars if is_array(atom)}
+    return eqn.primitive.name in OPERATIONS and len(shapes) > 1 and not is_model(eqn)
 
 
 def only_moves(eqn: JaxprEqn) -> bool:

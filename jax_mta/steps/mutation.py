@@ -20,7 +20,7 @@ class Call:
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._nnx: Any = sys.modules.get("flax.nnx")  # It is loaded if any object is from it.
-        self._roots = [function, args, kwargs, None]  # The last is the result.
+        self._roots: list[Any] = [function, args, kwargs, None]  # The last is the result.
         self._objects = Objects(self._roots, self._is_leaf)
         self._given = {id(leaf): leaf for leaf in self._objects.leaves()}
         self._flax_objects = list(filter(self._is_changeable, self._given.values()))

@@ -9,7 +9,7 @@ from jax_mta.fusion.interface import Input, Output, Role
 from jax_mta.fusion.program import Program, program_p
 from jax_mta.runtime import reporting
 from jax_mta.runtime.elementwise import ElementwiseCall
-from jax_mta.steps import bodies, inlining, splitting
+from jax_mta.steps import bodies, equations, inlining, splitting
 from jax_mta.steps.finding import Finder, Scope, variables
 from jax_mta.steps.lineage import Source
 from jax_mta.steps.pairing import Pairing
@@ -68,8 +68,10 @@ def _program_equation(body: Jaxpr, scope: Scope, found: Finder, read_later: set[
     )
 
     told = dict(_told_shardings(body.eqns))
+    spread = {eqn.outvars[0] for eqn in scope.jaxpr.eqns if equations.broadcasts(eqn)}
     inputs = [
-        told.get(var, Input())._replace(is_spare=var not in read_later) for var in body.invars
+        told.get(var, Input())._replace(is_spare=var not in read_later, is_spread=var in spread)
+        for var in body.invars
     ]
     for numbers in pairing.leaves():
         # The parameter stands for its leaf. It is replaced, and has a shorter path than its state.
