@@ -288,9 +288,11 @@ def run_python(*arguments, cwd=ROOT, **environment):
     )
 
 
-def train_steps(tx, params, steps=3, state=None, apply=optax.apply_updates):
+def train_steps(tx, params, steps=3, state=None, apply=optax.apply_updates, donate=()):
     """Jitted steps on random gradients of the parameters' types."""
-    step, state = jax.jit(make_step(tx, apply)), tx.init(params) if state is None else state
+    step = jax.jit(make_step(tx, apply), donate_argnums=donate)
+    state = tx.init(params) if state is None else state
+    params, state = jax.tree.map(jnp.copy, (params, state)) if donate else (params, state)
     shapes = jax.tree.map(lambda leaf: leaf.shape, params)
     for seed in range(1, 1 + steps):
         grads = optax.tree.cast_like(random_tree(seed, shapes), params)

@@ -39,7 +39,9 @@ OPTIONS = {
 
 
 def both(make, params, steps=7):
-    ours = by_kernel(lambda: train_steps(make(jax_mta), params, steps))
+    """Ours runs in place, where its kernels skip, and must give the same bits apart."""
+    ours = by_kernel(lambda: train_steps(make(jax_mta), params, steps, donate=(0, 1)))
+    assert_same_bits(train_steps(make(jax_mta), params, steps), ours)
     return ours, train_steps(make(optax), params, steps)
 
 
