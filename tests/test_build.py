@@ -136,6 +136,7 @@ def test_a_users_cuda_architectures_and_flags_win(options, environment, tmp_path
         )
 
 
+@pytest.mark.long
 def test_default_hip_build_has_4kb_tables_and_128_bit_accesses(tmp_path):
     require("hipcc")
     configure(tmp_path, hip="on")
@@ -151,7 +152,7 @@ def test_default_hip_build_has_4kb_tables_and_128_bit_accesses(tmp_path):
         assert "_store_dwordx4 v" in assembly or "reduce_kernel" in assembly
         # hipcc accepts an oversized argument silently, and may copy it to each thread's stack.
         assert max(map(int, re.findall(r"\.kernarg_segment_size: +(\d+)", assembly))) <= 4096
-        f32, f64 = map(int, re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly))
+        f32, f64, *sweeping = map(int, re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly))
         assert f32 == 0 and f64 < 2048  # Some f64 kernels spill a little.
 
 
@@ -162,6 +163,7 @@ def test_an_architecture_in_the_hip_flags_replaces_ours(tmp_path):
     assert flags(command, "--offload-arch") == ["--offload-arch=gfx908"]
 
 
+@pytest.mark.long
 def test_a_users_hip_flags_and_architectures_win_and_an_rdc_build_links(tmp_path):
     require("hipcc")
     # gfx1030 has 32-wide wavefronts, where the default has 64.

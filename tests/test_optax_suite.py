@@ -9,7 +9,7 @@ from support import ROOT, run_python
 
 import jax_mta
 
-pytestmark = pytest.mark.optax
+pytestmark = [pytest.mark.optax, pytest.mark.long]
 
 OPTAX = pathlib.Path(optax.__file__).parent
 NAMES = [name for name in jax_mta.__all__ if hasattr(optax, name) and name != "apply_updates"]

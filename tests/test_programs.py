@@ -137,6 +137,7 @@ def test_python_in_the_docs_runs(page):
     assert done.returncode == 0 and "PerformanceWarning" not in done.stderr, done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.build
 def test_the_walk_through_adds_an_optimizer(tmp_path):
     for folder in "cmake", "ffi", "jax_mta":
