@@ -152,8 +152,11 @@ def test_default_hip_build_has_4kb_tables_and_128_bit_accesses(tmp_path):
         assert "_store_dwordx4 v" in assembly or "reduce_kernel" in assembly
         # hipcc accepts an oversized argument silently, and may copy it to each thread's stack.
         assert max(map(int, re.findall(r"\.kernarg_segment_size: +(\d+)", assembly))) <= 4096
-        f32, f64, *sweeping = map(int, re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly))
-        assert f32 == 0 and f64 < 2048  # Some f64 kernels spill a little.
+        stacks = re.findall(r"\.name: +(\S+)\s+\.private_segment_fixed_size: +(\d+)", assembly)
+        assert len(stacks) >= 2
+        for kernel, size in stacks:
+            # Some f64 kernels spill a little. Their mangled names have a d before the table's size.
+            assert int(size) <= (2048 if "dLm" in kernel else 0), kernel
 
 
 def test_an_architecture_in_the_hip_flags_replaces_ours(tmp_path):

@@ -105,11 +105,14 @@ def test_a_real_steps_contenders_agree_with_optax(case):
     if case.model:
         case = dataclasses.replace(case, shapes=TINY.shapes(), model=TINY)
     expected = run_case(case, "optax")
+    # The model sums its gradients in bf16. On a GPU, XLA fuses those sums into Optax's norm, and so
+    # rounds them in another order than it does for a kernel.
+    tolerance = 1e-3 if case.model and jax.default_backend() == "gpu" else 1e-5
     for contender in case.contenders[1:]:
         run, before = functools.partial(run_case, case, contender), jax_mta.launch_counts()
         # The swap takes the reference where its kernel would lose.
         actual = run() if contender == "jax_mta" else by_kernel(run)
-        assert_close(actual, expected, 1e-5)
+        assert_close(actual, expected, tolerance)
         assert sum(launches_since(before)[:2]) > 0, contender
 
 
