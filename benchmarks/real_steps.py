@@ -12,7 +12,7 @@ import optax
 import jax_mta
 from benchmarks.cases import Case
 from benchmarks.transformer import GPT2
-from benchmarks.trees import TREES, stacked1b
+from benchmarks.trees import TREES, llama1b, stacked1b
 
 MICRO_STEPS = 4
 
@@ -105,6 +105,9 @@ def real_cases() -> Iterator[RealCase]:
     for name, options in STEPS.items():
         for tree, shapes in trees.items():
             yield RealCase(f"real/{name}/{tree}", shapes, **options)
+    for ways in 8, 64:  # One device's share under FSDP.
+        shapes = {name: (rows // ways, *rest) for name, (rows, *rest) in llama1b().items()}
+        yield RealCase(f"share/llama1b/{ways}", shapes, logs_norms=True)
     yield RealCase(
         "step/gpt2/logged-norms/1x512", GPT2.shapes(), model=GPT2, tokens=(1, 512), logs_norms=True
     )

@@ -58,13 +58,16 @@ struct Execute {
   }
 };
 
-// XLA runs this stage for a whole program before it executes or captures any of it.
-XLA_FFI_Error* initialize_generated(XLA_FFI_CallFrame* frame) {
+// XLA runs this stage for a whole program before it executes or captures any of it. Loading a
+// kernel waits for the device, so beside a collective that waits for this one it would never end.
+template <bool Generated>
+XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame) {
   const auto load = [](Executor executor, ffi::RemainingArgs, ffi::RemainingRets,
                        ffi::Dictionary attributes) {
     OpEntry op{};
-    return reporting(kGenerated, [&] {
-      return load_generated(decode_code(attributes), queue_of(executor), op);
+    return reporting(Generated ? kGenerated : "initialize", [&] {
+      const Queue queue = queue_of(executor);
+      return Generated ? load_generated(decode_code(attributes), queue, op) : load_built_in(queue);
     });
   };
   static const auto* handler = ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
@@ -101,8 +104,9 @@ void* handler_of(size_t index) {
   return reinterpret_cast<void*>(handlers.at(index));
 }
 
-void* generated_initializer() {
-  return JAX_MTA_GPU ? reinterpret_cast<void*>(initialize_generated) : nullptr;
+void* initializer(bool generated) {
+  XLA_FFI_Handler* const handler = generated ? initialize<true> : initialize<false>;
+  return JAX_MTA_GPU ? reinterpret_cast<void*>(handler) : nullptr;
 }
 
 }  // namespace mta

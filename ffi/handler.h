@@ -10,7 +10,7 @@ constexpr char kGenerated[] = "generated";
 // last.
 void* handler_of(size_t index);
 
-// The handler that loads generated code ahead of any capture. Null where nothing is captured.
-void* generated_initializer();
+// The handler that loads an op's kernels ahead of its program. Null where nothing has to be loaded.
+void* initializer(bool generated);
 
 }  // namespace mta

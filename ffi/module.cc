@@ -16,13 +16,13 @@ namespace {
 
 std::map<std::string, nb::object> registrations() {
   std::map<std::string, nb::object> handlers;
-  for (size_t i = 0; i < kOpCount; ++i) {
-    handlers.emplace(registry()[i].spec.name, nb::capsule(handler_of(i)));
+  for (size_t i = 0; i <= kOpCount; ++i) {
+    const bool generated = i == kOpCount;
+    nb::dict stages;
+    stages["execute"] = nb::capsule(handler_of(i));
+    if (void* const stage = initializer(generated)) stages["initialize"] = nb::capsule(stage);
+    handlers.emplace(generated ? kGenerated : registry()[i].spec.name, stages);
   }
-  nb::dict stages;
-  stages["execute"] = nb::capsule(handler_of(kOpCount));
-  if (generated_initializer()) stages["initialize"] = nb::capsule(generated_initializer());
-  handlers.emplace(kGenerated, stages);
   return handlers;
 }
 
@@ -55,7 +55,7 @@ NB_MODULE(JAX_MTA_MODULE, m) {
   m.attr("ELEMENTWISE_CHUNK") = kElementwiseChunk;
   m.attr("REDUCTION_CHUNK") = kReductionChunk;
 
-  m.def("registrations", registrations, "The FFI handler of each op, by the op's name.");
+  m.def("registrations", registrations, "The FFI handlers of each op, by op and by stage.");
   m.def("set_kernel_args", set_kernel_args, "mode"_a);
   m.def("arg_size", arg_size, "ordinal"_a, "capturing"_a, unlocked,
         "The argument bytes for a call of many leaves, and the reason.");

@@ -9,6 +9,7 @@ import jaxlib
 import optax
 
 import jax_mta
+from jax_mta.runtime import hosts
 from jax_mta.runtime.backends import BACKENDS, Backend
 
 
@@ -46,6 +47,8 @@ def main() -> None:
     print("Back ends")
     for backend in BACKENDS.values():
         print(f"  {backend.module_name}: {_describe_backend(backend)}")
+    if reason := hosts.switched_off(is_generated=True):
+        print(f"  Other kernels are switched off: {reason}")
     print("Devices")
     for backend in BACKENDS.values():
         for device in backend.local_devices():

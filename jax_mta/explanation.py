@@ -106,16 +106,17 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     compiled = lowered.compile()
     program = hlo.Program(compiled.as_text())
 
-    groups = collections.defaultdict(list)
+    groups, shards = collections.defaultdict(list), _shards(lowered, compiled)
     for call in _surviving(record, lowered.as_text(debug_info=True), program.calls()):
-        groups[call.names[0].caller, call.op, getattr(call, "reason", None)].append(call)
+        own = _on_one_device(call, shards) if isinstance(call, KernelCall) else call
+        groups[call.names[0].caller, call.op, getattr(call, "reason", None)].append(own)
     routes = tuple(_route(*key, calls) for key, calls in groups.items())
 
     if getattr(step, "is_above_a_jit", False) and step is not jitted:
         record.advice[:] = [decorator.JIT_GOES_ABOVE + " The figures are for that order."]
     kernels = accounting.Kernels(record.kernel_sizes, record.has_optax_clip)
     with reporting.recording(Record()):  # It takes the warnings, which the first one has too.
-        xla = accounting.account(jitted, args, kwargs, kernels, _shards(lowered, compiled))
+        xla = accounting.account(jitted, args, kwargs, kernels, shards)
     found = Explanation(routes, 2 * program.copied_bytes(), (), xla.bytes_moved)
     is_donated = any(each.donated for each in jax.tree.leaves(lowered.args_info))
     explanation = dataclasses.replace(
@@ -159,7 +160,16 @@ def _shards(lowered: Any, compiled: Any) -> dict[tuple[int, ...], int]:
     structure: Any
     arguments, structure = jax.tree.flatten(lowered.args_info)
     pairs = zip(arguments, structure.flatten_up_to(compiled.input_shardings), strict=True)
-    return {x.shape: math.prod(split.shard_shape(x.shape)) for x, split in pairs if split}
+    sizes = [(x.shape, math.prod(split.shard_shape(x.shape))) for x, split in pairs if split]
+    return dict(sorted(sizes, reverse=True))  # The step runs where its arrays are split furthest.
+
+
+def _on_one_device(call: KernelCall, shards: dict[tuple[int, ...], int]) -> KernelCall:
+    if not (whole := sum(map(math.prod, call.unsplit_shapes))):
+        return call
+    own = sum(shards.get(shape, math.prod(shape)) for shape in call.unsplit_shapes)
+    moved, least = (count * own // whole for count in (call.bytes_moved, call.least_bytes))
+    return call._replace(bytes_moved=moved, least_bytes=least)
 
 
 def _surviving(

@@ -10,7 +10,7 @@ import pytest
 from jax_mta.runtime import reporting
 from jax_mta.runtime.backends import set_kernel_args
 
-pytest.register_assert_rewrite("support", "whole_steps")
+pytest.register_assert_rewrite("auto_steps", "meshes", "support", "whole_steps")
 
 # Workers and subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -15,7 +15,7 @@ from building import skip
 from support import OPS, assert_close, by_kernel, first_step, make_step, random_tree, run_python
 
 import jax_mta
-from jax_mta.compilation import building, cache, compilers
+from jax_mta.compilation import building, cache, compilers, targets
 from jax_mta.fusion.operations import OPERATIONS
 
 
@@ -116,8 +116,9 @@ def test_amd_gpus_of_two_kinds_get_no_generated_kernel():
     devices = [Mock(local_hardware_id=name) for name in ("gfx942", "gfx1100")]
     backend = Mock(platform="rocm", local_devices=lambda: devices)
     backend.native.device_target = lambda name: (name, 6000)
+    target = Mock(backend=backend)
     with pytest.raises(compilers.CompilerError, match="gfx1100 and gfx942"):
-        building.compiler_for(Mock(backend=backend))
+        targets.compiler_for(target)
 
 
 def test_the_hosts_loops_for_8_bit_moments_are_on_vectors(functors, monkeypatch, tmp_path):

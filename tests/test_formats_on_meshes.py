@@ -29,8 +29,6 @@ def two_steps(tx, mesh, specs=None, state_specs=None, shapes=SHAPES, dtype=jnp.b
             return step(*step(params, tx.init(params), grads), grads)
     state = tx.init(jax.device_put(params, on(mesh, state_specs or specs)))
     params, grads = (jax.device_put(tree, on(mesh, specs)) for tree in (params, grads))
-    if mesh.auto_axes:
-        tx = jax_mta.with_shardings(tx, on(mesh, state_specs or specs))
     with jax.set_mesh(mesh):
         step = jax.jit(make_step(tx), donate_argnums=1 if state_specs else (0, 1))
         compiled = step.lower(params, state, grads).compile()
@@ -44,6 +42,49 @@ def test_shards_have_the_bits_of_one_device(mode, axis_type, devices):
     ours, compiled = by_kernel(lambda: two_steps(tx, mesh, SPLIT))
     assert_same_bits(ours, two_steps(tx, mesh))
     assert not collectives(compiled) and not array_work(compiled)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_given_shardings_change_no_bit(mode):
+    tx, mesh = jax_mta.adamw(0.1, **MODES[mode]), make_mesh(AxisType.Auto)
+    told = jax_mta.with_shardings(tx, on(mesh, SPLIT))
+    ours, compiled = by_kernel(lambda: two_steps(told, mesh, SPLIT))
+    assert_same_bits(ours, two_steps(tx, mesh))
+    assert not collectives(compiled) and not array_work(compiled)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [(MODES["int8"], "whole blocks"), ({"packed": True}, "is packed")]
+)
+def test_a_sharding_that_shows_only_when_xla_compiles_may_cost_a_gather(options, cause):
+    tx, mesh, shapes = jax_mta.sgd(0.25, 0.5, **options), make_mesh(AxisType.Auto), [(128, 32)]
+    (split,) = on(mesh, [P(None, "model")])
+
+    def step(params, state, grads):
+        params, grads = jax.lax.with_sharding_constraint((params, grads), split)
+        return make_step(tx)(params, state, grads)
+
+    params, grads = (jax.device_get(random_tree(seed, shapes, jnp.bfloat16)) for seed in (0, 1))
+    with jax.default_device(mesh.devices.flat[0]):
+        state = jax.device_get(tx.init(jax.tree.map(jnp.asarray, params)))
+        expected = jax.jit(make_step(tx))(params, state, grads)
+    with pytest.warns(jax_mta.PerformanceWarning, match=rf"\(128, 32\) is gathered.*{cause}"):
+        assert_same_bits(by_kernel(lambda: jax.jit(step)(params, state, grads)), expected)
+
+
+def test_rounding_on_shards_of_unequal_size():
+    tx, mesh = jax_mta.adamw(0.1, **MODES["rounding"]), make_mesh(AxisType.Auto)
+    params, grads = (random_tree(seed, [(9, 7), (5, 3, 6)], jnp.bfloat16) for seed in (0, 1))
+    split = on(mesh, [P("data", "model"), P(None, "model", "data")])
+
+    def step(params, state, grads):
+        params, grads = (jax.lax.with_sharding_constraint(x, split) for x in (params, grads))
+        return make_step(tx)(params, state, grads)
+
+    arguments = jax.device_get((params, tx.init(params), grads))
+    with jax.default_device(mesh.devices.flat[0]):
+        expected = jax.jit(make_step(tx))(*arguments)
+    assert_same_bits(by_kernel(lambda: jax.jit(step)(*arguments)), expected)
 
 
 @every_axis_type
@@ -108,7 +149,6 @@ def test_packed_refuses_sharded_parameters(axis_type):
             jax.jit(make_step(each)).lower(split, state, split)
 
 
-@pytest.mark.filterwarnings("ignore:.*left to XLA")
 def test_an_axis_of_one_device_splits_nothing():
     mesh = make_mesh(AxisType.Auto, [[device] for device in jax.devices("cpu")[:2]])
     tx, params = jax_mta.sgd(0.1, 0.9, packed=True), random_tree(0, [(4, 6)])

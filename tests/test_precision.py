@@ -22,7 +22,7 @@ from support import (
 )
 
 import jax_mta
-from jax_mta.compilation import building, compilers
+from jax_mta.compilation import building, compilers, targets
 from jax_mta.runtime import reporting
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -142,8 +142,9 @@ def test_the_reference_agrees_with_the_kernel(options, monkeypatch):
     # XLA may contract a product and a sum, which changes nothing if the product is exact.
     tx, params = jax_mta.sgd(0.25, 0.5, **options), random_tree(0, SHAPES, BF16)
     ours = by_kernel(lambda: train_steps(tx, params))
-    for step in ("build", "compiler_for"):  # That of each call, and that of the whole update.
-        monkeypatch.setattr(building, step, fail)
+    # The step of each call, and that of the whole update.
+    for module, step in (building, "build"), (targets, "compiler_for"):
+        monkeypatch.setattr(module, step, fail)
         reporting._warned.clear()
         with pytest.warns(jax_mta.PerformanceWarning, match="it broke"):
             assert_same_bits(train_steps(tx, params), ours)

@@ -42,6 +42,16 @@ def test_example_refuses_a_bad_text(content, message, tmp_path):
     assert done.returncode == 2 and message in done.stderr
 
 
+@pytest.mark.long
+def test_fsdp_example_learns_the_same_with_both_libraries():
+    done = run_python(ROOT / "examples/train_fsdp.py", "--steps=30", "--layers=1")
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    first = float(re.search(r"step .* loss (\S+)", done.stdout)[1])
+    theirs, ours = map(float, re.search(r"optax (\S+), jax_mta (\S+)", done.stdout).groups())
+    assert ours == pytest.approx(theirs, abs=2e-3) and ours < first - 0.3
+    assert re.search(r"launches_4k=[1-9]", done.stdout)
+
+
 def test_two_processes_train_to_the_result_of_one():
     done = run_python(ROOT / "examples/two_processes.py")
     assert done.returncode == 0, done.stderr

@@ -1,7 +1,6 @@
 """On meshes: the kernel runs on each shard, with no more collectives than Optax has."""
 
 import collections
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,19 @@ import pytest
 from jax.experimental import compute_on
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from meshes import collectives, every_axis_type, make_mesh, on
+from meshes import (
+    LAYOUTS,
+    SHAPES,
+    SPLIT,
+    WHOLE,
+    assert_as_optax,
+    collectives,
+    every_axis_type,
+    make_mesh,
+    on,
+    placed_arguments,
+    run_sharded,
+)
 from support import (
     OPS,
     array_work,
@@ -32,54 +43,11 @@ from support import (
 import jax_mta
 from jax_mta import foreach
 
-SHAPES = [(32, 400), (400, 16), (16,), (3,)]
-WHOLE = [P()] * 4
-SPLIT = [P("data"), P("data"), P("data"), P()]
-# The parameters' specs, and the moments'.
-LAYOUTS = {
-    "data parallel": (WHOLE, WHOLE),
-    "fsdp": (SPLIT, SPLIT),
-    "tensor parallel": ([P(None, "model"), P("model"), P(), P()],) * 2,
-    "both": ([P("data", "model"), P(("data", "model")), P("model"), P()],) * 2,
-    "zero-1": (WHOLE, SPLIT),
-}
-
-
-def placed_arguments(tx, mesh, layout):
-    params, grads = random_tree(0, SHAPES), random_tree(1, SHAPES)
-    of_params, of_moments = (on(mesh, specs) for specs in LAYOUTS[layout])
-    by_shape = dict(zip(SHAPES, of_moments, strict=True))
-    state = jax.tree.map(
-        lambda leaf: jax.device_put(leaf, by_shape.get(leaf.shape, NamedSharding(mesh, P()))),
-        warm_state(tx, params),
-    )
-    return jax.device_put(params, of_params), state, jax.device_put(grads, of_params)
-
-
-def run_sharded(tx, mesh, layout):
-    arguments = placed_arguments(tx, mesh, layout)
-    with jax.set_mesh(mesh):
-        # Under ZeRO-1 the new parameters come out split, and cannot take the old ones' place.
-        step = jax.jit(make_step(tx), donate_argnums=1 if layout == "zero-1" else (0, 1))
-        compiled = step.lower(*arguments).compile()
-        return compiled(*arguments), compiled
-
 
 def told(tx, mesh, layout, given_grads=True):
     of_grads, of_moments = (on(mesh, specs) for specs in LAYOUTS[layout])
     options = {"grad_shardings": of_grads} if layout == "zero-1" and given_grads else {}
     return jax_mta.with_shardings(tx, of_moments, **options) if mesh.auto_axes else tx
-
-
-def assert_as_optax(ours, theirs):
-    (ours, our_program), (theirs, their_program) = ours, theirs
-    assert_close(ours, theirs)
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
-        by_index = {}
-        for shard in a.addressable_shards:  # Replicas agree to the bit.
-            assert_same_bits(shard.data, by_index.setdefault(str(shard.index), shard.data))
-    assert collectives(our_program) <= collectives(their_program)
 
 
 @every_shape_of_step
@@ -119,19 +87,6 @@ def test_check_clip_and_logged_norm_are_one_all_reduce_and_all_devices_skip(axis
     assert not any(shard.data for shard in new_state.last_finite.addressable_shards)
     assert collectives(compiled) == {"all-reduce": 1}
     assert our_calls(compiled.as_text()) == ["sum_squares", "adam"]
-
-
-@every_shape_of_step
-@pytest.mark.parametrize("layout", ["both", "zero-1"])
-def test_an_auto_mesh_without_shardings_takes_the_reference_and_says_so_once(make, layout):
-    mesh = make_mesh(AxisType.Auto)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ours, _ = (run_sharded(make(jax_mta), mesh, layout) for _ in range(2))
-    assert [w.category for w in caught] == [jax_mta.PerformanceWarning]
-    assert "with_shardings" in str(caught[0].message)
-    assert our_calls(ours[1].as_text()) == []
-    assert_as_optax(ours, run_sharded(make(optax), mesh, layout))
 
 
 @every_shape_of_step

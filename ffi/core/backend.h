@@ -38,7 +38,10 @@ struct Device {
 // Empty on success.
 using Failure = std::string;
 
+// The first call for a device loads every built-in kernel that it may launch.
 const Device& describe_device(int ordinal);
+// Makes sure of that for the current device.
+Failure load_built_in(const Queue& queue);
 Failure run(const OpEntry& op, const Call& call, const Queue& queue);
 
 // What a run-time compiler has made of a generated op, and for which processor.

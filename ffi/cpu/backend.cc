@@ -67,6 +67,8 @@ void write_totals(const Call& call) {
 
 }  // namespace
 
+Failure load_built_in(const Queue&) { return {}; }
+
 const Device& describe_device(int) {
   static const Device host{{}, cpu::target_of(cpu::best_isa()), cpu::name_of(cpu::best_isa()), {}};
   return host;

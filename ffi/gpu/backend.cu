@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "core/backend.h"
 #include "gpu/runtime.h"
@@ -29,18 +30,26 @@ Failure failure_of(gpu::Error error) {
   return std::string(MTA_GPU(GetErrorString)(error)) + " (" + MTA_GPU(GetErrorName)(error) + ")";
 }
 
-// Loads a kernel without launching it, which fails if the build has no code for this GPU.
+// Loads kernels without launching them, which fails if the build has no code for this GPU.
 Failure load(Kernels kernels) {
-  MTA_GPU(FuncAttributes) attributes;
   if (!kernels.f32) return "not built";
-  return failure_of(MTA_GPU(FuncGetAttributes)(&attributes, kernels.f32));
+  for (const void* kernel : {kernels.f32, kernels.f64, kernels.sweeping}) {
+    MTA_GPU(FuncAttributes) attributes;
+    if (!kernel) continue;
+    if (Failure failure = failure_of(MTA_GPU(FuncGetAttributes)(&attributes, kernel));
+        !failure.empty()) {
+      return failure;
+    }
+  }
+  return {};
 }
 
-Failure load_all(Kernels OpEntry::* size, Kernels totals) {
-  for (const OpEntry& op : registry()) {
-    if (Failure failure = load(op.*size); !failure.empty()) return failure;
+Failure load_all(Kernels OpEntry::* size, std::vector<Kernels> kernels) {
+  for (const OpEntry& op : registry()) kernels.push_back(op.*size);
+  for (const Kernels& each : kernels) {
+    if (Failure failure = load(each); !failure.empty()) return failure;
   }
-  return load(totals);
+  return {};
 }
 
 Failure inspect(int ordinal, Device& device) {
@@ -58,8 +67,9 @@ Failure inspect(int ordinal, Device& device) {
   // The large kernels are not even loaded unless the rules allow them.
   const bool allowed = choose_arg_size(facts, {}).bytes == kLargeArgBytes;
   facts.has_large_kernels =
-      allowed && load_all(&OpEntry::large, gpu::large_total_kernels()).empty();
-  return load_all(&OpEntry::small, gpu::total_kernels<gpu::kOneSegmentBytes>());
+      allowed && load_all(&OpEntry::large, {gpu::large_total_kernels()}).empty();
+  return load_all(&OpEntry::small, {gpu::total_kernels<gpu::kOneSegmentBytes>(),
+                                    gpu::total_kernels<kSmallArgBytes>()});
 }
 
 Failure launch(const void* kernel, dim3 grid, int threads, void* argument, gpu::Stream stream) {
@@ -179,6 +189,12 @@ const Device& describe_device(int ordinal) {
   // A thread of its own leaves the caller's current device, and any capture it runs, untouched.
   if (is_new) std::thread([&] { device.problem = inspect(ordinal, device); }).join();
   return device;
+}
+
+Failure load_built_in(const Queue& queue) {
+  int ordinal;
+  bool capturing;
+  return ask_stream(queue, ordinal, capturing);
 }
 
 Failure load_generated(const Code& code, const Queue& queue, OpEntry& op) {

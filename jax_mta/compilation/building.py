@@ -6,43 +6,10 @@ import pathlib
 import re
 import time
 
-from jax_mta.compilation import cache, compilers
-from jax_mta.compilation.compilers import Compiler, CompilerError
+from jax_mta.compilation import cache
+from jax_mta.compilation.compilers import Compiler
 from jax_mta.runtime import reporting
 from jax_mta.runtime.backends import BACKENDS
-from jax_mta.runtime.custom_call import Target
-
-# For a program that may run on another machine.
-_PORTABLE = {"cpu": "baseline", "cuda": "compute_80", "rocm": "gfx90a"}
-
-
-def _is_exported(target: Target) -> bool:
-    return target.ctx.module_context.lowering_parameters.for_export
-
-
-def compiler_for(target: Target) -> Compiler:
-    """Raises CompilerError if there is none."""
-    backend = target.backend
-    facts = {backend.native.device_target(d.local_hardware_id) for d in backend.local_devices()}
-    name, driver = min(facts, default=(None, None))
-    if name is None or (backend.platform != "rocm" and _is_exported(target)):
-        name = _PORTABLE[backend.platform]
-    elif backend.platform == "cuda" and len(facts) > 1:
-        name = f"compute_{min(int(each.removeprefix('sm_')) for each, _ in facts)}"
-    elif len(facts) > 1:  # AMD's GPUs have no common form of code.
-        names = " and ".join(sorted(each for each, _ in facts))
-        raise CompilerError(f"no one kernel runs on {names}. Choose with HIP_VISIBLE_DEVICES")
-    if backend.platform == "cuda":
-        return compilers.cuda_compiler(name, driver)
-    return (compilers.host_compiler if backend.platform == "cpu" else compilers.hip_compiler)(name)
-
-
-def needs_large_kernel(target: Target, leaves: int, pointers: int) -> bool:
-    """It doubles the time to compile. A driver that cannot take it must not even see it."""
-    backend = target.backend
-    if backend.platform != "cuda" or _is_exported(target) or not backend.local_devices():
-        return False
-    return backend.tables(leaves, pointers)[1] > 4096
 
 
 def build(compiler: Compiler, functor: str, large: bool) -> dict[str, str | bytes]:

@@ -12,7 +12,9 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jax_mta.runtime.hip_runtime import file_of
 
 
 class CompilerError(Exception):
@@ -173,12 +175,6 @@ def cuda_compiler(target: str, driver: int | None) -> Compiler:
     raise CompilerError(problem)
 
 
-def _file_of(function: Any) -> str:
-    found = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the library's path.
-    ctypes.CDLL("libdl.so.2").dladdr(function, found)
-    return os.path.realpath(os.fsdecode(found[0] or b""))
-
-
 @functools.cache
 def hip_compiler(target: str) -> Compiler:
     # Before ROCm 5.3, hipRTC was a part of the runtime.
@@ -188,6 +184,9 @@ def hip_compiler(target: str) -> Compiler:
     if not hasattr(library, "hiprtcVersion") or library is None:
         raise CompilerError("there is no hipRTC. Install ROCm, and set ROCM_PATH to it")
     options = [f"--gpu-architecture={target}", "-std=c++17", "-O3", "-ffp-contract=off"]
+    # Clang would put a hash of a temporary file's name in the code, so that each process had
+    # another program: a miss in JAX's persistent cache, and hosts that wait for each other.
+    options.append("-fuse-cuid=none")
     # hipRTC gives one version in every release. Its file's name tells them apart.
-    release = os.path.basename(_file_of(library.hiprtcVersion))
+    release = os.path.basename(file_of(library.hiprtcVersion))
     return _Rtc(library, "hiprtc", release).compiler(target, options, "Code")

@@ -8,17 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_mta.compilation import building
+from jax_mta.compilation import building, targets
 from jax_mta.compilation.compilers import CompilerError
-from jax_mta.fusion import positions, source
+from jax_mta.fusion import source
 from jax_mta.fusion.variants import Variant
-from jax_mta.runtime import elementwise_lowering, reporting
+from jax_mta.runtime import elementwise_lowering, hosts, positions, reporting
+from jax_mta.runtime.backends import GENERATED
 from jax_mta.runtime.custom_call import Operand, Target, emit_reference
 from jax_mta.runtime.elementwise import ElementwiseCall, LeafSpec
 from jax_mta.runtime.kernel_call import PlacedLeaf
 
-GENERATED = "generated"
 _MAX_FLAGS = 63  # As in ffi/core/table.h.
+_ORIGINAL_RUNS = "no kernel is generated, and XLA runs the original"
+
+
+class _TooManyMixes(Exception):
+    """Unlike a compiler's fault, this is the same on every host."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,23 +104,18 @@ class GeneratedCall(ElementwiseCall):
     def scalar_table(self, target: Target, scalars: Sequence[Operand]) -> Operand:
         return scalars[0]
 
-    def local_table(
-        self, target: Target, table: jax.Array, leaves: Sequence[PlacedLeaf], attributes: Any
-    ) -> jax.Array:
-        words = (attributes["scalars"] - self.op.shape.scalars) // 2
-        if not words:
-            return table
-        return positions.appended(table, target, self._numbered(leaves), self.batch_rank, words)
+    def is_numbered(self, spec: LeafSpec) -> bool:
+        return self.op.variants[spec.flags].positional
 
-    def _numbered(self, leaves: Sequence[PlacedLeaf]) -> list[PlacedLeaf]:
-        return [leaf for leaf in leaves if self.op.variants[leaf.spec.flags].positional]
+    def position_words(self, attributes: dict[str, Any]) -> int:
+        return (attributes["scalars"] - self.op.shape.scalars) // 2
 
     def attributes(
         self, target: Target, batches: Sequence[Sequence[PlacedLeaf]]
     ) -> Callable[[Sequence[PlacedLeaf]], dict[str, Any]]:
         """Compiles the op. Only now is it known in which dtypes its operands are read."""
-        numbered = [leaf for batch in batches for leaf in self._numbered(batch)]
-        words = positions.word_count(target, numbered, self.batch_rank)
+        numbered = (leaf for batch in batches for leaf in batch if self.is_numbered(leaf.spec))
+        words = positions.word_count(x.splittable(target)[self.batch_rank :] for x in numbered)
         shape = self.op.shape._replace(position_words=words)
         code, numbers = source.Source(shape, self.math), dict[Any, int]()
 
@@ -126,11 +126,11 @@ class GeneratedCall(ElementwiseCall):
             return numbers[key]
 
         if max(number_of(leaf) for batch in batches for leaf in batch) > _MAX_FLAGS:
-            raise CompilerError(f"the leaves have more than {_MAX_FLAGS + 1} mixes of dtypes")
+            raise _TooManyMixes(f"the leaves have more than {_MAX_FLAGS + 1} mixes of dtypes")
         # The handler makes a leaf of each row of a positional call.
         rows = math.prod(batches[0][0].first.aval.shape[: self.batch_rank * self.is_positional])
         large = any(
-            building.needs_large_kernel(target, rows * len(x), elementwise_lowering.pointers(x))
+            targets.needs_large_kernel(target, rows * len(x), elementwise_lowering.pointers(x))
             for x in batches
         )
         common = {
@@ -139,7 +139,7 @@ class GeneratedCall(ElementwiseCall):
             "terms": shape.terms,
             "fold": shape.fold,
             "positional": int(self.is_positional),
-            **building.build(building.compiler_for(target), code.text(), large),
+            **building.build(targets.compiler_for(target), code.text(), large),
         }
         return lambda leaves: {"flags": list(map(number_of, leaves)), **common}
 
@@ -148,6 +148,9 @@ class GeneratedCall(ElementwiseCall):
             return super().lower(target, operands)
         except CompilerError as error:
             return without_compiler(self, target, operands, error)
+        except _TooManyMixes as error:
+            reporting.warn_once(f"{_ORIGINAL_RUNS}, because {error}.")
+            return emit_reference(target.ctx, self, operands, str(error))
 
 
 def _stored_dtypes(leaf: PlacedLeaf) -> tuple[Any, ...]:
@@ -171,5 +174,5 @@ def _in_place(leaf: PlacedLeaf) -> frozenset[int]:
 def without_compiler(
     call: Any, target: Target, operands: Sequence[Operand], error: CompilerError
 ) -> list[Any]:
-    reporting.warn_once(f"no kernel is generated, and XLA runs the original, because {error}.")
+    hosts.fall_back(_ORIGINAL_RUNS, str(error), is_generated=True)
     return emit_reference(target.ctx, call, operands, str(error))

@@ -34,6 +34,8 @@ class Setting(NamedTuple):
     axis_sizes: Mapping[Any, int] = {}  # Of the mesh.
     # Those of the computed inputs that cost a pass of their own, unless XLA has the leaf.
     costly_inputs: Collection[int] = ()
+    # On Auto axes, for the inputs that declare a sharding: how many shards each axis has.
+    declared_shards: Mapping[int, Sequence[int]] = {}
 
 
 class Partition(NamedTuple):
@@ -51,12 +53,7 @@ def partition(
     """It also moves each reduction to the level that follows its stage."""
     nodes, region_of = ancestors(results), find_regions(results, inputs, outputs)
     regions = [each for each in dict.fromkeys(region_of.values()) if each.sinks or each.reductions]
-    is_told = any(each.sharding for each in inputs.values())
-    unplaced = {region for region in regions if is_told and not region.sharding}
-    reasons = {
-        each: sharding.UNKNOWN_SHARDINGS if each in unplaced else _reason_to_leave(each, setting)
-        for each in regions
-    }
+    reasons = {region: _reason_to_leave(region, setting) for region in regions}
     pieces = []
     for region, own in plan_passes([each for each in regions if not reasons[each]]).items():
         reasons[region] = next(filter(None, map(_obstacle, own)), None)
@@ -65,7 +62,7 @@ def partition(
     _add_conditions(pieces, nodes, results)
 
     uses = use_counts(nodes, results)
-    left = [region for region in regions if reasons[region] and region not in unplaced]
+    left = [region for region in regions if reasons[region]]
     pieces, taken = squares.take(pieces, left, squares.summed(nodes, uses), inputs)
 
     names: dict[str, list[Name]] = collections.defaultdict(list)
@@ -148,9 +145,12 @@ def _reason_to_leave(region: Region, setting: Setting) -> str | None:
 def _positional_obstacle(region: Region, setting: Setting) -> str | None:
     if region.nodes[0].size > MAX_POSITIONS:
         return "the leaf has more elements than a kernel can number"
+    inputs = (node.detail for node in region.nodes if node.op == "input")
+    declared = [setting.declared_shards.get(number, ()) for number in inputs]
     for node in (node for node in region.nodes if node.op == "run_max"):
         spec = region.sharding.spec if region.sharding else node.spec
-        if windows.splits_a_run(node.shape, spec, setting.axis_sizes):
+        choices = [sharding.shard_counts(spec, setting.axis_sizes), *declared]
+        if any(windows.cuts_a_run(node.shape, *cut) for x in choices for cut in enumerate(x)):
             return f"the leaf's shards cut through its blocks of {windows.RUN} elements"
     return None
 

@@ -14,18 +14,19 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
 from jax.interpreters import partial_eval as pe
 
-from jax_mta.compilation import building
+from jax_mta.compilation import targets
 from jax_mta.compilation.compilers import CompilerError
 from jax_mta.fusion import graph, intrinsics, jaxprs, reading
-from jax_mta.fusion.generated import GENERATED, without_compiler
+from jax_mta.fusion.generated import without_compiler
 from jax_mta.fusion.interface import Input, Output, Role
 from jax_mta.fusion.partition import Partition, Setting, partition
 from jax_mta.fusion.schedule import Schedule
 from jax_mta.fusion.values import Values, conform
 from jax_mta.runtime import primitive, reporting, sharding
+from jax_mta.runtime.backends import GENERATED
 from jax_mta.runtime.custom_call import Operand, Target, emit_jax
 from jax_mta.runtime.eligibility import SYMBOLIC
-from jax_mta.runtime.producers import comes_from_arithmetic, is_split_argument, needs_its_own_pass
+from jax_mta.runtime.producers import comes_from_arithmetic, declared_sharding, needs_its_own_pass
 
 Axes = tuple[int | None, ...]
 
@@ -113,7 +114,7 @@ class Program:
         plan = partition(results, described, outputs, self._setting(target, operands))
         try:
             if plan.pieces:
-                building.compiler_for(target)
+                targets.compiler_for(target)
         except CompilerError as error:
             return without_compiler(self, target, operands, error)
 
@@ -145,7 +146,11 @@ class Program:
         computed = {i for i, (a, b) in pairs if a.is_leaf and comes_from_arithmetic(b)}
         costly = {index for index in computed if needs_its_own_pass(operands[index])}
         on_cpu = target.backend.platform == "cpu"
-        return Setting(on_cpu, self.eager, computed, target.axis_sizes, costly)
+        shards = {}
+        for number, operand in enumerate(operands if target.is_split_by_xla else ()):
+            if not self.maps and (declared := declared_sharding(operand.value)):
+                shards[number] = declared.shards
+        return Setting(on_cpu, self.eager, computed, target.axis_sizes, costly, shards)
 
     def _report(self, plan: Partition) -> None:
         for reason, names in plan.left.items():
@@ -220,7 +225,7 @@ def _run_eagerly(*operands: Any, call: Program) -> list[Any]:
 def _lower(ctx: Any, *values: Any, call: Program) -> list[Any]:
     # On Auto axes, nothing tells of it sooner.
     packs = any(eqn.primitive is intrinsics.pack for eqn in call.jaxpr.eqns)
-    if packs and not call.maps and any(map(is_split_argument, values)):
+    if packs and not call.maps and any(x and x.is_split for x in map(declared_sharding, values)):
         raise ValueError(f"jax_mta.{call.caller}: a leaf {SPLIT_AND_PACKED}")
     return primitive.lower(ctx, *values, call=call)
 

@@ -8,10 +8,10 @@ import jax
 from jax import errors
 
 from jax_mta.fusion import jaxprs
-from jax_mta.fusion.generated import GENERATED
 from jax_mta.fusion.interface import Input, Output, Role
 from jax_mta.fusion.program import Program
 from jax_mta.runtime import primitive, reporting, sharding
+from jax_mta.runtime.backends import GENERATED
 
 NEEDS_VALUES = "its Python code needs the values of arrays"
 PLACED_ONE_BY_ONE = "an eager call places its results one by one"

@@ -10,7 +10,11 @@ import jax
 import jaxlib
 from packaging.version import Version
 
+from jax_mta.runtime import hip_runtime
+
 TARGET_PREFIX = "jax_mta_"
+SPLIT_PREFIX = "jax_mta_split_"  # Of a call that XLA has yet to split.
+GENERATED = "generated"  # The op that runs what a run-time compiler has made.
 _SMALL_TABLE = 4096
 _KERNEL_ARGS = os.environ.get("JAX_MTA_KERNEL_ARGS", "auto")
 
@@ -39,6 +43,8 @@ class Backend:
     def device_problem(self, device: Any) -> str | None:
         if self.module is None:
             return self.load_problem
+        if self.platform == "rocm" and (problem := hip_runtime.mismatch(self.module.__file__)):
+            return problem
         cause = self.module.device_problem(device.local_hardware_id)
         if not cause:
             return None
@@ -106,6 +112,7 @@ BACKENDS = {
     "cuda": _load("cuda", "cuda", "CUDA"),
     "rocm": _load("rocm", "hip", "ROCM"),
 }
+OPS: list[str] = BACKENDS["cpu"].native.ALL_OPS.split()
 
 
 def set_kernel_args(mode: str | None = None) -> None:
@@ -126,8 +133,8 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     >>> print(exported.call(x))
     5.0
     """
-    ops = BACKENDS["cpu"].native.ALL_OPS.split()
-    return [jax.export.DisabledSafetyCheck.custom_call(TARGET_PREFIX + op) for op in ops]
+    targets = (prefix + op for prefix in (TARGET_PREFIX, SPLIT_PREFIX) for op in OPS)
+    return list(map(jax.export.DisabledSafetyCheck.custom_call, targets))
 
 
 class LaunchCounts(NamedTuple):

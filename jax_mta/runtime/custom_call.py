@@ -49,6 +49,11 @@ class Target(NamedTuple):
     mesh: AbstractMesh | None
 
     @property
+    def is_split_by_xla(self) -> bool:
+        """Whether there are several devices, and only XLA will know each one's shards."""
+        return not self.mesh and sharding.device_count(self.ctx) > 1
+
+    @property
     def axis_sizes(self) -> Mapping[Any, int]:
         return self.mesh.shape if self.mesh else {}
 
@@ -62,6 +67,10 @@ class Target(NamedTuple):
         axes = self.split_axes([sharding.spec_of(aval, told)], batch_rank=0)[0]
         shards = math.prod(self.axis_sizes[axis] for axis in axes)
         return aval.size * aval.dtype.itemsize // shards
+
+    def unsplit_shapes(self, leaves: Sequence[Operand]) -> list[tuple[int, ...]]:
+        """Of the leaves for which `bytes_of` can only give the whole array's."""
+        return [leaf.aval.shape for leaf in leaves if self.is_split_by_xla]
 
     def emit(
         self,

@@ -241,11 +241,12 @@ class ElementwiseCall:
         aval = sharding.reduced(avals, self.batch_rank, self.math, (sets, len(scalars)))
         return Operand(emit_jax(target.ctx, stack, scalars)[0], aval)
 
-    def local_table(
-        self, target: Target, table: jax.Array, leaves: Sequence[PlacedLeaf], attributes: Any
-    ) -> jax.Array:
-        """The table as one device's kernel takes it."""
-        return table
+    def is_numbered(self, spec: LeafSpec) -> bool:
+        """Whether the kernel needs each element's index in the leaf. See positions.py."""
+        return False
+
+    def position_words(self, attributes: dict[str, Any]) -> int:
+        return 0
 
     def attributes(
         self, target: Target, batches: Sequence[Sequence[PlacedLeaf]]

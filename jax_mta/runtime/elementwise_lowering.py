@@ -12,7 +12,12 @@ from jax_mta.runtime import optax_clip, policy, reporting, traffic
 from jax_mta.runtime.custom_call import Operand, Target, emit_jax, emit_reference
 from jax_mta.runtime.kernel_call import CustomCall, PlacedLeaf, hand_out
 from jax_mta.runtime.ownership import Owner, Ownership
-from jax_mta.runtime.producers import absorb_upcast, comes_from_arithmetic, needs_its_own_pass
+from jax_mta.runtime.producers import (
+    absorb_upcast,
+    comes_from_arithmetic,
+    is_moved_in,
+    needs_its_own_pass,
+)
 
 if TYPE_CHECKING:
     from jax_mta.runtime.elementwise import ElementwiseCall
@@ -27,6 +32,10 @@ MAX_GRADIENT_BYTES_PER_CALL = 1 << 28
 # XLA's scheduler counts a call's results as new memory, even those that are in place. If they make
 # the peak in its eyes, it stops caring for the real one, in the model that computes the gradients.
 MAX_RESULT_BYTES_AFTER_A_MODEL = 3 << 27
+
+# What comes from host memory is on the device for as long as its call runs, so a large leaf gets a
+# call of its own. Bringing in this much takes far longer than a launch.
+MAX_OFFLOADED_BYTES_PER_CALL = 1 << 20
 
 
 def lower(call: ElementwiseCall, target: Target, operands: Sequence[Operand]) -> list[Any]:
@@ -88,7 +97,10 @@ def _describe(
 ) -> reporting.KernelCall:
     names = [leaf.spec.name for leaf in leaves]
     sizes = traffic.count_bytes(call, target, leaves)
-    return reporting.KernelCall(call.name, target.backend.platform, names, pointers(leaves), *sizes)
+    found = reporting.KernelCall(
+        call.name, target.backend.platform, names, pointers(leaves), *sizes
+    )
+    return found._replace(unsplit_shapes=target.unsplit_shapes([leaf.first for leaf in leaves]))
 
 
 def _reference_reason(call: ElementwiseCall, target: Target, leaf: PlacedLeaf) -> str | None:
@@ -170,19 +182,25 @@ def _batches(
 ) -> Iterator[list[PlacedLeaf]]:
     max_leaves = _leaves_per_call(leaves, target)
     batch: list[PlacedLeaf] = []
-    gradient_bytes = result_bytes = 0
+    gradient_bytes = result_bytes = offloaded_bytes = 0
     for leaf in leaves:
         spare = call.roles(leaf.spec)[1] if call.frees_gradients else ()
         gradients = [leaf.operands[array] for array in spare if leaf.operands[array]]
         follows_a_model = any(ownership.of(each) is Owner.COMPUTED for each in gradients)
         results = sum(_bytes(aval) for aval in leaf.result_avals if aval and follows_a_model)
+        offloaded = sum(_bytes(each.aval) for each in leaf.operands if each and is_moved_in(each))
         is_full = len(batch) == max_leaves or gradient_bytes >= MAX_GRADIENT_BYTES_PER_CALL
-        if is_full or (result_bytes and result_bytes + results > MAX_RESULT_BYTES_AFTER_A_MODEL):
+        is_full |= result_bytes > 0 and result_bytes + results > MAX_RESULT_BYTES_AFTER_A_MODEL
+        is_full |= (
+            offloaded_bytes > 0 and offloaded_bytes + offloaded > MAX_OFFLOADED_BYTES_PER_CALL
+        )
+        if is_full:
             yield batch
-            batch, gradient_bytes, result_bytes = [], 0, 0
+            batch, gradient_bytes, result_bytes, offloaded_bytes = [], 0, 0, 0
         batch.append(leaf)
         gradient_bytes += max((_bytes(each.aval) for each in gradients), default=0)
         result_bytes += results
+        offloaded_bytes += offloaded
     yield batch
 
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jax_mta.runtime import ordering, sharding, windows
+from jax_mta.partitioning.call import SplitCall, Totals
+from jax_mta.runtime import ordering, positions, sharding, windows
 from jax_mta.runtime.custom_call import Grouping, Operand, Sums, Target, launch
 from jax_mta.runtime.producers import before_reshape
 
@@ -38,6 +38,12 @@ class PlacedLeaf:
     def partition(self) -> PartitionSpec:
         return sharding.spec_of(self.first.aval, self.spec.sharding)
 
+    def splittable(self, target: Target) -> list[bool]:
+        """For each axis, whether it is split over devices, or may yet be."""
+        if target.is_split_by_xla:
+            return [size > 1 for size in self.first.aval.shape]
+        return [count > 1 for count in sharding.shard_counts(self.partition, target.axis_sizes)]
+
 
 def hand_out(values: Sequence[Any], leaves: Sequence[PlacedLeaf]) -> None:
     remaining = iter(values)
@@ -61,6 +67,7 @@ class CustomCall:
         self._results: list[tuple[int, Any]] = []  # The operand that gives the shape, and the type.
         self._aliases: dict[int, int] = {}
         self._firsts: list[int] = []
+        self._owners: list[int | None] = [None]  # For each operand, its leaf.
         self._attributes: dict[str, Any] = {"slots": [], "scalar_sets": []}
         self._written = self._add_buffers()
         for leaf in leaves:
@@ -76,6 +83,7 @@ class CustomCall:
                     places[window.buffer] = len(places)
                     self._operands.append(self._buffers[window.buffer])
                     self._in_specs.append(self._buffer_spec(leaf, window))
+                    self._owners.append(index if window.offset is None else None)
                 written.update([window.buffer] * (slot % 2))
                 rows += [index, slot, places[window.buffer], window.offset or 0, window.per_run]
         for number in filter(written.__contains__, places):
@@ -95,6 +103,7 @@ class CustomCall:
         given = [array for array, operand in enumerate(leaf.operands) if operand]
         wanted = [array for array, aval in enumerate(leaf.result_avals) if aval]
         first = len(self._operands)
+        self._owners += [len(self._firsts)] * len(given)
         self._firsts.append(first)
         self._operands += [leaf.operands[array] for array in given]
         self._in_specs += [leaf.partition] * len(given)
@@ -109,7 +118,7 @@ class CustomCall:
     def _add_result(self, like: int, aval: Any, in_place: bool) -> None:
         if in_place:
             self._aliases[like] = len(self._results)
-            if not self._target.mesh:
+            if not self._target.mesh and not self._target.is_split_by_xla:
                 self._operands[like] = before_reshape(self._operands[like])
         self._results.append((like, aval))
 
@@ -125,7 +134,8 @@ class CustomCall:
             out_specs.append(norms[0].sharding.spec)
         after = self._earlier_readers()
         operands, in_specs = self._operands + after, self._in_specs + [PartitionSpec()] * len(after)
-        values = self._target.emit(self._on_shard, operands, in_specs, out_specs)
+        function = self._on_whole_leaves if self._target.is_split_by_xla else self._on_shard
+        values = self._target.emit(function, operands, in_specs, out_specs)
         for number, value in zip(self._written, values, strict=False):
             self._buffers[number] = self._buffers[number]._replace(value=value)
         hand_out(values[len(self._written) :], leaves)
@@ -136,10 +146,40 @@ class CustomCall:
         aval = sharding.reduced([self._operands[0].aval], 0, np.dtype(np.float32))
         return [Operand(scalar, aval) for scalar in scalars]
 
+    def _on_whole_leaves(self, *operands: jax.Array) -> list[jax.Array]:
+        call, count, specs = self._call, len(self._operands), [x.spec for x in self._leaves]
+        chunk = self._target.backend.native.ELEMENTWISE_CHUNK
+        totals = Totals(call.sums, call.maxima, call.math.name, chunk, per_leaf=True)
+        is_packed = [any(window.offset is not None for _, window in x.windows) for x in specs]
+        split = SplitCall(
+            call.name,
+            call.batch_rank,
+            self._attributes,
+            self._owners,
+            self._firsts,
+            results=[(like, aval.dtype.name) for like, aval in self._results],
+            aliases=list(self._aliases.items()),
+            totals=totals if call.norms else None,
+            packed=np.flatnonzero(is_packed).tolist(),
+            numbered=np.flatnonzero(list(map(call.is_numbered, specs))).tolist(),
+            position_words=call.position_words(self._attributes),
+        )
+        return split.launch(self._target, operands[:count], operands[count:])
+
+    def _with_positions(self, table: jax.Array) -> jax.Array:
+        call, rank, leaves = self._call, self._call.batch_rank, {}
+        if not (words := call.position_words(self._attributes)):
+            return table
+        for leaf in (leaf for leaf in self._leaves if call.is_numbered(leaf.spec)):
+            spec = leaf.partition[rank:]
+            splits = zip(sharding.shard_counts(spec, self._target.axis_sizes), spec, strict=True)
+            leaves[leaf.spec.scalar_set] = leaf.first.aval.shape[rank:], list(splits)
+        return positions.appended(table, leaves, words, jax.lax.axis_index)
+
     def _on_shard(self, table: jax.Array, *others: jax.Array) -> list[jax.Array]:
         call, target, count = self._call, self._target, len(self._operands) - 1
         arrays, after = others[:count], others[count:]
-        local = [call.local_table(target, table, self._leaves, self._attributes), *arrays]
+        local = [self._with_positions(table), *arrays]
         sums = None
         if call.norms:
             chunk, firsts = target.backend.native.ELEMENTWISE_CHUNK, self._firsts
@@ -155,13 +195,5 @@ class CustomCall:
                 values[index] = values[index].reshape(aval.shape)
         if call.norms:
             split = target.split_axes([leaf.partition for leaf in self._leaves], call.batch_rank)
-            values[-1] = _fold_shards(values[-1], split, call.maxima)
+            values[-1] = sharding.fold_shards(values[-1], split, call.maxima)
         return [*values, done]
-
-
-def _fold_shards(sums: jax.Array, split_axes: Sequence[frozenset[Any]], maxima: int) -> jax.Array:
-    added = sums.shape[-1] - maxima
-    if not (added and maxima and any(split_axes)):
-        return sharding.fold_shards(sums, split_axes, is_max=bool(maxima))
-    parts = enumerate(jnp.split(sums, [added], -1))
-    return jnp.concatenate([sharding.fold_shards(x, split_axes, bool(i)) for i, x in parts], -1)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mta.runtime.custom_call import Operand, Target, emit_jax
-from jax_mta.runtime.producers import is_less_than, operands_of, scalar_identity
+from jax_mta.runtime.producers import constrained_like, is_less_than, operands_of, scalar_identity
 
 if TYPE_CHECKING:
     from jax_mta.runtime.kernel_call import PlacedLeaf
@@ -68,7 +68,8 @@ def absorb(target: Target, grad_scale: Operand, leaves: Sequence[PlacedLeaf]) ->
             return grad_scale
         clips.append(clip)
     for leaf, clip in zip(leaves, clips, strict=True):
-        leaf.operands[0], leaf.has_optax_clip = leaf.operands[0]._replace(value=clip.raw), True
+        raw = constrained_like(clip.raw, leaf.operands[0].value)
+        leaf.operands[0], leaf.has_optax_clip = leaf.operands[0]._replace(value=raw), True
 
     def rescale(scale: jax.Array, within: jax.Array, norm: jax.Array, limit: jax.Array) -> Any:
         return [jnp.where(within, scale, scale * (limit / norm))]

@@ -11,10 +11,12 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jax_mta.runtime import reporting, sharding
-from jax_mta.runtime.backends import BACKENDS
+from jax_mta.partitioning import partitioner
+from jax_mta.runtime import hosts, reporting, sharding
+from jax_mta.runtime.backends import BACKENDS, GENERATED
 from jax_mta.runtime.custom_call import Operand, Target, emit_reference
 from jax_mta.runtime.eligibility import EMPTY, SYMBOLIC
+from jax_mta.runtime.producers import declared_sharding
 
 
 class Call(Protocol):
@@ -202,18 +204,27 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> list[Any]:
         return emit_reference(ctx, call, operands, "compute_on has moved it to the host")
     if platform not in BACKENDS:
         return emit_reference(ctx, call, operands, "this platform has no kernels")
+    if reason := hosts.switched_off(call.name == GENERATED):
+        return emit_reference(ctx, call, operands, reason)
     if problem := BACKENDS[platform].problem(call.name):
-        reporting.warn_once(f"running the slower jax.numpy reference, because {problem}.")
+        hosts.fall_back("running the slower jax.numpy reference", problem, is_generated=False)
         return emit_reference(ctx, call, operands, problem)
-    mesh, reason = sharding.mesh_to_map(ctx, call.leaves[0].sharding)
-    if reason is None:
-        return call.lower(Target(ctx, BACKENDS[platform], mesh), operands)
-    reporting.warn_once(
-        f"running the slower jax.numpy reference, because {reason}. Use a mesh with Explicit axes, "
-        "or give the shardings: put jax_mta.with_shardings directly around all of the jax_mta "
-        "transformations, and pass shardings= to jax_mta.global_norm."
-    )
-    return emit_reference(ctx, call, operands, reason)
+    target = Target(ctx, BACKENDS[platform], sharding.mesh_to_map(ctx, call.leaves[0].sharding))
+    if target.is_split_by_xla and (reason := _reason_not_to_split(values)):
+        reporting.warn_once(
+            f"running the slower jax.numpy reference, because {reason}. Use a mesh with Explicit "
+            "axes, or give the shardings: put jax_mta.with_shardings around all of the jax_mta "
+            "transformations, and pass shardings= to jax_mta.global_norm."
+        )
+        return emit_reference(ctx, call, operands, reason)
+    return call.lower(target, operands)
+
+
+def _reason_not_to_split(values: Sequence[Any]) -> str | None:
+    # XLA passes no sharding through an operation whose arrays are on several meshes.
+    meshes = {each.mesh for each in map(declared_sharding, values) if each and each.is_split}
+    problem = "the leaves are on different meshes" if len(meshes) > 1 else partitioner.problem()
+    return problem and f"the shardings are left to XLA, and {problem}"
 
 
 def _in_its_precision(rule: Any) -> Any:

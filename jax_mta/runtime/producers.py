@@ -1,11 +1,11 @@
 """Reads from the surrounding MLIR where an operand comes from, and so how best to pass it."""
 
 import math
-import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
 from jax.sharding import PartitionSpec
 
 from jax_mta.runtime.backends import TARGET_PREFIX
@@ -15,6 +15,8 @@ _HALF_TYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16}
 _ARITHMETIC = {f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide", "select")}
 _ANNOTATION = "sdy.sharding_constraint"
 SHARD_MAP = "sdy.manual_computation"
+# On a call that XLA has yet to split, and that gets its aliases only then.
+IN_PLACE_MARK = "jax_mta.in_place"
 _CONVERSIONS = {"stablehlo.convert", "stablehlo.reshape"}
 # Their results are in memory, whatever reads them.
 _STORING = {
@@ -62,9 +64,16 @@ def absorb_upcast(operand: Operand) -> Operand:
     sources = operands_of(operand.value, "convert")
     if not sources or operand.aval.dtype not in (jnp.float32, jnp.float64):
         return operand
-    source = sources[0]
-    dtype = _HALF_TYPES.get(str(source.type.element_type))
-    return operand if dtype is None else Operand(source, operand.aval.update(dtype=dtype))
+    if not (dtype := _HALF_TYPES.get(str(sources[0].type.element_type))):
+        return operand
+    return Operand(constrained_like(sources[0], operand.value), operand.aval.update(dtype=dtype))
+
+
+def constrained_like(value: Any, replaced: Any) -> Any:
+    """A value that a kernel reads in another's place keeps that one's sharding constraint."""
+    if _unannotated(replaced) == replaced:
+        return value
+    return sdy.ShardingConstraintOp(value, replaced.owner.attributes["sharding"]).result
 
 
 def before_reshape(operand: Operand) -> Operand:
@@ -74,6 +83,17 @@ def before_reshape(operand: Operand) -> Operand:
         return operand
     source, whole = sources[0], operand.aval.sharding.update(spec=PartitionSpec())
     return Operand(source, operand.aval.update(shape=tuple(source.type.shape), sharding=whole))
+
+
+def is_moved_in(operand: Operand) -> bool:
+    """Whether a device_put gives it, in a program that keeps arrays in host memory."""
+    producer = _producer(source_of(operand.value))
+    return producer is not None and _target(producer) == "annotate_device_placement"
+
+
+def _target(operation: Any) -> str:
+    attributes = operation.attributes
+    return attributes["call_target_name"].value if "call_target_name" in attributes else ""
 
 
 def comes_from_arithmetic(operand: Operand) -> bool:
@@ -101,18 +121,33 @@ def _is_uniform(operation: Any) -> bool:
     return is_broadcast and math.prod(operation.operands[0].type.shape) == 1
 
 
-def is_split_argument(value: Any) -> bool:
-    """Whether it is an argument of the program, of which each device has only a part."""
+class Declared(NamedTuple):
+    mesh: Any
+    shards: tuple[int, ...]  # For each axis of the array.
+
+    @property
+    def is_split(self) -> bool:
+        return math.prod(self.shards) > 1
+
+
+def declared_sharding(value: Any) -> Declared | None:
+    """That of an argument of the program. XLA chooses the others' only when it compiles."""
     if not isinstance(value.owner, ir.Block):
-        return False
+        return None
     function: Any = value.owner.owner.operation
-    index = ir.BlockArgument(value).arg_number
     if function.name != "func.func" or "arg_attrs" not in function.attributes:
-        return False
-    attributes = str(function.attributes["arg_attrs"][index])
-    if not (found := re.search(r"#sdy\.sharding<mesh<\[(.*?)].*?>, \[(.*?)]", attributes)):
-        return False
-    return any(f"{axis}=1," not in found[1] + "," for axis in re.findall(r'"[^"]*"', found[2]))
+        return None
+    attributes = function.attributes["arg_attrs"][ir.BlockArgument(value).arg_number]
+    if "sdy.sharding" not in attributes:
+        return None
+    sharding = sdy.TensorShardingAttr(attributes["sdy.sharding"])
+    mesh = sharding.mesh_or_ref
+    if isinstance(mesh, ir.FlatSymbolRefAttr):
+        mesh = ir.SymbolTable(function.parent)[mesh.value].attributes["mesh"]
+    sizes = {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)}
+    entries = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
+    shards = (math.prod(sizes[sdy.AxisRefAttr(x).name] for x in entry.axes) for entry in entries)
+    return Declared(mesh, tuple(shards))
 
 
 def source_of(value: Any) -> Any:
@@ -127,9 +162,6 @@ def is_ours(operation: Any, in_place: bool = False) -> bool:
     if operation.name == SHARD_MAP:
         return any(is_ours(each.operation, in_place) for each in operation.regions[0].blocks[0])
     attributes = operation.attributes
-    if "call_target_name" not in attributes:
-        return False
     aliases = "output_operand_aliases" in attributes and len(attributes["output_operand_aliases"])
-    return attributes["call_target_name"].value.startswith(TARGET_PREFIX) and (
-        bool(aliases) or not in_place
-    )
+    is_in_place = bool(aliases) or IN_PLACE_MARK in attributes
+    return _target(operation).startswith(TARGET_PREFIX) and (is_in_place or not in_place)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
+from jax_mta.partitioning.call import SplitCall, Totals
 from jax_mta.runtime import policy, primitive, reporting, sharding
 from jax_mta.runtime.custom_call import (
     Grouping,
@@ -25,7 +26,7 @@ from jax_mta.runtime.custom_call import (
 )
 from jax_mta.runtime.dtypes import abs_square, math_dtype, widen
 from jax_mta.runtime.eligibility import reference_reason
-from jax_mta.runtime.producers import absorb_upcast, needs_its_own_pass
+from jax_mta.runtime.producers import absorb_upcast, needs_its_own_pass, source_of
 
 # Up to here XLA adds the chunks' sums, inside whatever reads the total, which saves a launch.
 MAX_CHUNKS_LEFT_TO_XLA = 16
@@ -168,31 +169,42 @@ class ReductionCall:
         if any(split_axes):
             grouping = Grouping.PER_LEAF
 
+        chunk, terms = target.backend.native.REDUCTION_CHUNK, len(self.op.terms)
+        flags, maxima = [self.op.flags] * len(operands), terms * self.op.is_max
+
+        def results_from(sums: jax.Array) -> list[jax.Array]:
+            if self.sums is not None:
+                return [sums[..., 0, term] for term in self.sums]
+            return [self._finish(sums[..., i, 0], leaf) for i, leaf in enumerate(self.leaves)]
+
+        def on_whole_leaves(*arrays: jax.Array) -> list[jax.Array]:
+            totals = Totals(terms, maxima, self.math.name, chunk, per_leaf=not total)
+            numbers = list(range(len(arrays)))
+            call = SplitCall(self.name, rank, {"flags": flags}, numbers, numbers, totals=totals)
+            sums, done = call.launch(target, arrays)
+            return [*results_from(sums), done]
+
         def on_shard(*local: jax.Array) -> list[jax.Array]:
-            chunk, batch = target.backend.native.REDUCTION_CHUNK, local[0].shape[:rank]
-            apart = self.leaves if grouping == Grouping.APART else ()
-            wanted = Sums(len(self.op.terms), self.math, grouping, chunk, local)
+            batch, apart = local[0].shape[:rank], self.leaves if grouping == Grouping.APART else ()
+            wanted = Sums(terms, self.math, grouping, chunk, local)
             if (
                 grouping == Grouping.TOTAL
                 and wanted.chunks(math.prod(batch)) <= MAX_CHUNKS_LEFT_TO_XLA
             ):
                 wanted = wanted._replace(grouping=Grouping.PARTIAL)
             results = [jax.ShapeDtypeStruct(batch, leaf.dtype) for leaf in apart]
-            flags = [self.op.flags] * len(local)
             *values, done = launch(self.name, local, results, rank, wanted, flags=flags)
             if apart:
                 return [*values, done]
             if wanted.grouping == Grouping.PARTIAL:
                 values = [_fold_pairwise(self.op, values[0])]
-            sums = sharding.fold_shards(values[0], split_axes, self.op.is_max, total)
-            if self.sums is not None:
-                return [*(sums[..., 0, term] for term in self.sums), done]
-            return [*(self._finish(sums[..., i, 0], x) for i, x in enumerate(self.leaves)), done]
+            return [*results_from(sharding.fold_shards(values[0], split_axes, maxima, total)), done]
 
         out_specs = [aval.sharding.spec for aval in result_avals]
         operands = list(map(absorb_upcast, operands))
         self._report(target, operands)
-        return target.emit(on_shard, operands, specs, out_specs)
+        function = on_whole_leaves if target.is_split_by_xla else on_shard
+        return target.emit(function, operands, specs, out_specs)
 
     def _report(self, target: Target, operands: Sequence[Operand]) -> None:
         platform = target.backend.platform
@@ -200,9 +212,10 @@ class ReductionCall:
         if record := reporting.record():
             names, pairs = [x.name for x in self.leaves], zip(operands, self.leaves, strict=True)
             size = sum(target.bytes_of(operand.aval, leaf.sharding) for operand, leaf in pairs)
-            identity = self.op, self.math, self.sums is None, tuple(hash(x.value) for x in operands)
+            arrays = tuple(hash(source_of(operand.value)) for operand in operands)
+            identity = self.op, self.math, self.sums is None, arrays
             call = reporting.KernelCall(self.name, platform, names, 1, size, size, identity)
-            record.calls.append(call)
+            record.calls.append(call._replace(unsplit_shapes=target.unsplit_shapes(operands)))
 
 
 def _combiner(op: ReductionOp) -> Callable[[Any, Any], jax.Array]:

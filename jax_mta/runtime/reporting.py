@@ -35,6 +35,8 @@ class KernelCall(NamedTuple):
     bytes_moved: int
     least_bytes: int
     identity: Hashable = None  # Equal for calls that XLA will merge.
+    # If XLA splits the call, the bytes are those of whole leaves, which have these shapes.
+    unsplit_shapes: Sequence[tuple[int, ...]] = ()
 
 
 class ReferenceCall(NamedTuple):

@@ -1,10 +1,11 @@
 """Where the elements of a leaf lie, and how a kernel comes to run on each device's shard.
 
-XLA cannot partition a custom call: left alone, it would gather every leaf on every device.
+Left alone, XLA would gather every leaf on every device for a custom call. Where the shardings are
+known, the call goes inside a shard_map. Where they are not, see jax_mta/partitioning.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +14,6 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
-
-UNKNOWN_SHARDINGS = "the step runs on several devices, and its shardings are left to XLA"
 
 
 def axes_of(spec: Iterable[Any]) -> frozenset[Any]:
@@ -119,23 +118,34 @@ def reduced(
     )
 
 
-def mesh_to_map(
-    ctx: mlir.LoweringRuleContext, told: NamedSharding | None
-) -> tuple[AbstractMesh | None, str | None]:
-    """The mesh to run the kernel over, if it needs one, or else why it cannot run."""
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    """Over how many devices the arrays here may be split."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
         sizes = context.mesh.shape.items()
-        devices = math.prod(size for axis, size in sizes if axis not in context.manual_axes)
-    else:
-        devices = getattr(context, "num_devices", 1)
+        return math.prod(size for axis, size in sizes if axis not in context.manual_axes)
+    return getattr(context, "num_devices", 1)
 
+
+def peers(ctx: mlir.LoweringRuleContext) -> list[list[int]] | None:
+    """The groups of devices that share their arrays, if a shard_map makes more than one."""
+    context = ctx.module_context.axis_context
+    if not isinstance(context, mlir.SPMDAxisContext) or context.mesh.size == device_count(ctx):
+        return None
+    is_auto = [axis not in context.manual_axes for axis in context.mesh.axis_names]
+    numbers = np.arange(context.mesh.size).reshape(context.mesh.axis_sizes)
+    by_group = numbers.transpose(np.argsort(is_auto, kind="stable"))
+    return by_group.reshape(-1, device_count(ctx)).tolist()
+
+
+def mesh_to_map(ctx: mlir.LoweringRuleContext, told: NamedSharding | None) -> AbstractMesh | None:
+    """The mesh to run the kernel over, if the shardings along all of its axes are known."""
     shardings: list[Any] = [told] if told else [aval.sharding for aval in ctx.avals_in]  # type: ignore[attr-defined]
     for mesh in dict.fromkeys(sharding.mesh for sharding in shardings):
         known = mesh.explicit_axes + (mesh.auto_axes if told else ())
-        if known and math.prod(mesh.shape[axis] for axis in known) == devices:
-            return mesh, None
-    return None, UNKNOWN_SHARDINGS if devices > 1 else None
+        if known and math.prod(mesh.shape[axis] for axis in known) == device_count(ctx):
+            return mesh
+    return None
 
 
 def per_shard(
@@ -155,22 +165,46 @@ def per_shard(
 
 
 def fold_shards(
-    sums: jax.Array, split_axes: Sequence[frozenset[Any]], is_max: bool = False, total: bool = False
+    sums: jax.Array, split_axes: Sequence[frozenset[Any]], maxima: int, total: bool = False
 ) -> jax.Array:
-    """Joins the shards' sums, which are by leaf and by sum, in one all-reduce."""
+    """Joins the shards' sums inside a shard_map. See `join_sums`."""
     axes = tuple(sorted(frozenset().union(*split_axes), key=str))
     if not axes:
         return sums
     # Of the devices that hold the same part of a leaf, only the first counts.
     for axis in axes:
-        split = np.array([[axis in own] for own in split_axes])
+        split = np.array([axis in own for own in split_axes])
         if not split.all():
-            counts = split | (jax.lax.axis_index(axis) == 0)
-            sums = jnp.where(jnp.broadcast_to(counts, sums.shape), sums, -jnp.inf if is_max else 0)
+            sums = only_counted(sums, split | (jax.lax.axis_index(axis) == 0), maxima)
+
+    def all_reduce(array: jax.Array, is_max: bool) -> jax.Array:
+        return (jax.lax.pmax if is_max else jax.lax.psum)(array, axes)
+
+    return join_sums(sums, maxima, total, all_reduce)
+
+
+def only_counted(sums: jax.Array, is_counted: Any, maxima: int) -> jax.Array:
+    """Gives the other leaves the values that change no sum and no maximum."""
+    neutral = np.array([0] * (sums.shape[-1] - maxima) + [-np.inf] * maxima, sums.dtype)
+    flags, others = (jnp.broadcast_to(x, sums.shape) for x in (is_counted[:, None], neutral))
+    return jnp.where(flags, sums, others)
+
+
+def join_sums(
+    sums: jax.Array, maxima: int, total: bool, all_reduce: Callable[[jax.Array, bool], jax.Array]
+) -> jax.Array:
+    """`sums` are by leaf and by term, with the `maxima` last. A `total` joins the leaves too."""
+    if 0 < maxima < sums.shape[-1]:
+        added, largest = jnp.split(sums, [sums.shape[-1] - maxima], -1)
+        parts = (
+            join_sums(added, 0, total, all_reduce),
+            join_sums(largest, maxima, total, all_reduce),
+        )
+        return jnp.concatenate(parts, -1)
     if total:
-        sums = (jnp.max if is_max else jnp.sum)(sums, axis=-2, keepdims=True)
-    if not is_max:
-        return jax.lax.psum(sums, axes)
+        sums = (jnp.max if maxima else jnp.sum)(sums, axis=-2, keepdims=True)
+    if not maxima:
+        return all_reduce(sums, False)
     # A collective's maximum may drop a NaN.
-    largest, has_nan = jax.lax.pmax(jnp.stack([sums, jnp.isnan(sums).astype(sums.dtype)]), axes)
+    largest, has_nan = all_reduce(jnp.stack([sums, jnp.isnan(sums).astype(sums.dtype)]), True)
     return jnp.where(has_nan > 0, jnp.nan, largest)

@@ -51,9 +51,13 @@ def runs_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:axis], -(-math.prod(shape[axis:]) // RUN), *[1] * len(shape[axis + 1 :]))
 
 
+def cuts_a_run(shape: tuple[int, ...], axis: int, shards: int) -> bool:
+    return shards > 1 and math.prod(shape[axis:]) // shards % RUN != 0
+
+
 def splits_a_run(shape: tuple[int, ...], spec: Any, sizes: Mapping[Any, int]) -> bool:
     shards = sharding.shard_counts(spec, sizes)
-    return any(n > 1 and math.prod(shape[axis:]) // n % RUN for axis, n in enumerate(shards))
+    return any(cuts_a_run(shape, axis, count) for axis, count in enumerate(shards))
 
 
 def runs_spec(shape: tuple[int, ...], spec: Any, sizes: Mapping[Any, int]) -> PartitionSpec:

@@ -10,9 +10,9 @@ import jax
 from jax.extend.core import Var
 
 from jax_mta.fusion import jaxprs
-from jax_mta.fusion.generated import GENERATED
 from jax_mta.fusion.interface import Input
 from jax_mta.runtime import arguments, reporting
+from jax_mta.runtime.backends import GENERATED
 from jax_mta.steps import equations, mutation, rewriting
 from jax_mta.steps.finding import Argument, Scope
 

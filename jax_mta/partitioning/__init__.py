@@ -1,0 +1,1 @@
+"""Calls that XLA splits itself, on a mesh whose shardings are known only when it compiles."""

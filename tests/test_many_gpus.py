@@ -1,0 +1,239 @@
+"""What a job on many GPUs needs, as far as a machine with none can show it."""
+
+import concurrent.futures
+import ctypes
+import importlib.util
+import json
+import re
+import socket
+import subprocess
+import sys
+from unittest.mock import Mock
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from auto_steps import CASES
+from building import skip
+from support import ROOT, make_step, our_calls, run_python
+
+import jax_mta
+from jax_mta.compilation import compilers, targets
+from jax_mta.runtime import hip_runtime
+from jax_mta.runtime.backends import BACKENDS, Backend
+
+
+def module_of(platform):
+    return BACKENDS[platform].module or skip(BACKENDS[platform].load_problem)
+
+
+def library(path, source, *options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    command = ["c++", "-shared", "-fPIC", "-o", path, "-x", "c++", "-", "-x", "none", *options]
+    subprocess.run(command, input=source, text=True, check=True)
+    return path
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+def test_every_op_loads_its_kernels_before_the_program_runs(platform):
+    stages = module_of(platform).registrations().values()
+    assert {tuple(each) for each in stages} == {("execute", "initialize")}
+
+
+def test_every_kernel_of_a_module_is_loaded_at_once(tmp_path):
+    module_of("rocm")
+    source = (ROOT / "tests/native/hip_stand_in.cc").read_text()
+    preloaded = str(library(tmp_path / "stand_in.so", source))
+    done = run_python("-c", "import _jax_mta.hip as m; m.device_problem(0)", LD_PRELOAD=preloaded)
+    kernels = dict(re.findall(r"has (\S+) (\S+)", done.stdout))
+    loaded = set(re.findall(r"loads (\S+)", done.stdout))
+    assert len(kernels) > 30, done.stderr
+    assert [name for kernel, name in kernels.items() if kernel not in loaded] == []
+
+
+@pytest.mark.parametrize("release", [5, 7])
+def test_a_plugin_with_another_hip_runtime_is_a_problem(release, tmp_path, monkeypatch):
+    launch, user = 'extern "C" void hipLaunchKernel()', "; void use() { hipLaunchKernel(); }"
+    runtimes = {n: library(tmp_path / f"libhip.so.{n}", launch + "{}") for n in (5, 7)}
+    ours = library(tmp_path / "hip.so", launch + user, runtimes[5])
+    plugin = tmp_path / "jax_plugins/xla_rocm7/xla_rocm_plugin.so"
+    for each in ours, library(plugin, launch + user, runtimes[release]):
+        ctypes.CDLL(str(each))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "jax_plugins", raising=False)
+    module = Mock(__file__=str(ours), device_problem=lambda ordinal: "")
+    problem = Backend("rocm", "hip", module).device_problem(Mock())
+    assert problem == hip_runtime.mismatch(str(ours))
+    assert (problem is None) if release == 5 else re.search(r"so\.5, but .*so\.7\. Re", problem)
+
+
+HIP_CODE = """
+import hashlib, jax, jax_mta
+squares = jax.jit(lambda x: jax_mta.tree_map(lambda x: x * x, x))
+text = squares.trace(jax.numpy.ones(3)).lower(lowering_platforms=("rocm",)).as_text()
+print("jax_mta_generated" in text, hashlib.sha256(text.encode()).hexdigest())
+"""
+
+
+def test_hip_code_is_the_same_in_every_process():
+    module_of("rocm")
+    settings = {"JAX_MTA_CACHE_DIR": "", "JAX_MTA_GPU_TARGET": "gfx90a"}
+    first, second = (run_python("-c", HIP_CODE, **settings) for _ in range(2))
+    assert first.stdout.startswith("True") and first.stdout == second.stdout, first.stderr
+
+
+def lowering_for(platform, local=None, topology=None, is_exported=False):
+    backend = Mock(platform=platform, local_devices=lambda: [Mock()] * bool(local))
+    backend.native.device_target = lambda ordinal: (local, 13000)
+    target = Mock(backend=backend)
+    context = target.ctx.module_context
+    context.lowering_parameters.for_export = is_exported
+    if topology:
+        context.backend.local_devices = list
+        context.backend.devices = lambda: [Mock(compute_capability=topology)]
+    return target
+
+
+@pytest.mark.parametrize(
+    ("platform", "machine", "named", "chosen"),
+    [
+        ("cuda", {"topology": "9.0"}, "sm_80", "sm_90"),
+        ("cuda", {"topology": "10.0", "local": "sm_80"}, "", "sm_100"),
+        ("rocm", {"topology": "gfx942"}, "", "gfx942"),
+        ("cuda", {}, " sm_90\r", "sm_90"),
+        ("rocm", {}, "gfx942:xnack-", "gfx942:xnack-"),
+        ("cuda", {"local": "sm_80"}, "sm_90", "sm_80"),
+        ("cuda", {"local": "sm_80", "is_exported": True}, "sm_90", "sm_90"),
+        ("cuda", {"local": "sm_90", "is_exported": True}, "", "compute_80"),
+        ("cuda", {}, "", "compute_80"),
+        ("rocm", {}, "sm_90", "gfx90a"),
+    ],
+)
+def test_the_gpu_that_code_is_generated_for(platform, machine, named, chosen, monkeypatch, routes):
+    monkeypatch.setenv("JAX_MTA_GPU_TARGET", named)
+    for name in "cuda_compiler", "hip_compiler":
+        monkeypatch.setattr(compilers, name, lambda target, *driver: target)
+    assert targets.compiler_for(lowering_for(platform, **machine)) == chosen
+    is_a_guess = not machine and chosen not in named
+    assert ("JAX_MTA_GPU_TARGET" in routes.text) == is_a_guess
+
+
+def test_a_target_that_is_no_gpus_name(monkeypatch):
+    monkeypatch.setenv("JAX_MTA_GPU_TARGET", "H100")
+    with pytest.raises(ValueError, match="like sm_90, compute_80 or gfx942, not 'H100'"):
+        targets.compiler_for(lowering_for("cuda"))
+
+
+def test_a_large_leaf_from_host_memory_has_a_call_of_its_own():
+    module_of("cuda")
+    tx = jax_mta.adam(0.1)
+
+    def step(params, state, grads):
+        return make_step(tx)(params, jax.device_put(state, jax.memory.Space.Device), grads)
+
+    def calls(space):
+        params = [jnp.ones(size) for size in (2**18, 2**18, 9, 9, 9)]
+        traced = jax.jit(step).trace(params, jax.device_put(tx.init(params), space), params)
+        return our_calls(traced.lower(lowering_platforms=("cuda",)).as_text())
+
+    assert calls(jax.memory.Space.Host) == ["adam"] * 3
+    assert calls(jax.memory.Space.Device) == ["adam"]
+
+
+@pytest.mark.long
+def test_xlas_gpu_compiler_for_8_h100s(tmp_path):
+    if not any(map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_cuda12_plugin"))):
+        pytest.skip("JAX's CUDA plugin is not installed")
+    layouts, path = ["data-parallel", "fsdp", "offloaded"], tmp_path / "figures.json"
+    options = "--layers=1", "--json", path
+    done = run_python("-m", "benchmarks.topology", *layouts, *options, XLA_FLAGS="")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(path.read_text())
+    for layout in layouts:
+        theirs = report[layout].pop("optax")
+        assert theirs["leaves_left_to_xla"] == 16
+        for ours in report[layout].values():
+            assert ours["calls"] and ours["leaves_left_to_xla"] == 0
+            assert all(n <= theirs["collectives"][x] for x, n in ours["collectives"].items())
+            assert ours["copies"] <= theirs["copies"]
+            assert ours["temporary_bytes"] <= 1.02 * theirs["temporary_bytes"]
+
+
+JOIN = """
+import sys, jax
+jax.config.update("jax_num_cpu_devices", 4)
+address = sys.argv[1]
+jax.distributed.initialize(
+    address, 2, int(sys.argv[2]), coordinator_bind_address=address, initialization_timeout=60
+)
+"""
+
+
+def in_two_processes(program, first=None, **both):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def run(index, own):
+        settings = {"JAX_PLATFORMS": "cpu", **both, **(own or {})}
+        return run_python("-c", JOIN + program, address, index, cwd=ROOT / "tests", **settings)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, (0, 1), (first, None)))
+
+
+@pytest.mark.long
+def test_every_layout_in_two_processes():
+    program = """
+from auto_steps import CASES, assert_trains_as_optax
+for case in CASES:
+    assert_trains_as_optax(case, ["swap", "decorator"])
+    print("passed", case)
+"""
+    for done in in_two_processes(program):
+        assert re.findall("passed (.*)", done.stdout) == list(CASES), done.stderr
+
+
+BOTH_KINDS = """
+import dataclasses, os, optax, jax_mta
+from jax_mta.runtime.backends import BACKENDS
+from support import first_step
+if os.environ.get("LACKS_OPS"):
+    BACKENDS["cpu"] = dataclasses.replace(BACKENDS["cpu"], ops=frozenset())
+for tx in jax_mta.sgd(0.5), jax_mta.fuse(optax.sgd(0.5)):
+    try:
+        new = first_step(tx, jax.numpy.ones(2), jax.numpy.ones(2))[0].tolist()
+        print("result:", new, jax_mta.launch_counts().launches_4k)
+    except RuntimeError as error:
+        print("result:", error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("lack", "cause", "setting", "launches"),
+    [
+        ({"CXX": "/no/c++"}, "does not start", "built-in", 1),
+        ({"LACKS_OPS": "1"}, "built without generated", "none", 0),
+    ],
+    ids=["no compiler", "no module"],
+)
+def test_a_host_that_lacks_something_does_not_fall_back_alone(lack, cause, setting, launches):
+    lacking, other = in_two_processes(BOTH_KINDS, lack)
+    message = f"process 0 cannot run its kernel, .*{cause}.*JAX_MTA_KERNELS={setting}\\."
+    assert re.search(message, lacking.stdout), lacking.stderr
+    assert "result: [0.5, 0.5] 2" in other.stdout
+    for done in in_two_processes(BOTH_KINDS, lack, JAX_MTA_KERNELS=setting):
+        assert re.findall("result: (.*)", done.stdout) == [f"[0.5, 0.5] {launches}"] * 2
+        assert "Warning" not in done.stderr
+
+
+def test_a_bad_choice_of_kernels():
+    done = run_python("-c", "import jax_mta", JAX_MTA_KERNELS="off")
+    assert "JAX_MTA_KERNELS must be all, built-in or none, not 'off'" in done.stderr
+
+
+def test_explain_says_that_kernels_are_switched_off(monkeypatch):
+    monkeypatch.setattr("jax_mta.runtime.hosts._KERNELS", "none")
+    tx, params = jax_mta.fuse(optax.sgd(0.5)), jnp.ones(4)
+    (route,) = jax_mta.explain(make_step(tx), params, tx.init(params), params).routes
+    assert route.reason == "JAX_MTA_KERNELS is none"
