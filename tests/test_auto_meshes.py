@@ -45,6 +45,7 @@ from benchmarks import topology
 from benchmarks.transformer import Transformer
 from jax_mta import foreach
 from jax_mta.partitioning import partitioner
+from jax_mta.runtime.backends import export_checks_were_taken
 
 MESH = make_mesh(AxisType.Auto)
 
@@ -258,6 +259,14 @@ def test_leaves_on_different_meshes_take_the_reference():
 
     ours = reference_with_one_warning(lambda: run(jax_mta.adam(0.1)), "different meshes")
     assert_as_optax(ours, run(optax.adam(0.1)))
+
+
+def test_an_export_that_keeps_its_checks_takes_the_reference():
+    tree = jax.device_put(random_tree(0, SHAPES), on(MESH, LAYOUTS["both"][0]))
+    export_checks_were_taken.clear()
+    with pytest.warns(jax_mta.PerformanceWarning, match="export_checks"):
+        exported = jax.export.export(jax.jit(jax_mta.global_norm), platforms=["cpu"])(tree)
+    assert_close(exported.call(tree), optax.tree.norm(tree))
 
 
 ON_A_MESH = """

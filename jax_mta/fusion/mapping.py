@@ -22,8 +22,8 @@ def tree_map(
     """Returns `jax.tree.map(f, tree, *rest)`, with the work on all leaves in one kernel.
 
     Where `f` returns several arrays, each leaf becomes what `f` returns, as in `jax.tree.map`. The
-    n-th of them takes the buffer of the n-th tree, if that is donated. On a mesh with Auto axes,
-    give the leaves' `shardings`, as for `with_shardings`.
+    n-th of them takes the buffer of the n-th tree, if that is donated. `shardings` is as for
+    `with_shardings`, and is seldom needed.
 
     >>> import jax.numpy as jnp
     >>> ema = tree_map(lambda e, p: e + 0.25 * (p - e), [jnp.zeros(2)], [jnp.ones(2)])

@@ -19,8 +19,8 @@ def global_norm(updates: Any, *, shardings: Any = None) -> jax.Array:
         norm = sqrt(sum(sum(abs(leaf)**2) for leaf in leaves))
 
     It has the leaves' promoted dtype, but the sum is taken in f32 or f64. Beside our clip or finite
-    check on the same gradients, it shares their pass. On a mesh with Auto axes, give it the
-    gradients' `shardings`, as for `with_shardings`.
+    check on the same gradients, it shares their pass. `shardings` is as for `with_shardings`, and
+    is seldom needed.
 
     >>> float(global_norm([jnp.full(2, 300, jnp.float16)]))
     424.25

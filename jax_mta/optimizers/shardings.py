@@ -15,7 +15,9 @@ from jax_mta.runtime.trees import FlatTree
 def with_shardings(
     tx: optax.GradientTransformation, shardings: Any, *, grad_shardings: Any = None
 ) -> optax.GradientTransformationExtraArgs:
-    """Lets the jax_mta transformations in `tx` run their kernels on a mesh with Auto axes.
+    """Tells the jax_mta transformations in `tx` how the leaves are split on a mesh with Auto axes.
+
+    Without it, XLA splits their kernels itself. A warning says so in the few cases where it cannot.
 
     `shardings` is a tree like the parameters, or a prefix of one, of `NamedSharding`s, or of
     `PartitionSpec`s for the mesh of `jax.set_mesh`. Where the optimizer state is split further than

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import os
+import threading
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -122,6 +123,10 @@ def set_kernel_args(mode: str | None = None) -> None:
             backend.module.set_kernel_args(mode or _KERNEL_ARGS)
 
 
+# JAX does not tell a lowering which checks an export has switched off.
+export_checks_were_taken = threading.Event()
+
+
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` that let `jax.export.export` accept our kernels.
 
@@ -133,6 +138,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     >>> print(exported.call(x))
     5.0
     """
+    export_checks_were_taken.set()
     targets = (prefix + op for prefix in (TARGET_PREFIX, SPLIT_PREFIX) for op in OPS)
     return list(map(jax.export.DisabledSafetyCheck.custom_call, targets))
 

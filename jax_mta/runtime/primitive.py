@@ -13,7 +13,7 @@ from jax.interpreters import partial_eval as pe
 
 from jax_mta.partitioning import partitioner
 from jax_mta.runtime import hosts, reporting, sharding
-from jax_mta.runtime.backends import BACKENDS, GENERATED
+from jax_mta.runtime.backends import BACKENDS, GENERATED, export_checks_were_taken
 from jax_mta.runtime.custom_call import Operand, Target, emit_reference
 from jax_mta.runtime.eligibility import EMPTY, SYMBOLIC
 from jax_mta.runtime.producers import declared_sharding
@@ -210,21 +210,23 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> list[Any]:
         hosts.fall_back("running the slower jax.numpy reference", problem, is_generated=False)
         return emit_reference(ctx, call, operands, problem)
     target = Target(ctx, BACKENDS[platform], sharding.mesh_to_map(ctx, call.leaves[0].sharding))
-    if target.is_split_by_xla and (reason := _reason_not_to_split(values)):
-        reporting.warn_once(
-            f"running the slower jax.numpy reference, because {reason}. Use a mesh with Explicit "
-            "axes, or give the shardings: put jax_mta.with_shardings around all of the jax_mta "
-            "transformations, and pass shardings= to jax_mta.global_norm."
-        )
+    if target.is_split_by_xla and (reason := _reason_not_to_split(ctx, values)):
+        reporting.warn_once(f"running the slower jax.numpy reference, because {reason}.")
         return emit_reference(ctx, call, operands, reason)
     return call.lower(target, operands)
 
 
-def _reason_not_to_split(values: Sequence[Any]) -> str | None:
+def _reason_not_to_split(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> str | None:
+    # An export from an Auto mesh is allowed to leave the checks on.
+    if ctx.module_context.lowering_parameters.for_export and not export_checks_were_taken.is_set():
+        return "the export does not have disabled_checks=jax_mta.export_checks()"
     # XLA passes no sharding through an operation whose arrays are on several meshes.
     meshes = {each.mesh for each in map(declared_sharding, values) if each and each.is_split}
     problem = "the leaves are on different meshes" if len(meshes) > 1 else partitioner.problem()
-    return problem and f"the shardings are left to XLA, and {problem}"
+    return problem and (
+        f"the shardings are left to XLA, and {problem}. Put jax_mta.with_shardings around all of "
+        "the jax_mta transformations, and pass shardings= to jax_mta.global_norm"
+    )
 
 
 def _in_its_precision(rule: Any) -> Any:
