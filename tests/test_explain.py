@@ -127,7 +127,4 @@ def test_on_a_mesh(axis_type):
     with jax.set_mesh(mesh):
         step = jax.jit(make_step(tx), donate_argnums=(0, 1))
         explanation = jax_mta.explain(step, params, tx.init(params), params)
-    if axis_type == AxisType.Auto:
-        assert explanation.calls == 0 and "with_shardings" in explanation.advice[0]
-    else:
-        assert (explanation.calls, explanation.bytes_moved) == (2, 32 * ELEMENTS // 8)
+    assert (explanation.calls, explanation.bytes_moved) == (2, 32 * ELEMENTS // 8)
