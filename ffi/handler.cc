@@ -59,7 +59,8 @@ struct Execute {
 };
 
 // XLA runs this stage for a whole program before it executes or captures any of it. Loading a
-// kernel waits for the device, so beside a collective that waits for this one it would never end.
+// kernel later could deadlock: the driver waits for running kernels, and a running collective waits
+// for other devices.
 template <bool Generated>
 XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame) {
   const auto load = [](Executor executor, ffi::RemainingArgs, ffi::RemainingRets,

@@ -27,6 +27,7 @@ from meshes import (
 )
 from support import (
     OPS,
+    OPTIMIZERS,
     array_work,
     assert_close,
     assert_same_bits,
@@ -45,7 +46,6 @@ from benchmarks import topology
 from benchmarks.transformer import Transformer
 from jax_mta import foreach
 from jax_mta.partitioning import partitioner
-from jax_mta.runtime.backends import export_checks_were_taken
 
 MESH = make_mesh(AxisType.Auto)
 
@@ -62,6 +62,21 @@ def test_the_kernel_runs_on_each_shard(make, layout):
 @pytest.mark.parametrize("case", CASES)
 def test_a_whole_step(case):
     assert_trains_as_optax(case, ["swap", "decorator", *["fuse"] * ("context" in CASES[case])])
+
+
+@pytest.mark.parametrize("name", ["sgd", "clip+adamw"])
+def test_the_state_keeps_its_sharding_beside_gradients_that_are_split_otherwise(name):
+    stored = [P(("data", "model")), P("data", "model"), P(None, "data"), P("data")]
+    used = [P("model"), P("model", "data"), P(None, "model"), P(None, "data")]
+    params, grads = (random_tree(seed, [(16, 24)] * 4) for seed in (0, 1))
+    params, grads = jax.device_put((params, grads), (on(MESH, stored), on(MESH, used)))
+    tx = OPTIMIZERS[name](jax_mta)
+    compiled = jax.jit(make_step(tx)).lower(params, tx.init(params), grads).compile()
+    ours = by_kernel(lambda: compiled(params, tx.init(params), grads))
+    theirs = jax.jit(make_step(OPTIMIZERS[name](optax)))(params, tx.init(params), grads)
+    assert_close(ours, theirs)
+    arrays = [leaf for leaf in jax.tree.leaves(ours) if leaf.ndim]
+    assert [leaf.sharding.spec for leaf in arrays] == stored * (len(arrays) // 4)
 
 
 def test_a_transformer_is_split_as_beside_optax():
@@ -263,7 +278,7 @@ def test_leaves_on_different_meshes_take_the_reference():
 
 def test_an_export_that_keeps_its_checks_takes_the_reference():
     tree = jax.device_put(random_tree(0, SHAPES), on(MESH, LAYOUTS["both"][0]))
-    export_checks_were_taken.clear()
+    jax_mta.export_checks()  # As for another export.
     with pytest.warns(jax_mta.PerformanceWarning, match="export_checks"):
         exported = jax.export.export(jax.jit(jax_mta.global_norm), platforms=["cpu"])(tree)
     assert_close(exported.call(tree), optax.tree.norm(tree))

@@ -55,6 +55,7 @@ def test_one_distinct_unit_per_supported_pair(tmp_path):
             assert (f"back end {name}: not built" in printed) == (switch == "off")
 
 
+@pytest.mark.long
 def test_an_op_that_is_switched_off_takes_the_reference_and_says_so(tmp_path):
     configure(tmp_path, only("adam"))
     environment = install(tmp_path) | {"JAX_PLATFORMS": "cpu"}

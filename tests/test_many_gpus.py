@@ -183,6 +183,7 @@ def in_two_processes(program, first=None, **both):
 
 
 @pytest.mark.long
+@pytest.mark.distributed
 def test_every_layout_in_two_processes():
     program = """
 from auto_steps import CASES, assert_trains_as_optax
@@ -209,6 +210,8 @@ for tx in jax_mta.sgd(0.5), jax_mta.fuse(optax.sgd(0.5)):
 """
 
 
+@pytest.mark.long
+@pytest.mark.distributed
 @pytest.mark.parametrize(
     ("lack", "cause", "setting", "launches"),
     [

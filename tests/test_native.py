@@ -21,13 +21,8 @@ def run(folder, program):
 SANITIZED = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -DMTA_BASELINE_ONLY"
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        pytest.param("-O3", id="as released"),
-        pytest.param(SANITIZED, id="under sanitizers", marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("flags", ["-O3", SANITIZED], ids=["as released", "under sanitizers"])
 def test_on_the_host(flags, tmp_path):
     configure(tmp_path, "-DJAX_MTA_NATIVE_TESTS=ON", f"-DCMAKE_CXX_FLAGS_RELEASE={flags}")
     for program in "core_test", "cpu_engine_test":

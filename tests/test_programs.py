@@ -52,6 +52,8 @@ def test_fsdp_example_learns_the_same_with_both_libraries():
     assert re.search(r"launches_4k=[1-9]", done.stdout)
 
 
+@pytest.mark.long
+@pytest.mark.distributed
 def test_two_processes_train_to_the_result_of_one():
     done = run_python(ROOT / "examples/two_processes.py")
     assert done.returncode == 0, done.stderr

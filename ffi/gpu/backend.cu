@@ -178,16 +178,32 @@ Failure load_functions(const Code& code, const Device& device, Functions& functi
   return {};
 }
 
+// Each device has its own locks. One that loads may wait for a collective, which the other devices
+// must then be free to reach.
+struct Loaded {
+  std::once_flag inspected;
+  Device device;
+  std::mutex mutex;
+  // By digest. Never unloaded, as a captured graph may hold a kernel for as long as it likes.
+  std::map<std::string, Functions> generated;
+};
+
+Loaded& loaded_on(int ordinal) {
+  static std::mutex mutex;
+  static std::map<int, Loaded> devices;
+  const std::lock_guard lock(mutex);
+  return devices[ordinal];
+}
+
 }  // namespace
 
 const Device& describe_device(int ordinal) {
-  static std::mutex mutex;
-  static std::map<int, Device> devices;
-  const std::lock_guard lock(mutex);
-  const auto [entry, is_new] = devices.try_emplace(ordinal);
-  Device& device = entry->second;
-  // A thread of its own leaves the caller's current device, and any capture it runs, untouched.
-  if (is_new) std::thread([&] { device.problem = inspect(ordinal, device); }).join();
+  Loaded& loaded = loaded_on(ordinal);
+  Device& device = loaded.device;
+  std::call_once(loaded.inspected, [&] {
+    // A thread of its own leaves the caller's current device, and any capture it runs, untouched.
+    std::thread([&] { device.problem = inspect(ordinal, device); }).join();
+  });
   return device;
 }
 
@@ -202,18 +218,16 @@ Failure load_generated(const Code& code, const Queue& queue, OpEntry& op) {
   bool capturing;
   if (Failure failure = ask_stream(queue, ordinal, capturing); !failure.empty()) return failure;
 
-  // Never unloaded, as a captured graph may hold a kernel for as long as it likes.
-  static std::mutex mutex;
-  static std::map<std::pair<int, std::string>, Functions> loaded;
-  const std::lock_guard lock(mutex);
-  const std::pair key(ordinal, std::string(code.digest));
-  auto entry = loaded.find(key);
-  if (entry == loaded.end()) {
+  Loaded& loaded = loaded_on(ordinal);
+  const std::lock_guard lock(loaded.mutex);
+  const std::string digest(code.digest);
+  auto entry = loaded.generated.find(digest);
+  if (entry == loaded.generated.end()) {
     if (capturing) return "the stream is being captured, and the code was not loaded beforehand";
     Functions functions;
     const Failure failure = load_functions(code, describe_device(ordinal), functions);
     if (!failure.empty()) return failure;
-    entry = loaded.emplace(key, functions).first;
+    entry = loaded.generated.emplace(digest, functions).first;
   }
   op.small = {entry->second.small, entry->second.small};
   op.large = {entry->second.large, entry->second.large};

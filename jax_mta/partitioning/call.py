@@ -5,10 +5,9 @@ cache needs, and an exported program can be split by a process that has never tr
 """
 
 import base64
-import collections
-import functools
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +16,12 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy, stablehlo
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jax_mta.partitioning import propagation
+from jax_mta.partitioning.propagation import Axes
+from jax_mta.partitioning.tiling import Shape
 from jax_mta.runtime import sharding
 from jax_mta.runtime.backends import SPLIT_PREFIX
 from jax_mta.runtime.custom_call import Target
@@ -41,7 +43,7 @@ class Totals(NamedTuple):
 
 
 class SplitCall(NamedTuple):
-    """Its operands are the kernel's, the scalars to wait for, the `ties`, and the devices' numbers.
+    """Its operands are the kernel's, the scalars to wait for, each leaf's tie, and the devices.
 
     Its results are the kernel's, then the totals if it has any, and then a scalar to wait for.
     """
@@ -75,9 +77,21 @@ class SplitCall(NamedTuple):
             raise ValueError("jax_mta: this program was exported by another version of jax_mta")
         return cls(**fields | {"totals": fields["totals"] and Totals(*fields["totals"])})
 
+    def whole_owners(self, shapes: Sequence[Shape]) -> list[int | None]:
+        """As `owners`, but without the arrays that have an element for each run of a leaf."""
+        pairs = zip(self.owners, shapes, strict=False)
+        return [
+            x if x is not None and shape == shapes[self.firsts[x]] else None for x, shape in pairs
+        ]
+
     def launch(
-        self, target: Target, operands: Sequence[jax.Array], after: Sequence[jax.Array] = ()
+        self,
+        target: Target,
+        operands: Sequence[jax.Array],
+        after: Sequence[jax.Array] = (),
+        replaced: Collection[int] = (),
     ) -> list[jax.Array]:
+        """`replaced` are the operands whose shardings the results should keep."""
         types = [ShapedArray(operands[like].shape, jnp.dtype(name)) for like, name in self.results]
         if totals := self.totals:
             rows = len(self.firsts) if totals.per_leaf else 1
@@ -86,25 +100,15 @@ class SplitCall(NamedTuple):
         types.append(ShapedArray((), np.float32))
         call = self._replace(peers=sharding.peers(target.ctx), platform=target.backend.platform)
         numbers = jnp.arange(sharding.device_count(target.ctx), dtype=np.int32)
-        ties = [
-            functools.reduce(jnp.add, (operands[each].astype(np.float32) for each in own))
-            for own in self.ties([operand.shape for operand in operands])
-        ]
-        arrays = *operands, *after, *ties, numbers
+        by_member = operands[0][..., 0, 0] if self.batch_rank and self.owners[0] is None else None
+        leaves = self.whole_owners([operand.shape for operand in operands])
+        arrays = (
+            *operands,
+            *after,
+            *propagation.ties(operands, leaves, replaced, by_member),
+            numbers,
+        )
         return _split_p.bind(*arrays, text=call.encode(), types=tuple(types))
-
-    def ties(self, shapes: Sequence[tuple[int, ...]]) -> list[list[int]]:
-        """The operands of each leaf that has several. The call takes their sum, and ignores it.
-
-        XLA passes shardings through arithmetic first, and through a custom call only later, along
-        with the model's products. The sums give each gradient its sharding as early as Optax's
-        arithmetic would, so that the model is split in the same way.
-        """
-        by_leaf = collections.defaultdict(list)
-        for operand, leaf in enumerate(self.owners):
-            if leaf is not None and shapes[operand] == shapes[self.firsts[leaf]] != ():
-                by_leaf[leaf].append(operand)
-        return [own for leaf, own in by_leaf.items() if len(own) > 1 and leaf not in self.packed]
 
 
 def _to_text(code: bytes) -> str:
@@ -115,64 +119,24 @@ def _bytes_if_encoded(fields: dict[str, Any]) -> Any:
     return base64.b64decode(fields["base64"]) if "base64" in fields else fields
 
 
-def _sharding_rule(call: SplitCall, operands: Sequence[Any], results: Sequence[Any]) -> Any:
-    """Tells XLA which axes belong together, so that shardings pass through as through arithmetic.
+def _sharding_rule(call: SplitCall, operands: Sequence[Shape], results: Sequence[Shape]) -> Any:
+    shapes = [operands[first] for first in call.firsts]
+    largest = max(range(len(shapes)), key=lambda leaf: math.prod(shapes[leaf]))
 
-    Each *factor* is one such set of axes: one of the batch, or one of a leaf's arrays.
-    """
-    factors: dict[Any, int] = {}
-    sizes: list[int] = []
-    unsplit: list[int] = []
-
-    def factor(key: Any, size: int, may_be_split: bool) -> int:
-        if key not in factors:
-            factors[key] = len(sizes)
-            unsplit.extend([len(sizes)] * (not may_be_split))
-            sizes.append(size)
-        return factors[key]
-
-    def of_operand(number: int) -> list[int]:
-        shape, leaf = operands[number].shape, call.owners[number]
-        keys: list[Any]
+    def following(leaf: int | None, shape: Shape) -> Axes:
         if leaf is None or leaf in call.packed:
-            keys, split_axes = [("operand", number)] * len(shape), call.batch_rank
-        else:
-            # An array with an element for each run shares the axes up to the one that is shorter.
-            own = operands[call.firsts[leaf]].shape
-            differing = (axis for axis, size in enumerate(shape) if size != own[axis])
-            split_axes = next(differing, len(shape) - 1) + 1
-            keys = [
-                leaf if axis < split_axes else ("operand", number) for axis in range(len(shape))
-            ]
-        return [
-            factor(("batch" if axis < call.batch_rank else key, axis), size, axis < split_axes)
-            for axis, (key, size) in enumerate(zip(keys, shape, strict=True))
-        ]
+            return Axes(shape, largest, call.batch_rank)
+        # The scales of int8 moments have the leaf's first axes, and then a shorter one.
+        shorter = (axis for axis, size in enumerate(shape) if size != shapes[leaf][axis])
+        return Axes(shape, leaf, next(shorter, len(shape) - 1) + 1)
 
-    def of_other(aval: ShapedArray, name: Any, batch_rank: int) -> list[int]:
-        keys = (("batch" if axis < batch_rank else name, axis) for axis in range(aval.ndim))
-        return [factor(key, size, False) for key, size in zip(keys, aval.shape, strict=True)]
-
-    for first in call.firsts:  # These give the factors their sizes.
-        of_operand(first)
-    inputs = list(map(of_operand, range(len(call.owners))))
-    outputs = [inputs[like] for like, _ in call.results]
-    ties = [inputs[own[0]] for own in call.ties([aval.shape for aval in operands])]
-    inputs += [[]] * (len(operands) - len(inputs) - len(ties) - 1)
-    inputs += [*ties, of_other(operands[-1], "devices", 0)]
-    outputs += [of_other(aval, "totals", call.batch_rank) for aval in results[len(outputs) :]]
-
-    def mapping(numbers: Sequence[int]) -> Any:
-        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([number]) for number in numbers])
-
-    return sdy.OpShardingRuleAttr.get(
-        factor_sizes=sizes,
-        operand_mappings=list(map(mapping, inputs)),
-        result_mappings=list(map(mapping, outputs)),
-        need_replication_factors=unsplit,
-        blocked_propagation_factors=unsplit,
-        is_custom=True,
-    )
+    inputs = list(map(Axes, operands))
+    for number, leaf in enumerate(call.owners):
+        if leaf is not None and operands[number] != shapes[leaf]:
+            inputs[number] = following(leaf, operands[number])
+    inputs[-1 - len(shapes) : -1] = (Axes(x, leaf, len(x)) for leaf, x in enumerate(shapes))
+    owners = [call.owners[like] for like, _ in call.results] + [None] * bool(call.totals)
+    return propagation.sharding_rule(inputs, [*map(following, owners, results), Axes(())])
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, text: str, types: Any) -> Any:
@@ -185,7 +149,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, text: str, types: Any) -
         # The kind of custom call whose configuration is text, which a partitioner is given.
         api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 2),
     )
-    emitted.attributes["sdy.sharding_rule"] = _sharding_rule(call, ctx.avals_in, types)
+    operands, results = ([aval.shape for aval in avals] for avals in (ctx.avals_in, types))
+    emitted.attributes["sdy.sharding_rule"] = _sharding_rule(call, operands, results)
     if call.aliases:
         emitted.attributes[IN_PLACE_MARK] = ir.UnitAttr.get()
     return emitted.results

@@ -4,14 +4,15 @@ Public `custom_partitioning` puts an address in the program, which so misses the
 and cannot be exported. If these names change, `problem` says so, and no call is made to be split.
 """
 
-import concurrent.futures
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.interpreters import mlir
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh
 
 from jax_mta.partitioning import placement, tiling
 from jax_mta.partitioning.call import SplitCall
@@ -22,12 +23,20 @@ from jax_mta.runtime.backends import OPS, SPLIT_PREFIX
 
 class _Partitioner:
     def __init__(self) -> None:
-        from jax._src import xla_bridge
+        from jax._src import sharding_impls, xla_bridge
+        from jax._src.interpreters import mlir
         from jaxlib import xla_client
 
         self._type = xla_client.HloSharding
         self._replicas = [xla_client.OpSharding.Type.REPLICATED]
         self._to_bytecode = mlir.module_to_bytecode
+        self._to_module = functools.partial(
+            mlir.build_mlir_module_helper,
+            name="on_device",
+            backend=None,
+            axis_context=sharding_impls.ShardingContext(1),
+        )
+        inspect.signature(self._to_module).bind(None, platforms=())
         self._register_one = xla_client.register_custom_call_partitioner
         self._check_shardings(xla_client.Shape)
         self._register()
@@ -35,7 +44,7 @@ class _Partitioner:
         xla_bridge.register_plugin_callbacks(self._register)
 
     def _check_shardings(self, shape_type: Any) -> None:
-        """Uses each name that `_partition` will, while there is still another way."""
+        """Tries on import what `_partition` will use, as it is too late to fall back there."""
         sample = Cut(2, (0, 1, 0, 1)), Cut()
         shape = shape_type.tuple_shape([shape_type.array_shape(np.dtype(np.float32), (2, 3))])
         (back,) = self._type.tuple_sharding(shape, [self._sharding(sample, 4)]).tuple_elements()
@@ -44,7 +53,7 @@ class _Partitioner:
 
     def _register(self, **plugin: Any) -> None:
         for op in OPS:
-            # The two others are for GSPMD. Shardy reads the call's sharding rule.
+            # Only the middle callback runs. Shardy propagates by the call's sharding rule instead.
             callbacks = lambda sharding, *_: sharding, self._partition, lambda *_: None
             self._register_one(SPLIT_PREFIX + op, *callbacks, **plugin)
 
@@ -78,41 +87,38 @@ class _Partitioner:
 
         def read(sharding: Any, operand: int) -> Tiling:
             cuts = to_tiling(sharding, len(shapes[operand]))
-            if tiling.tile_count(cuts) > 1 and not set(sharding.subgroup_types()) - {
-                *self._replicas
-            }:
+            has_only_replicas = set(sharding.subgroup_types()) <= set(self._replicas)
+            if tiling.tile_count(cuts) > 1 and has_only_replicas:
                 known.setdefault(cuts, sharding)
             return cuts
 
         def write(cuts: Tiling) -> Any:
             return known.get(cuts) or self._sharding(cuts, devices)
 
-        likes = [like for like, _ in call.results]
-        operands = placement.place(
-            call,
-            shapes[:count],
-            list(map(read, given, range(count))),
-            list(map(read, expected.tuple_elements(), likes)),
+        likes, operands = (
+            [like for like, _ in call.results],
+            list(map(read, given, range(len(given)))),
         )
+        ties, wanted = operands[-1 - len(call.firsts) : -1], expected.tuple_elements()
+        operands[:count] = placement.place(
+            call, shapes[:count], ties, list(map(read, wanted, likes))
+        )
+        operands[-1] = (Cut(devices, tuple(range(devices))),)
         results = [operands[like] for like in likes]
         results += [operands[0][: call.batch_rank] + tiling.whole(2)] * bool(call.totals) + [()]
-        on_device = OnDevice(call, shapes, operands, devices)
-        operands += map(read, given[count:-1], range(count, len(shapes)))
-        operands.append((Cut(devices, tuple(range(devices))),))
         rows = zip(shapes, operands, types, strict=True)
-        local = [(tiling.tile_shape(shape, cuts), x.numpy_dtype()) for shape, cuts, x in rows]
-
-        # A new thread has none of the caller's settings, such as a mesh or a running trace.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            program = thread.submit(self._lowered, on_device, local, call.platform).result()
+        local = [
+            ShapedArray(tiling.tile_shape(shape, cuts), x.numpy_dtype()) for shape, cuts, x in rows
+        ]
+        program = self._lowered(OnDevice(call, shapes, operands, devices), local, call.platform)
         placed = self._type.tuple_sharding(result_type, list(map(write, results)))
         return program, list(map(write, operands)), placed
 
-    def _lowered(self, function: Any, types: Sequence[Any], platform: str) -> bytes:
-        with jax.enable_x64(True):
-            arguments = [jax.ShapeDtypeStruct(*each) for each in types]
-            traced = jax.jit(function, keep_unused=True).trace(*arguments)
-            return self._to_bytecode(traced.lower(lowering_platforms=(platform,)).compiler_ir())
+    def _lowered(self, function: Any, types: Sequence[ShapedArray], platform: str) -> bytes:
+        # XLA may call back in the user's thread, where a mesh or another precision is in force.
+        with jax.enable_x64(True), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            jaxpr = jax.make_jaxpr(function)(*types)
+            return self._to_bytecode(self._to_module(jaxpr, platforms=(platform,)))
 
 
 def _install() -> str | None:

@@ -1,7 +1,8 @@
 """Chooses where each leaf of a call is computed, from the shardings that XLA has propagated."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 
 from jax_mta.partitioning import tiling
 from jax_mta.partitioning.call import SplitCall
@@ -10,47 +11,35 @@ from jax_mta.runtime import reporting, windows
 
 
 def place(
-    call: SplitCall, shapes: Sequence[Shape], operands: Sequence[Tiling], results: Sequence[Tiling]
+    call: SplitCall, shapes: Sequence[Shape], ties: Sequence[Tiling], results: Sequence[Tiling]
 ) -> list[Tiling]:
-    """Takes the tilings of the kernel's operands and results, and returns those that it needs."""
-    rank = call.batch_rank
-
-    def by_leaf(numbers: Iterable[int], tilings: Sequence[Tiling]) -> dict[int, list[Tiling]]:
-        found = collections.defaultdict(list)
-        for operand, each in zip(numbers, tilings, strict=True):
-            leaf = call.owners[operand]
-            if leaf is not None and shapes[operand] == shapes[call.firsts[leaf]]:
-                found[leaf].append(each)
-        return found
-
-    read = by_leaf(range(len(operands)), operands)
-    written = by_leaf((like for like, _ in call.results), results)
+    """Takes the shapes of the kernel's operands, and returns the tilings that it needs for them."""
+    rank, owners = call.batch_rank, call.whole_owners(shapes)
+    written = collections.defaultdict(list)
+    for (like, _), each in zip(call.results, results, strict=True):
+        written[owners[like]] += [each] * (owners[like] not in call.packed)
     # XLA computes its own arithmetic where the results lie, too.
-    wanted = [
-        max(written[leaf] or read[leaf], key=tiling.tile_count) for leaf in range(len(call.firsts))
-    ]
+    wanted = [max(written[leaf] or [tie], key=tiling.tile_count) for leaf, tie in enumerate(ties)]
 
-    batch = max((each[:rank] for each in wanted), key=tiling.tile_count)
+    # All leaves of a call hold the same members of a vmap's batch. The most elements decide which.
+    elements = collections.Counter[Tiling]()
+    for own, first in zip(wanted, call.firsts, strict=True):
+        elements[own[:rank]] += math.prod(shapes[first])
+    ((batch, _),) = elements.most_common(1)
+    # Inside a shard_map, sums are added over all peers, so those must hold the same members.
     if call.peers and call.totals and any(tiling.tile_count(x[rank:]) > 1 for x in wanted):
-        batch = tiling.whole(
-            rank
-        )  # The totals are added over all peers, whichever member is theirs.
-    with_runs = {
-        leaf
-        for leaf, shape in zip(call.owners, shapes, strict=True)
-        if leaf is not None and shape != shapes[call.firsts[leaf]]
-    }
+        batch = tiling.whole(rank)
+
+    with_runs = {leaf for leaf, own in zip(call.owners, owners, strict=True) if own is None}
     leaves = []
     for leaf, own in enumerate(wanted):
         shape, cuts = shapes[call.firsts[leaf]][rank:], own[rank:]
-        if own[:rank] != batch or leaf in call.packed:
+        if leaf in call.packed or (own[:rank] != batch and tiling.tile_count(batch) > 1):
             cuts = tiling.whole(len(cuts))
         elif call.attributes.get("positional"):
             cuts = _keeping_runs(shape, cuts, leaf in with_runs, bool(call.totals))
         leaves.append(batch + cuts)
-        # No sharding passes through a packed leaf, so only its operands tell how it was split.
-        given = min(read[leaf], key=tiling.tile_count) if leaf in call.packed else own
-        if tiling.tile_count(leaves[-1]) < tiling.tile_count(given):
+        if tiling.tile_count(leaves[-1]) < tiling.tile_count(own):
             _warn_of_a_gather(shapes[call.firsts[leaf]], leaf in call.packed)
     return [
         batch + tiling.whole(len(shape) - rank) if leaf is None else leaves[leaf]

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import os
-import threading
+import traceback
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -123,10 +123,6 @@ def set_kernel_args(mode: str | None = None) -> None:
             backend.module.set_kernel_args(mode or _KERNEL_ARGS)
 
 
-# JAX does not tell a lowering which checks an export has switched off.
-export_checks_were_taken = threading.Event()
-
-
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` that let `jax.export.export` accept our kernels.
 
@@ -138,9 +134,15 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     >>> print(exported.call(x))
     5.0
     """
-    export_checks_were_taken.set()
     targets = (prefix + op for prefix in (TARGET_PREFIX, SPLIT_PREFIX) for op in OPS)
     return list(map(jax.export.DisabledSafetyCheck.custom_call, targets))
+
+
+def export_has_our_checks() -> bool:
+    """For a lowering under `jax.export.export`. JAX does not pass that argument on to it."""
+    given = (frame.f_locals.get("disabled_checks") for frame, _ in traceback.walk_stack(None))
+    ours = set(export_checks())
+    return any(isinstance(checks, list | tuple) and ours <= set(checks) for checks in given)
 
 
 class LaunchCounts(NamedTuple):

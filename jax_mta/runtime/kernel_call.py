@@ -67,6 +67,7 @@ class CustomCall:
         self._results: list[tuple[int, Any]] = []  # The operand that gives the shape, and the type.
         self._aliases: dict[int, int] = {}
         self._firsts: list[int] = []
+        self._replaced: set[int] = set()  # The operands that results replace, in place or not.
         self._owners: list[int | None] = [None]  # For each operand, its leaf.
         self._attributes: dict[str, Any] = {"slots": [], "scalar_sets": []}
         self._written = self._add_buffers()
@@ -105,6 +106,8 @@ class CustomCall:
         first = len(self._operands)
         self._owners += [len(self._firsts)] * len(given)
         self._firsts.append(first)
+        replaced = self._call.roles(leaf.spec)[0]
+        self._replaced.update(first + i for i, array in enumerate(given) if array in replaced)
         self._operands += [leaf.operands[array] for array in given]
         self._in_specs += [leaf.partition] * len(given)
         for array in wanted:
@@ -164,7 +167,7 @@ class CustomCall:
             numbered=np.flatnonzero(list(map(call.is_numbered, specs))).tolist(),
             position_words=call.position_words(self._attributes),
         )
-        return split.launch(self._target, operands[:count], operands[count:])
+        return split.launch(self._target, operands[:count], operands[count:], self._replaced)
 
     def _with_positions(self, table: jax.Array) -> jax.Array:
         call, rank, leaves = self._call, self._call.batch_rank, {}

@@ -13,7 +13,7 @@ from jax.interpreters import partial_eval as pe
 
 from jax_mta.partitioning import partitioner
 from jax_mta.runtime import hosts, reporting, sharding
-from jax_mta.runtime.backends import BACKENDS, GENERATED, export_checks_were_taken
+from jax_mta.runtime.backends import BACKENDS, GENERATED, export_has_our_checks
 from jax_mta.runtime.custom_call import Operand, Target, emit_reference
 from jax_mta.runtime.eligibility import EMPTY, SYMBOLIC
 from jax_mta.runtime.producers import declared_sharding
@@ -217,8 +217,8 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> list[Any]:
 
 
 def _reason_not_to_split(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> str | None:
-    # An export from an Auto mesh is allowed to leave the checks on.
-    if ctx.module_context.lowering_parameters.for_export and not export_checks_were_taken.is_set():
+    # JAX would refuse the kernels, and an export from an Auto mesh has to work without the checks.
+    if ctx.module_context.lowering_parameters.for_export and not export_has_our_checks():
         return "the export does not have disabled_checks=jax_mta.export_checks()"
     # XLA passes no sharding through an operation whose arrays are on several meshes.
     meshes = {each.mesh for each in map(declared_sharding, values) if each and each.is_split}
