@@ -169,6 +169,13 @@ def test_the_norms_before_an_update_share_one_all_reduce_and_those_after_it_anot
     assert collectives(compiled) == {"all-reduce": 2}
 
 
+def test_loss_scaling():
+    tx = jax_mta.with_loss_scaling(clip_adamw(jax_mta))
+    params, grads = random_tree(0, SHAPES), random_tree(1, SHAPES)
+    sharded = jax.device_put((params, grads), (on(MESH, LAYOUTS["both"][0]),) * 2)
+    assert_close(by_kernel(lambda: first_step(tx, *sharded)), first_step(tx, params, grads))
+
+
 @pytest.mark.parametrize("layout", ["both", "zero-1"])
 def test_multi_steps(layout):
     def run(library):

@@ -149,7 +149,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, text: str, types: Any) -
         # The kind of custom call whose configuration is text, which a partitioner is given.
         api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 2),
     )
-    operands, results = ([aval.shape for aval in avals] for avals in (ctx.avals_in, types))
+    operands, results = [tuple(x.type.shape) for x in values], [x.shape for x in types]
     emitted.attributes["sdy.sharding_rule"] = _sharding_rule(call, operands, results)
     if call.aliases:
         emitted.attributes[IN_PLACE_MARK] = ir.UnitAttr.get()

@@ -15,7 +15,7 @@ def place(
 ) -> list[Tiling]:
     """Takes the shapes of the kernel's operands, and returns the tilings that it needs for them."""
     rank, owners = call.batch_rank, call.whole_owners(shapes)
-    written = collections.defaultdict(list)
+    written: dict[int | None, list[Tiling]] = collections.defaultdict(list)
     for (like, _), each in zip(call.results, results, strict=True):
         written[owners[like]] += [each] * (owners[like] not in call.packed)
     # XLA computes its own arithmetic where the results lie, too.
