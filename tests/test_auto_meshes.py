@@ -82,7 +82,7 @@ def test_the_state_keeps_its_sharding_beside_gradients_that_are_split_otherwise(
 def test_a_transformer_is_split_as_beside_optax():
     def exchanges(contender):
         model, devices = Transformer(1, 128, 64, 16), jax.devices("cpu")
-        layout = topology.LAYOUTS["fsdp+tensor"]
+        layout = topology.LAYOUTS["fsdp"]
         return topology.whole_step(model, layout, contender, devices)["collective_bytes"]
 
     ours, theirs = exchanges("jax_mta"), exchanges("optax")

@@ -16,7 +16,7 @@ import optax
 import pytest
 from auto_steps import CASES
 from building import skip
-from support import ROOT, make_step, our_calls, run_python
+from support import ROOT, make_step, run_python
 
 import jax_mta
 from jax_mta.compilation import compilers, targets
@@ -112,6 +112,7 @@ def lowering_for(platform, local=None, topology=None, is_exported=False):
 )
 def test_the_gpu_that_code_is_generated_for(platform, machine, named, chosen, monkeypatch, routes):
     monkeypatch.setenv("JAX_MTA_GPU_TARGET", named)
+    targets._warn_of_a_guess.cache_clear()
     for name in "cuda_compiler", "hip_compiler":
         monkeypatch.setattr(compilers, name, lambda target, *driver: target)
     assert targets.compiler_for(lowering_for(platform, **machine)) == chosen
@@ -125,20 +126,29 @@ def test_a_target_that_is_no_gpus_name(monkeypatch):
         targets.compiler_for(lowering_for("cuda"))
 
 
-def test_a_large_leaf_from_host_memory_has_a_call_of_its_own():
+@pytest.mark.parametrize(
+    ("tx", "on_device", "from_host"),
+    [
+        (jax_mta.adam(0.1), [5], [3]),
+        (jax_mta.fuse(optax.adam(0.1)), [5], [3]),
+        (jax_mta.adam(0.1, moments="int8"), [5], [1, 1, 3]),
+    ],
+    ids=["built-in", "fused", "int8"],
+)
+def test_large_leaves_from_host_memory_are_not_held_by_one_call(tx, on_device, from_host):
     module_of("cuda")
-    tx = jax_mta.adam(0.1)
 
     def step(params, state, grads):
         return make_step(tx)(params, jax.device_put(state, jax.memory.Space.Device), grads)
 
-    def calls(space):
-        params = [jnp.ones(size) for size in (2**18, 2**18, 9, 9, 9)]
+    def leaves_by_call(space):
+        params = [jnp.ones(size) for size in (2**20, 2**20, 9, 9, 9)]
         traced = jax.jit(step).trace(params, jax.device_put(tx.init(params), space), params)
-        return our_calls(traced.lower(lowering_platforms=("cuda",)).as_text())
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return sorted(map(int, re.findall(r"slots = dense<.*?> : tensor<(\d+)x", text)))
 
-    assert calls(jax.memory.Space.Host) == ["adam"] * 3
-    assert calls(jax.memory.Space.Device) == ["adam"]
+    assert leaves_by_call(jax.memory.Space.Device) == on_device
+    assert leaves_by_call(jax.memory.Space.Host) == from_host
 
 
 @pytest.mark.long
@@ -154,7 +164,8 @@ def test_xlas_gpu_compiler_for_8_h100s(tmp_path):
         theirs = report[layout].pop("optax")
         assert theirs["leaves_left_to_xla"] == 16
         for ours in report[layout].values():
-            assert ours["calls"] and ours["leaves_left_to_xla"] == 0
+            large = 6 * (layout == "offloaded")
+            assert ours["calls"] and ours["leaves_left_to_xla"] == large
             assert all(n <= theirs["collectives"][x] for x, n in ours["collectives"].items())
             assert ours["copies"] <= theirs["copies"]
             assert ours["temporary_bytes"] <= 1.02 * theirs["temporary_bytes"]

@@ -1,5 +1,6 @@
 """Chooses the processor to generate code for, and so the compiler."""
 
+import functools
 import os
 import re
 
@@ -42,11 +43,7 @@ def _processor(target: Target) -> tuple[str, int | None]:
     facts = {backend.native.device_target(d.local_hardware_id) for d in backend.local_devices()}
     if not facts:
         if platform != "cpu":
-            reporting.logger.warning(
-                "jax_mta: there is no GPU here, so a kernel is generated for %s, which may not "
-                "load where it runs. Name that GPU with JAX_MTA_GPU_TARGET.",
-                _PORTABLE[platform],
-            )
+            _warn_of_a_guess(_PORTABLE[platform])
         return _PORTABLE[platform], None
     name, driver = min(facts)
     if platform != "rocm" and not _runs_here(target):
@@ -57,6 +54,15 @@ def _processor(target: Target) -> tuple[str, int | None]:
         names = " and ".join(sorted(each for each, _ in facts))
         raise CompilerError(f"no one kernel runs on {names}. Choose with HIP_VISIBLE_DEVICES")
     return name, driver
+
+
+@functools.cache
+def _warn_of_a_guess(name: str) -> None:
+    reporting.logger.warning(
+        "jax_mta: there is no GPU here, so kernels are generated for %s, which may not load where "
+        "they run. Name that GPU with JAX_MTA_GPU_TARGET.",
+        name,
+    )
 
 
 def _topologys_gpu(target: Target) -> str | None:

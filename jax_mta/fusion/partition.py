@@ -36,6 +36,7 @@ class Setting(NamedTuple):
     costly_inputs: Collection[int] = ()
     # On Auto axes, for the inputs that declare a sharding: how many shards each axis has.
     declared_shards: Mapping[int, Sequence[int]] = {}
+    offloaded_inputs: Collection[int] = ()  # Those that come from host memory.
 
 
 class Partition(NamedTuple):
@@ -134,6 +135,8 @@ def _reason_to_leave(region: Region, setting: Setting) -> str | None:
     if setting.eager or region.has_windows:
         return None
     inputs = {node.detail for node in region.nodes if node.op == "input"}
+    if not inputs.isdisjoint(setting.offloaded_inputs) and (reason := policy.offload_reason(size)):
+        return reason
     if region.has_live_update:
         return policy.live_update_reason(size, not inputs.isdisjoint(setting.computed_inputs))
     # XLA takes a pass for each further reduction, and skips nothing that a scalar leaves out.

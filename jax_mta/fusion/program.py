@@ -26,7 +26,12 @@ from jax_mta.runtime import primitive, reporting, sharding
 from jax_mta.runtime.backends import GENERATED
 from jax_mta.runtime.custom_call import Operand, Target, emit_jax
 from jax_mta.runtime.eligibility import SYMBOLIC
-from jax_mta.runtime.producers import comes_from_arithmetic, declared_sharding, needs_its_own_pass
+from jax_mta.runtime.producers import (
+    comes_from_arithmetic,
+    declared_sharding,
+    is_moved_in,
+    needs_its_own_pass,
+)
 
 Axes = tuple[int | None, ...]
 
@@ -150,7 +155,8 @@ class Program:
         for number, operand in enumerate(operands if target.is_split_by_xla else ()):
             if not self.maps and (declared := declared_sharding(operand.value)):
                 shards[number] = declared.shards
-        return Setting(on_cpu, self.eager, computed, target.axis_sizes, costly, shards)
+        offloaded = {number for number, operand in enumerate(operands) if is_moved_in(operand)}
+        return Setting(on_cpu, self.eager, computed, target.axis_sizes, costly, shards, offloaded)
 
     def _report(self, plan: Partition) -> None:
         for reason, names in plan.left.items():

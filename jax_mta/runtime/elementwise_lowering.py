@@ -33,8 +33,8 @@ MAX_GRADIENT_BYTES_PER_CALL = 1 << 28
 # the peak in its eyes, it stops caring for the real one, in the model that computes the gradients.
 MAX_RESULT_BYTES_AFTER_A_MODEL = 3 << 27
 
-# What comes from host memory is on the device for as long as its call runs, so a large leaf gets a
-# call of its own. Bringing in this much takes far longer than a launch.
+# What comes from host memory is on the device for as long as its call runs, so a large leaf that is
+# not left to XLA gets a call of its own. Bringing in this much takes far longer than a launch.
 MAX_OFFLOADED_BYTES_PER_CALL = 1 << 20
 
 
@@ -106,6 +106,9 @@ def _describe(
 def _reference_reason(call: ElementwiseCall, target: Target, leaf: PlacedLeaf) -> str | None:
     size, on_cpu = leaf.first.aval.size, target.backend.platform == "cpu"
     if call.op.calls_libm and (reason := policy.libm_reason(size, on_cpu)):
+        return reason
+    is_plain_step = call.is_step and not call.norms
+    if is_plain_step and _offloaded_bytes(leaf) and (reason := policy.offload_reason(size)):
         return reason
     if call.is_step and not call.eager and leaf.spec.wanted[0]:
         return policy.live_update_reason(size, comes_from_arithmetic(leaf.first))
@@ -188,7 +191,7 @@ def _batches(
         gradients = [leaf.operands[array] for array in spare if leaf.operands[array]]
         follows_a_model = any(ownership.of(each) is Owner.COMPUTED for each in gradients)
         results = sum(_bytes(aval) for aval in leaf.result_avals if aval and follows_a_model)
-        offloaded = sum(_bytes(each.aval) for each in leaf.operands if each and is_moved_in(each))
+        offloaded = _offloaded_bytes(leaf)
         is_full = len(batch) == max_leaves or gradient_bytes >= MAX_GRADIENT_BYTES_PER_CALL
         is_full |= result_bytes > 0 and result_bytes + results > MAX_RESULT_BYTES_AFTER_A_MODEL
         is_full |= (
@@ -202,6 +205,10 @@ def _batches(
         result_bytes += results
         offloaded_bytes += offloaded
     yield batch
+
+
+def _offloaded_bytes(leaf: PlacedLeaf) -> int:
+    return sum(_bytes(each.aval) for each in leaf.operands if each and is_moved_in(each))
 
 
 def _bytes(aval: Any) -> int:

@@ -11,6 +11,10 @@ LIVE_UPDATE_ELEMENTS = 1 << 16
 # this many elements on, those 8 bytes for each take longer than the launch that the kernel saves.
 COMPUTED_GRADIENT_ELEMENTS = 1 << 20
 
+# For state that comes from host memory, the transfer takes many times as long as the step. XLA
+# frees such state sooner around its own kernels. From this many elements on, that pays a launch.
+OFFLOADED_ELEMENTS = 1 << 16
+
 # The CPU kernels call the C library for each element, which is several times slower than XLA's own
 # exp or tanh. Below this, a leaf takes only microseconds, and the kernel saves compile time.
 CPU_LIBM_ELEMENTS = 1 << 10
@@ -29,6 +33,13 @@ def live_update_reason(size: int, gradient_is_computed: bool) -> str | None:
         return "other code reads the update of a large leaf"
     if gradient_is_computed:
         return "other code computes the gradient and reads the update, and XLA can fuse all three"
+    return None
+
+
+def offload_reason(size: int) -> str | None:
+    """For a leaf with an array that comes from host memory."""
+    if size >= OFFLOADED_ELEMENTS:
+        return "a large leaf comes from host memory, and XLA keeps fewer on the device at once"
     return None
 
 

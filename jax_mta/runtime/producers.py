@@ -86,9 +86,10 @@ def before_reshape(operand: Operand) -> Operand:
 
 
 def is_moved_in(operand: Operand) -> bool:
-    """Whether a device_put gives it, in a program that keeps arrays in host memory."""
+    """Whether it is an argument after a device_put, in a program that uses host memory."""
     producer = _producer(source_of(operand.value))
-    return producer is not None and _target(producer) == "annotate_device_placement"
+    is_moved = producer is not None and _target(producer) == "annotate_device_placement"
+    return is_moved and _producer(producer.operands[0]) is None
 
 
 def _target(operation: Any) -> str:
