@@ -30,7 +30,6 @@ from support import (
     OPTIMIZERS,
     array_work,
     assert_close,
-    assert_same_bits,
     by_kernel,
     clip_adamw,
     every_shape_of_step,
@@ -139,19 +138,6 @@ def test_a_mesh_with_explicit_and_auto_axes(make):
     ours = by_kernel(lambda: run_sharded(make(jax_mta), mesh, "both"))
     assert_as_optax(ours, run_sharded(make(optax), mesh, "both"))
     assert array_work(ours[1]) == []
-
-
-def test_check_clip_and_logged_norm_are_one_all_reduce_and_all_devices_skip():
-    tx = jax_mta.apply_if_finite(clip_adamw(jax_mta), 3)
-    params, state, grads = placed_arguments(tx, MESH, "both")
-    grads[0] = jax.device_put(grads[0].at[-1, -1].set(np.nan), grads[0].sharding)
-    step = jax.jit(lambda p, s, g: (*make_step(tx)(p, s, g), jax_mta.global_norm(g)))
-    compiled = step.lower(params, state, grads).compile()
-    new_params, new_state, _ = by_kernel(lambda: compiled(params, state, grads))
-    assert_same_bits((new_params, new_state.inner_state), (params, state.inner_state))
-    assert not any(shard.data for shard in new_state.last_finite.addressable_shards)
-    assert collectives(compiled) == {"all-reduce": 1}
-    assert our_calls(compiled.as_text()) == ["sum_squares", "adam"]
 
 
 def test_the_norms_before_an_update_share_one_all_reduce_and_those_after_it_another():

@@ -157,7 +157,7 @@ def test_default_hip_build_has_4kb_tables_and_128_bit_accesses(tmp_path):
         assert len(stacks) >= 2
         for kernel, size in stacks:
             # Some f64 kernels spill a little. Their mangled names have a d before the table's size.
-            assert int(size) <= (2048 if "dLm" in kernel else 0), kernel
+            assert int(size) < (2048 if "dLm" in kernel else 1), kernel
 
 
 def test_an_architecture_in_the_hip_flags_replaces_ours(tmp_path):

@@ -69,16 +69,19 @@ def test_every_op_on_a_mesh(make):
 
 
 @every_axis_type
-def test_check_clip_and_logged_norm_are_one_all_reduce_and_all_devices_skip(axis_type):
-    mesh = make_mesh(axis_type)
-    tx = told(jax_mta.apply_if_finite(clip_adamw(jax_mta), 3), mesh, "both")
+@pytest.mark.parametrize("is_told", [True, False], ids=["shardings given", "none given"])
+def test_check_clip_and_logged_norm_are_one_all_reduce_and_all_devices_skip(axis_type, is_told):
+    mesh, tx = make_mesh(axis_type), jax_mta.apply_if_finite(clip_adamw(jax_mta), 3)
+    tx = told(tx, mesh, "both") if is_told else tx
     params, state, grads = placed_arguments(tx, mesh, "both")
     spoiled = np.array(grads[0])
     spoiled[-1, -1] = np.nan  # On one device alone.
     grads[0] = jax.device_put(spoiled, grads[0].sharding)
 
     def step(params, state, grads):
-        norm = jax_mta.global_norm(grads, shardings=on(mesh, LAYOUTS["both"][0]))
+        norm = jax_mta.global_norm(
+            grads, shardings=on(mesh, LAYOUTS["both"][0]) if is_told else None
+        )
         return *make_step(tx)(params, state, grads), norm
 
     compiled = jax.jit(step).lower(params, state, grads).compile()

@@ -38,7 +38,8 @@ def _runs_here(target: Target) -> bool:
 def _processor(target: Target) -> tuple[str, int | None]:
     """Its name, and the version of its driver if that is known."""
     backend, platform = target.backend, target.backend.platform
-    if not _runs_here(target) and (name := _topologys_gpu(target) or _named_gpu(platform)):
+    runs_here = _runs_here(target)
+    if not runs_here and (name := _topologys_gpu(target) or _named_gpu(platform)):
         return name, None
     facts = {backend.native.device_target(d.local_hardware_id) for d in backend.local_devices()}
     if not facts:
@@ -46,7 +47,7 @@ def _processor(target: Target) -> tuple[str, int | None]:
             _warn_of_a_guess(_PORTABLE[platform])
         return _PORTABLE[platform], None
     name, driver = min(facts)
-    if platform != "rocm" and not _runs_here(target):
+    if platform != "rocm" and not runs_here:
         return _PORTABLE[platform], driver
     if platform == "cuda" and len(facts) > 1:
         return f"compute_{min(int(each.removeprefix('sm_')) for each, _ in facts)}", driver

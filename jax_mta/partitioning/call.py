@@ -67,6 +67,11 @@ class SplitCall(NamedTuple):
     platform: str = ""
     version: int = VERSION
 
+    @property
+    def ties(self) -> slice:
+        """Where they are among the operands."""
+        return slice(-1 - len(self.firsts), -1)
+
     def encode(self) -> str:
         return json.dumps(self._asdict(), default=lambda code: {"base64": _to_text(code)})
 
@@ -131,10 +136,11 @@ def _sharding_rule(call: SplitCall, operands: Sequence[Shape], results: Sequence
         return Axes(shape, leaf, next(shorter, len(shape) - 1) + 1)
 
     inputs = list(map(Axes, operands))
+    whole_owners = call.whole_owners(operands)
     for number, leaf in enumerate(call.owners):
-        if leaf is not None and operands[number] != shapes[leaf]:
+        if leaf != whole_owners[number]:
             inputs[number] = following(leaf, operands[number])
-    inputs[-1 - len(shapes) : -1] = (Axes(x, leaf, len(x)) for leaf, x in enumerate(shapes))
+    inputs[call.ties] = (Axes(x, leaf, len(x)) for leaf, x in enumerate(shapes))
     owners = [call.owners[like] for like, _ in call.results] + [None] * bool(call.totals)
     return propagation.sharding_rule(inputs, [*map(following, owners, results), Axes(())])
 

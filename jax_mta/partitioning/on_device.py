@@ -35,7 +35,7 @@ class OnDevice:
     def __call__(self, *local: jax.Array) -> list[jax.Array]:
         call, totals, device = self._call, self._call.totals, local[-1][0]
         operands = list(local[: len(call.owners)])
-        after = local[len(operands) : -1 - len(call.firsts)]
+        after = local[len(operands) : call.ties.start]
         if call.position_words:
             operands[0] = self._with_positions(operands[0], device)
         if not totals or not self._is_split:

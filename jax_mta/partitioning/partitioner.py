@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jax_mta.partitioning import placement, tiling
@@ -23,18 +24,18 @@ from jax_mta.runtime.backends import OPS, SPLIT_PREFIX
 
 class _Partitioner:
     def __init__(self) -> None:
-        from jax._src import sharding_impls, xla_bridge
-        from jax._src.interpreters import mlir
+        from jax._src import xla_bridge
+        from jax._src.interpreters.mlir import build_mlir_module_helper
         from jaxlib import xla_client
 
         self._type = xla_client.HloSharding
         self._replicas = [xla_client.OpSharding.Type.REPLICATED]
         self._to_bytecode = mlir.module_to_bytecode
         self._to_module = functools.partial(
-            mlir.build_mlir_module_helper,
+            build_mlir_module_helper,
             name="on_device",
             backend=None,
-            axis_context=sharding_impls.ShardingContext(1),
+            axis_context=mlir.ShardingContext(1),
         )
         inspect.signature(self._to_module).bind(None, platforms=())
         self._register_one = xla_client.register_custom_call_partitioner
@@ -95,14 +96,10 @@ class _Partitioner:
         def write(cuts: Tiling) -> Any:
             return known.get(cuts) or self._sharding(cuts, devices)
 
-        likes, operands = (
-            [like for like, _ in call.results],
-            list(map(read, given, range(len(given)))),
-        )
-        ties, wanted = operands[-1 - len(call.firsts) : -1], expected.tuple_elements()
-        operands[:count] = placement.place(
-            call, shapes[:count], ties, list(map(read, wanted, likes))
-        )
+        likes = [like for like, _ in call.results]
+        operands = list(map(read, given, range(len(given))))
+        wanted = list(map(read, expected.tuple_elements(), likes))
+        operands[:count] = placement.place(call, shapes[:count], operands[call.ties], wanted)
         operands[-1] = (Cut(devices, tuple(range(devices))),)
         results = [operands[like] for like in likes]
         results += [operands[0][: call.batch_rank] + tiling.whole(2)] * bool(call.totals) + [()]

@@ -108,7 +108,7 @@ def _reference_reason(call: ElementwiseCall, target: Target, leaf: PlacedLeaf) -
     if call.op.calls_libm and (reason := policy.libm_reason(size, on_cpu)):
         return reason
     is_plain_step = call.is_step and not call.norms
-    if is_plain_step and _offloaded_bytes(leaf) and (reason := policy.offload_reason(size)):
+    if is_plain_step and (reason := policy.offload_reason(size)) and _offloaded_bytes(leaf):
         return reason
     if call.is_step and not call.eager and leaf.spec.wanted[0]:
         return policy.live_update_reason(size, comes_from_arithmetic(leaf.first))

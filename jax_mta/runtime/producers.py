@@ -162,7 +162,8 @@ def is_ours(operation: Any, in_place: bool = False) -> bool:
     """Whether it is one of our custom calls, perhaps on the shards of a mesh."""
     if operation.name == SHARD_MAP:
         return any(is_ours(each.operation, in_place) for each in operation.regions[0].blocks[0])
+    if not _target(operation).startswith(TARGET_PREFIX):
+        return False
     attributes = operation.attributes
     aliases = "output_operand_aliases" in attributes and len(attributes["output_operand_aliases"])
-    is_in_place = bool(aliases) or IN_PLACE_MARK in attributes
-    return _target(operation).startswith(TARGET_PREFIX) and (is_in_place or not in_place)
+    return bool(aliases) or IN_PLACE_MARK in attributes or not in_place
