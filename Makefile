@@ -34,6 +34,7 @@ lint: $(installed)
 	$(python) -m ruff format --check .
 	$(VENV)/bin/clang-format --dry-run --Werror $(native)
 	$(python) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 # JAX goes first, so that the build finds the nvcc that comes with it.
 $(installed): $(sources)

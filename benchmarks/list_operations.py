@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jax_mta import foreach
-from jax_mta.foreach.table import UNARY
+from jax_mta._foreach.table import UNARY
 
 OfTrees = Callable[[Any, Any], Any]
 

@@ -20,7 +20,7 @@ from jax.experimental import serialize_executable
 import jax_mta
 from benchmarks import timing
 from benchmarks.cases import Case
-from jax_mta.runtime.backends import BACKENDS, set_kernel_args
+from jax_mta._native.backends import BACKENDS, set_kernel_args
 
 Row = tuple[Case, str]
 Figures = dict[str, Any]

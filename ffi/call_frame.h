@@ -260,7 +260,7 @@ void read_elementwise(Call& call, const OpSpec& op, Buffers& buffers,
   if (!shared.empty()) open_windows(call, rows, shared, attributes);
 }
 
-// How sums come back: see Grouping in jax_mta/runtime/custom_call.py.
+// How sums come back: see Grouping in jax_mta/_launch/custom_call.py.
 enum Grouping { kTotal, kPerLeaf, kApart, kPartial };
 
 void read_totals(Call& call, const OpSpec& op, const Buffer& workspace, Buffers& buffers,

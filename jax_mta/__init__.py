@@ -1,26 +1,26 @@
 """Fused multi-tensor optimizers for JAX, as drop-in Optax transformations."""
 
-from jax_mta import foreach
-from jax_mta.explanation import Explanation, Route, explain
-from jax_mta.formats.packed import PackedState, pack_state, unpack_state
-from jax_mta.formats.precision import PrecisionState
-from jax_mta.fusion.mapping import tree_map
-from jax_mta.optimizers.adagrad import adagrad
-from jax_mta.optimizers.adam import adam, adamw, nadam, nadamw, scale_by_adam
-from jax_mta.optimizers.amsgrad import amsgrad
-from jax_mta.optimizers.apply import apply_updates
-from jax_mta.optimizers.clipping import clip_by_global_norm, global_norm
-from jax_mta.optimizers.fuse import fuse
-from jax_mta.optimizers.lamb import lamb
-from jax_mta.optimizers.lion import lion
-from jax_mta.optimizers.loss_scaling import LossScaleState, loss_scale, with_loss_scaling
-from jax_mta.optimizers.multi_steps import MultiSteps
-from jax_mta.optimizers.rmsprop import rmsprop
-from jax_mta.optimizers.sgd import lars, sgd
-from jax_mta.optimizers.shardings import with_shardings
-from jax_mta.optimizers.skipping import apply_if_finite
-from jax_mta.runtime.backends import LaunchCounts, export_checks, launch_counts
-from jax_mta.runtime.reporting import PerformanceWarning
+from jax_mta import _released_paths, foreach
+from jax_mta._base.reporting import PerformanceWarning
+from jax_mta._explain.explanation import Explanation, Route, explain
+from jax_mta._fuse.mapping import tree_map
+from jax_mta._native.backends import LaunchCounts, export_checks, launch_counts
+from jax_mta._optax.formats.packed import PackedState, pack_state, unpack_state
+from jax_mta._optax.formats.precision import PrecisionState
+from jax_mta._optax.optimizers.adagrad import adagrad
+from jax_mta._optax.optimizers.adam import adam, adamw, nadam, nadamw, scale_by_adam
+from jax_mta._optax.optimizers.amsgrad import amsgrad
+from jax_mta._optax.optimizers.lamb import lamb
+from jax_mta._optax.optimizers.lion import lion
+from jax_mta._optax.optimizers.rmsprop import rmsprop
+from jax_mta._optax.optimizers.sgd import lars, sgd
+from jax_mta._optax.wrappers.apply import apply_updates
+from jax_mta._optax.wrappers.clipping import clip_by_global_norm, global_norm
+from jax_mta._optax.wrappers.fuse import fuse
+from jax_mta._optax.wrappers.loss_scaling import LossScaleState, loss_scale, with_loss_scaling
+from jax_mta._optax.wrappers.multi_steps import MultiSteps
+from jax_mta._optax.wrappers.shardings import with_shardings
+from jax_mta._optax.wrappers.skipping import apply_if_finite
 
 __version__ = "0.1.0"
 
@@ -61,3 +61,7 @@ __all__ = [
     "with_loss_scaling",
     "with_shardings",
 ]
+
+# A pickled checkpoint records each class's module, so give it the one that will never move.
+LossScaleState.__module__ = PackedState.__module__ = PrecisionState.__module__ = __name__
+_released_paths.install()

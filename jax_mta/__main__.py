@@ -9,8 +9,8 @@ import jaxlib
 import optax
 
 import jax_mta
-from jax_mta.runtime import hosts
-from jax_mta.runtime.backends import BACKENDS, Backend
+from jax_mta._native import hosts
+from jax_mta._native.backends import BACKENDS, Backend
 
 
 def _describe_backend(backend: Backend) -> str:

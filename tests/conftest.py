@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from jax_mta.runtime import reporting
-from jax_mta.runtime.backends import set_kernel_args
+from jax_mta._base import reporting
+from jax_mta._native.backends import set_kernel_args
 
 pytest.register_assert_rewrite("auto_steps", "meshes", "support", "whole_steps")
 

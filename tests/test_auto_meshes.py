@@ -44,7 +44,7 @@ import jax_mta
 from benchmarks import topology
 from benchmarks.transformer import Transformer
 from jax_mta import foreach
-from jax_mta.partitioning import partitioner
+from jax_mta._launch.partitioning import partitioner
 
 MESH = make_mesh(AxisType.Auto)
 

@@ -15,8 +15,9 @@ from building import skip
 from support import OPS, assert_close, by_kernel, first_step, make_step, random_tree, run_python
 
 import jax_mta
-from jax_mta.compilation import building, cache, compilers, targets
-from jax_mta.fusion.operations import OPERATIONS
+from jax_mta._ir.operations import OPERATIONS
+from jax_mta._launch import targets
+from jax_mta._native import building, cache, compilers
 
 
 @pytest.fixture

@@ -28,7 +28,8 @@ from support import (
 )
 
 import jax_mta
-from jax_mta.runtime import deferred, policy
+from jax_mta._launch import policy
+from jax_mta._optax import deferred
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "scale_by_adam"])

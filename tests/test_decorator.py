@@ -26,7 +26,7 @@ from whole_steps import (
 )
 
 import jax_mta
-from jax_mta.fusion.program import Program
+from jax_mta._fuse.program import Program
 
 BATCHES = [batch(1), batch(2)]
 

@@ -7,7 +7,7 @@ import pytest
 from support import assert_same_bits, launches_since
 
 import jax_mta
-from jax_mta.runtime.backends import BACKENDS
+from jax_mta._native.backends import BACKENDS
 
 native = BACKENDS["cpu"].native
 

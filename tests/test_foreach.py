@@ -20,7 +20,7 @@ from support import (
 
 import jax_mta
 from jax_mta import foreach
-from jax_mta.runtime import policy
+from jax_mta._launch import policy
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 

@@ -19,7 +19,7 @@ from support import (
 
 import jax_mta
 from jax_mta import foreach
-from jax_mta.runtime.backends import BACKENDS
+from jax_mta._native.backends import BACKENDS
 
 pytestmark = pytest.mark.gpu
 

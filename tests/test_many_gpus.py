@@ -19,9 +19,9 @@ from building import skip
 from support import ROOT, make_step, run_python
 
 import jax_mta
-from jax_mta.compilation import compilers, targets
-from jax_mta.runtime import hip_runtime
-from jax_mta.runtime.backends import BACKENDS, Backend
+from jax_mta._launch import targets
+from jax_mta._native import compilers, hip_runtime
+from jax_mta._native.backends import BACKENDS, Backend
 
 
 def module_of(platform):
@@ -208,7 +208,7 @@ for case in CASES:
 
 BOTH_KINDS = """
 import dataclasses, os, optax, jax_mta
-from jax_mta.runtime.backends import BACKENDS
+from jax_mta._native.backends import BACKENDS
 from support import first_step
 if os.environ.get("LACKS_OPS"):
     BACKENDS["cpu"] = dataclasses.replace(BACKENDS["cpu"], ops=frozenset())
@@ -247,7 +247,7 @@ def test_a_bad_choice_of_kernels():
 
 
 def test_explain_says_that_kernels_are_switched_off(monkeypatch):
-    monkeypatch.setattr("jax_mta.runtime.hosts._KERNELS", "none")
+    monkeypatch.setattr("jax_mta._native.hosts._KERNELS", "none")
     tx, params = jax_mta.fuse(optax.sgd(0.5)), jnp.ones(4)
     (route,) = jax_mta.explain(make_step(tx), params, tx.init(params), params).routes
     assert route.reason == "JAX_MTA_KERNELS is none"

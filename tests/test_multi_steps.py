@@ -26,7 +26,7 @@ from support import (
 from whole_steps import applied, assert_agrees, assert_passes, batch, initial, train_step
 
 import jax_mta
-from jax_mta.runtime import elementwise
+from jax_mta._launch import elementwise
 
 SHAPES = {"w": (64, 80), "b": (80,)}
 OPTIONS = {

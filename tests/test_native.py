@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from building import build, configure
 
-from jax_mta.runtime.backends import BACKENDS
+from jax_mta._native.backends import BACKENDS
 
 pytestmark = pytest.mark.build
 

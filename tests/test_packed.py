@@ -24,8 +24,8 @@ from support import (
 import jax_mta
 from benchmarks.optimizers import STOCK
 from jax_mta import pack_state, unpack_state
-from jax_mta.compilation import building, compilers
-from jax_mta.formats import packed
+from jax_mta._native import building, compilers
+from jax_mta._optax.formats import packed
 
 SHAPES = {"kernel": (33, 70), "bias": (70,), "three": (3,)}
 PARAMS = random_tree(0, SHAPES)

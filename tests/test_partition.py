@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from support import make_step
 
 import jax_mta
-from jax_mta.fusion import graph, reading, variants
-from jax_mta.fusion.partition import Setting, partition
+from jax_mta._fuse import graph, reading
+from jax_mta._fuse.plan import variants
+from jax_mta._fuse.plan.partition import Setting, partition
 
 RULES = {
     "frozen": optax.set_to_zero(),

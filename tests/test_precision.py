@@ -22,8 +22,9 @@ from support import (
 )
 
 import jax_mta
-from jax_mta.compilation import building, compilers, targets
-from jax_mta.runtime import reporting
+from jax_mta._base import reporting
+from jax_mta._launch import targets
+from jax_mta._native import building, compilers
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 # The first ends within a block, and the last keeps f32 moments.

@@ -16,7 +16,7 @@ from support import PAGES, ROOT, assert_close, by_kernel, launches_since, random
 import jax_mta
 from benchmarks.real_steps import real_cases
 from benchmarks.transformer import Transformer
-from jax_mta.runtime.backends import BACKENDS
+from jax_mta._native.backends import BACKENDS
 
 EXAMPLE = ROOT / "examples/train_lm.py"
 

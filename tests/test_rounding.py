@@ -10,7 +10,7 @@ from numpy_formats import draw, mix, value_of
 from support import assert_same_bits, by_kernel, make_step
 
 import jax_mta
-from jax_mta.formats import quantized, rounding
+from jax_mta._optax.formats import quantized, rounding
 
 
 def by_both(function, *arrays):

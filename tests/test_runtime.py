@@ -25,7 +25,7 @@ from support import (
 )
 
 import jax_mta
-from jax_mta.runtime.backends import BACKENDS, Backend
+from jax_mta._native.backends import BACKENDS, Backend
 
 PACKAGE = pathlib.Path(jax_mta.__file__).parent
 

@@ -19,7 +19,7 @@ from support import (
 from whole_steps import applied, batch, donating, initial, model_loss
 
 import jax_mta
-from jax_mta.runtime import elementwise_lowering, policy
+from jax_mta._launch import elementwise_lowering, policy
 
 SHAPES = {"w": (2, 40, 30), "b": (2, 700)}
 ADAMS = {"built in": jax_mta.adam(0.1), "fused": jax_mta.fuse(optax.adam(0.1))}

@@ -20,7 +20,7 @@ from support import (
 )
 
 import jax_mta
-from jax_mta.fusion.operations import OPERATIONS
+from jax_mta._ir.operations import OPERATIONS
 
 
 def ema(e, p):

@@ -5,7 +5,7 @@
 
 namespace mta {
 
-// The codes are part of the call format: see DTYPE_CODES in jax_mta/runtime/dtypes.py.
+// The codes are part of the call format: see DTYPE_CODES in jax_mta/_base/dtypes.py.
 // Only generated ops take the last four: integers and booleans, and a byte that a run of elements
 // shares.
 enum class DType : uint8_t { kF32, kBF16, kF16, kF64, kBits8, kBits16, kBits32, kBytePerRun };

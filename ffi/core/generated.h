@@ -1,4 +1,4 @@
-// What the functors of jax_mta/fusion/source.py are made of.
+// What the functors of jax_mta/_ir/source.py are made of.
 #pragma once
 
 #include "core/table.h"
@@ -86,7 +86,7 @@ using CarriedBool = int32_t;
 #endif
 
 // From an element's index in a shard to that in the whole leaf. `halves` hold the words that
-// jax_mta/fusion/positions.py describes.
+// jax_mta/_launch/positions.py describes.
 template <int Words, class T>
 MTA_INLINE uint32_t position(const T* halves, uint32_t index) {
   const auto word = [&](int at) {

@@ -5,7 +5,7 @@
 namespace mta::ops {
 
 // Adam, AdamW, their Nesterov forms, and LAMB's second pass. Bias correction and Nesterov's
-// look-ahead are in the weights, which jax_mta/optimizers/adam.py computes.
+// look-ahead are in the weights, which jax_mta/_optax/optimizers/adam.py computes.
 struct AdamRule {
   static constexpr int kMoments = 2;
   static constexpr int kRequiredMoments = 2;

@@ -5,7 +5,7 @@
 namespace mta::ops {
 
 // The list operations of a few instructions, on x, y and z. The flags hold the code, as in
-// jax_mta/foreach/table.py, and say which operands are scalars.
+// jax_mta/_foreach/table.py, and say which operands are scalars.
 struct Arithmetic : Elementwise {
   static constexpr int kArrays = 3;
   static constexpr uint32_t kRequiredArrays = 1, kWrittenArrays = 1;

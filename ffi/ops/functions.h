@@ -5,7 +5,7 @@
 namespace mta::ops {
 
 // The functions of one operand, and powers. The flags hold the code, as in
-// jax_mta/foreach/table.py, and say whether y is a scalar.
+// jax_mta/_foreach/table.py, and say whether y is a scalar.
 struct Functions : Elementwise {
   static constexpr int kArrays = 2;
   static constexpr uint32_t kRequiredArrays = 1, kWrittenArrays = 1;

@@ -1,0 +1,1 @@
+"""Trees, dtypes, shardings and reporting. It imports no other layer."""

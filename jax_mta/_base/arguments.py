@@ -1,0 +1,59 @@
+"""The errors and the warning about the state and the parameters that `update` is given."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from jax_mta._base import reporting
+from jax_mta._base.trees import FlatTree
+
+_is_applying = contextvars.ContextVar("is_applying", default=False)
+
+
+def needs_params(caller: str) -> ValueError:
+    return ValueError(f"jax_mta.{caller} needs params: call update(grads, state, params)")
+
+
+def chained(caller: str, state: Any, length: int) -> Any:
+    if not isinstance(state, tuple | list) or len(state) != length:
+        raise ValueError(f"jax_mta.{caller}: the state is not one that this optimizer's init made")
+    return state
+
+
+def _slots(state: Any) -> str:
+    parts = state if type(state) in (tuple, list) else [state]
+    return ", ".join(type(part).__name__ for part in parts)
+
+
+def check_slots(init: Callable[[Any], Any], state: Any, like: Any) -> None:
+    """Tells whether an error in `update` has come from another optimizer's state."""
+    try:
+        expected = _slots(jax.eval_shape(init, like))
+    except (TypeError, ValueError):  # Then the fault is in `like`.
+        return
+    if _slots(state) != expected:
+        raise ValueError(
+            "jax_mta: the state is not one that this optimizer's init made: it has "
+            f"({_slots(state)}) in the place of ({expected})"
+        )
+
+
+@contextlib.contextmanager
+def applying_updates() -> Iterator[None]:
+    """Surrounds code whose updates join the parameters in one pass, with or without `params`."""
+    token = _is_applying.set(True)
+    try:
+        yield
+    finally:
+        _is_applying.reset(token)
+
+
+def warn_if_traced_without_params(grads: FlatTree) -> None:
+    if not _is_applying.get() and any(isinstance(leaf, jax.core.Tracer) for leaf in grads.leaves):
+        reporting.warn_once(
+            f"{grads.caller} was traced without params. Call update(grads, state, params), and "
+            "the parameters are updated in the same pass."
+        )

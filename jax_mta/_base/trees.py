@@ -1,0 +1,134 @@
+"""Flattens the trees of an update side by side, with errors that name the leaf."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mta._base import reporting
+
+T = TypeVar("T")
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def has_values(leaf: Any) -> bool:
+    """The gradient of an integer has a dtype with no values."""
+    return leaf is not None and getattr(leaf, "dtype", None) != jax.dtypes.float0
+
+
+def nodes_of(tree: Any, kind: type[T]) -> list[T]:
+    """The outermost nodes of this class."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def _paths(tree: Any, is_leaf: Callable[[Any], bool]) -> list[str]:
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_leaf)
+    return [jax.tree_util.keystr(path) for path, _ in leaves]
+
+
+class FlatTree:
+    """A tree's leaves, with None as one of them, as Optax treats it."""
+
+    def __init__(
+        self, caller: str, role: str, tree: Any, is_leaf: Callable[[Any], bool] = _is_none
+    ) -> None:
+        self.caller, self._role, self.tree, self._is_leaf = caller, role, tree, is_leaf
+        self.structure: Any
+        self.leaves, self.structure = jax.tree.flatten(tree, is_leaf=is_leaf)
+
+    def paths(self) -> list[str]:
+        return _paths(self.tree, self._is_leaf)
+
+    def describe(self, index: int) -> str:
+        return f"jax_mta.{self.caller}: leaf {self.paths()[index] or '(the root)'}"
+
+    def names(self) -> list[reporting.Name]:
+        if reporting.record():
+            return [reporting.Name(self.caller, p or "(the root)") for p in self.paths()]
+        return [reporting.Name()] * len(self.leaves)
+
+    @contextlib.contextmanager
+    def naming(self, index: int) -> Iterator[None]:
+        """Adds the leaf's path to what JAX or Optax has to say about it."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            if type(error) in (TypeError, ValueError):
+                raise type(error)(f"{self.describe(index)}: {error}") from error
+            error.add_note(self.describe(index))  # A subclass may take other arguments.
+            raise
+
+    def array(self, index: int, role: str, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):  # The very object, as notes go by identity.
+            return leaf
+        if isinstance(leaf, np.ndarray) and not has_values(leaf):
+            return leaf
+        problem = TypeError(f"{self.describe(index)} of {role} is {type(leaf)}, not an array")
+        if leaf is None or isinstance(leaf, list | tuple | str):
+            raise problem
+        try:
+            return jnp.asarray(leaf)
+        except (TypeError, ValueError) as error:
+            raise problem from error
+
+    def arrays(self) -> list[Any]:
+        """The leaves as arrays. None stays None."""
+        return [
+            None if leaf is None else self.array(index, self._role, leaf)
+            for index, leaf in enumerate(self.leaves)
+        ]
+
+    def inexact_arrays(self) -> list[Any]:
+        """The same, for leaves that are to be scaled."""
+        leaves = self.arrays()
+        for index, leaf in enumerate(leaves):
+            if has_values(leaf) and not jnp.issubdtype(leaf.dtype, jnp.inexact):
+                raise TypeError(f"{self.describe(index)} is {leaf.dtype}, which cannot be scaled")
+        return leaves
+
+    def flatten_up_to(self, role: str, other: Any) -> list[Any]:
+        """What `other` holds at each of this tree's leaves."""
+        try:
+            return self.structure.flatten_up_to(other)
+        except ValueError as error:
+            ours, theirs = set(self.paths()), set(_paths(other, self._is_leaf))
+            odd = min(ours ^ theirs, key=lambda path: (not path, path), default=None)
+            where = f"leaf {odd} is in only one of them" if odd else error
+            raise ValueError(
+                f"jax_mta.{self.caller}: {self._role} and {role} differ in structure: {where}"
+            ) from error
+
+    def check_shapes(self, index: int, **arrays: Any) -> None:
+        shapes = {role: array.shape for role, array in arrays.items() if array is not None}
+        if len(set(shapes.values())) > 1:
+            try:
+                jnp.broadcast_shapes(*shapes.values())
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    f"{self.describe(index)} has incompatible shapes: {shapes}"
+                ) from error
+
+    def mask(self, mask: Any) -> list[bool]:
+        """Spreads an Optax mask, a prefix of the tree or a function that gives one, over leaves."""
+        # A tree can be callable too, as an Equinox model is; it then holds leaves that are not.
+        if (leaves := jax.tree.leaves(mask)) and all(map(callable, leaves)):
+            mask = mask(self.tree)
+        return list(map(bool, self.spread("mask", mask)))
+
+    def spread(self, role: str, prefix: Any) -> list[Any]:
+        """For each leaf, the leaf of `prefix` that stands above it."""
+        flat = FlatTree(self.caller, role, prefix)
+        return [
+            value
+            for value, subtree in zip(
+                flat.leaves, flat.flatten_up_to(self._role, self.tree), strict=True
+            )
+            for _ in jax.tree.leaves(subtree, is_leaf=self._is_leaf)
+        ]

@@ -1,0 +1,1 @@
+"""`explain`: which route each leaf took, and what it costs."""

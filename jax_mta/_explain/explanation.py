@@ -1,0 +1,229 @@
+"""`explain`: what a step was lowered to, and what to change."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jax_mta._base import reporting
+from jax_mta._base.reporting import KernelCall, Record, ReferenceCall
+from jax_mta._explain import accounting, hlo
+from jax_mta._fuse.steps import decorator
+from jax_mta._native.backends import BACKENDS
+
+# Copies below this share of the kernels' bytes are XLA's way with small arrays, and not a fault.
+_NOTABLE_COPIES = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """The leaves that take one op for one function, by its kernel or by its reference."""
+
+    function: str  # The one that you called, such as "adamw".
+    op: str
+    reason: str | None  # Why they take the reference. None if they take the kernel.
+    leaves: tuple[str, ...] = dataclasses.field(repr=False)  # Their paths.
+    # The rest is 0 for the reference, which XLA is free to fuse into other work.
+    calls: int = 0
+    launches: int = 0
+    table_bytes: int = 0
+    bytes_moved: int = 0
+    least_bytes: int = 0
+
+    @property
+    def kernel(self) -> bool:
+        return self.reason is None
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """What `explain` has found. `str` gives the table."""
+
+    routes: tuple[Route, ...]
+    copied_bytes: int  # What XLA reads and writes to copy leaves around the kernels.
+    advice: tuple[str, ...]
+    xla_bytes: int = 0  # An estimate of what XLA moves for its part of the update.
+    fused_bytes: int = 0  # What the update would move with that part fused in, if there is one.
+
+    @property
+    def calls(self) -> int:
+        return sum(route.calls for route in self.routes)
+
+    @property
+    def launches(self) -> int:
+        return sum(route.launches for route in self.routes)
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(route.bytes_moved for route in self.routes) + self.copied_bytes + self.xla_bytes
+
+    @property
+    def least_bytes(self) -> int:
+        return self.fused_bytes or sum(route.least_bytes for route in self.routes)
+
+    def __str__(self) -> str:
+        lines = _table(self.routes) if self.routes else []
+        for route in self.routes:
+            if not route.kernel:
+                leaves = _first(route.leaves, 3)
+                lines.append(f"{route.function}: the reference takes {leaves}: {route.reason}.")
+        if self.xla_bytes:
+            lines.append(
+                f"The update moves about {_size(self.bytes_moved)}, and XLA's own kernels "
+                f"{_size(self.xla_bytes)} of that. The least possible is {_size(self.least_bytes)}."
+            )
+        elif self.least_bytes:
+            moved, ratio = _size(self.bytes_moved), self.bytes_moved / self.least_bytes
+            lines.append(f"The kernels' leaves move {moved}, {ratio:.2f} times the least possible.")
+        return "\n".join(lines + ([f"* {line}" for line in self.advice] or ["Nothing to change."]))
+
+
+def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Compiles `step` for these arguments, prints what its update became, and returns that.
+
+    Nothing runs and nothing is donated, so the arguments may also be `jax.ShapeDtypeStruct`s. Pass
+    the jitted function, so that its donations and shardings count. Bytes are those of one device.
+    The body of a loop, of a branch or of an inner `jit` counts once, however often it runs.
+
+    >>> import jax_mta
+    >>> tx, params = jax_mta.sgd(0.1), jax.numpy.ones(1000)
+    >>> def step(params, state, grads):
+    ...     updates, state = tx.update(grads, state, params)
+    ...     return jax_mta.apply_updates(params, updates), state
+    >>> found = explain(jax.jit(step, donate_argnums=(0, 1)), params, tx.init(params), params)
+    function  op   route   leaves  calls  launches  table    moved    least
+    sgd       sgd  kernel       1      1         1    4KB  12.0 kB  12.0 kB
+    The kernels' leaves move 12.0 kB, 1.00 times the least possible.
+    Nothing to change.
+    """
+    record = Record()
+    jitted: Any = step if hasattr(step, "lower") else jax.jit(step)
+    with reporting.recording(record):
+        lowered = jitted.lower(*args, **kwargs)
+    lowered = getattr(lowered, "lowered", lowered)  # Equinox and Flax wrap JAX's.
+    compiled = lowered.compile()
+    program = hlo.Program(compiled.as_text())
+
+    groups, shards = collections.defaultdict(list), _shards(lowered, compiled)
+    for call in _surviving(record, lowered.as_text(debug_info=True), program.calls()):
+        own = _on_one_device(call, shards) if isinstance(call, KernelCall) else call
+        groups[call.names[0].caller, call.op, getattr(call, "reason", None)].append(own)
+    routes = tuple(_route(*key, calls) for key, calls in groups.items())
+
+    if getattr(step, "is_above_a_jit", False) and step is not jitted:
+        record.advice[:] = [decorator.JIT_GOES_ABOVE + " The figures are for that order."]
+    kernels = accounting.Kernels(record.kernel_sizes, record.has_optax_clip)
+    with reporting.recording(Record()):  # It takes the warnings, which the first one has too.
+        xla = accounting.account(jitted, args, kwargs, kernels, shards)
+    found = Explanation(routes, 2 * program.copied_bytes(), (), xla.bytes_moved)
+    is_donated = any(each.donated for each in jax.tree.leaves(lowered.args_info))
+    explanation = dataclasses.replace(
+        found,
+        advice=tuple(dict.fromkeys([*record.advice, *_advice(found, xla.places, is_donated)])),
+        fused_bytes=min(xla.least_bytes, found.bytes_moved) if xla.bytes_moved else 0,
+    )
+    print(explanation)
+    return explanation
+
+
+def _advice(found: Explanation, places: Sequence[str], is_donated: bool) -> Iterator[str]:
+    cure = "Put @jax_mta.fuse on the step, under its jit"
+    copies = f"XLA copies {_size(found.copied_bytes // 2)} around the kernels"
+    has_copies = found.copied_bytes > _NOTABLE_COPIES * found.least_bytes
+    if not found.routes and places:
+        yield f"no jax_mta call is in this step, so XLA runs the update leaf by leaf. {cure}."
+    elif not found.routes:
+        yield "no jax_mta call and no update is left in this step. Are its results returned?"
+    elif list(places) == [accounting.OPTAX_CLIP]:
+        yield f"XLA runs {accounting.OPTAX_CLIP}: swap it too, for jax_mta.clip_by_global_norm."
+    elif places and has_copies and is_donated:
+        yield (
+            f"XLA runs a part of the update, from {_first(places, 5)}, and {copies}. The optimizer "
+            "cannot know that later code, such as a `where`, reads the values that it replaces, "
+            f"and so may be slower than Optax's. {cure}, to fuse all of it."
+        )
+    elif places:
+        yield f"XLA runs a part of the update, from {_first(places, 5)}. {cure}, to fuse it."
+    elif has_copies:
+        yield (
+            f"{copies}. Return the parameters and the state in the order in which they were given, "
+            "and do not return or read their old values after the update."
+            if is_donated
+            else f"{copies}. Donate parameters and state to save that."
+        )
+
+
+def _shards(lowered: Any, compiled: Any) -> dict[tuple[int, ...], int]:
+    """For each shape among the arguments, how many of its elements one device has."""
+    structure: Any
+    arguments, structure = jax.tree.flatten(lowered.args_info)
+    pairs = zip(arguments, structure.flatten_up_to(compiled.input_shardings), strict=True)
+    sizes = [(x.shape, math.prod(split.shard_shape(x.shape))) for x, split in pairs if split]
+    return dict(sorted(sizes, reverse=True))  # The step runs where its arrays are split furthest.
+
+
+def _on_one_device(call: KernelCall, shards: dict[tuple[int, ...], int]) -> KernelCall:
+    if not (whole := sum(map(math.prod, call.unsplit_shapes))):
+        return call
+    own = sum(shards.get(shape, math.prod(shape)) for shape in call.unsplit_shapes)
+    moved, least = (count * own // whole for count in (call.bytes_moved, call.least_bytes))
+    return call._replace(bytes_moved=moved, least_bytes=least)
+
+
+def _surviving(
+    record: Record, lowered_text: str, compiled: collections.Counter[str]
+) -> Iterator[KernelCall | ReferenceCall]:
+    """JAX drops dead references, and XLA drops dead calls and merges equal ones."""
+    seen = set()
+    for call in record.calls:
+        if isinstance(call, ReferenceCall):
+            if call.scope is None or call.scope in lowered_text:
+                yield call
+        elif compiled[call.op] and (call.identity is None or call.identity not in seen):
+            compiled[call.op] -= 1
+            seen.add(call.identity)
+            yield call
+
+
+def _route(function: str, op: str, reason: str | None, calls: Sequence[Any]) -> Route:
+    paths = [name.path for call in calls for name in call.names]
+    if reason:
+        return Route(function, op, reason, tuple(dict.fromkeys(paths)))
+    tables = [BACKENDS[call.platform].tables(len(call.names), call.pointers) for call in calls]
+    return Route(
+        function,
+        op,
+        None,
+        tuple(paths),
+        calls=len(calls),
+        launches=sum(count for count, _ in tables),
+        table_bytes=max(size for _, size in tables),
+        bytes_moved=sum(call.bytes_moved for call in calls),
+        least_bytes=sum(call.least_bytes for call in calls),
+    )
+
+
+def _table(routes: Sequence[Route]) -> list[str]:
+    rows = [["function", "op", "route", "leaves", "calls", "launches", "table", "moved", "least"]]
+    for route in routes:
+        figures = [str(route.calls), str(route.launches), f"{round(route.table_bytes / 1024)}KB"]
+        figures += [_size(route.bytes_moved), _size(route.least_bytes)]
+        kind, figures = ("kernel", figures) if route.kernel else ("reference", [""] * len(figures))
+        rows.append([route.function, route.op, kind, str(len(route.leaves)), *figures])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    line = "  ".join(f"{{:{'<' if i < 3 else '>'}{width}}}" for i, width in enumerate(widths))
+    return [line.format(*row).rstrip() for row in rows]
+
+
+def _first(names: Sequence[str], count: int) -> str:
+    return ", ".join(names[:count]) + ", ..." * (len(names) > count)
+
+
+def _size(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"

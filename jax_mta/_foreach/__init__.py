@@ -1,0 +1,1 @@
+"""What runs the list operations of `jax_mta.foreach`."""

@@ -1,0 +1,1 @@
+"""Traces a plan as calls of generated kernels."""

@@ -1,0 +1,179 @@
+"""A generated op as a call of the multi-tensor primitive. Its scalars are one table."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_mta._base import reporting
+from jax_mta._ir import source
+from jax_mta._ir.kernel import Variant
+from jax_mta._launch import elementwise_lowering, positions, targets
+from jax_mta._launch.custom_call import Operand, Target, emit_reference
+from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec
+from jax_mta._launch.kernel_call import PlacedLeaf
+from jax_mta._native import building, hosts
+from jax_mta._native.backends import GENERATED
+from jax_mta._native.compilers import CompilerError
+
+_MAX_FLAGS = 63  # As in ffi/core/table.h.
+_ORIGINAL_RUNS = "no kernel is generated, and XLA runs the original"
+
+
+class _TooManyMixes(Exception):
+    """Unlike a compiler's fault, this is the same on every host."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GeneratedOp:
+    """A leaf's flags are the number of its variant."""
+
+    variants: tuple[Variant, ...]
+    shape: source.Shape
+    in_a_step: bool
+
+    name = GENERATED
+    is_step = calls_libm = mostly_skips = False
+    reads_inputs = True
+    gradient = None
+
+    def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
+        """After the results come the terms of the sums and of the maxima, None for padding."""
+        groups = self.variants[spec.flags].evaluate(scalars[0], arrays)
+        counts = self.shape.arrays, self.shape.sums, self.shape.maxima
+        padded = (own + [None] * (n - len(own)) for own, n in zip(groups, counts, strict=True))
+        return [value for own in padded for value in own]
+
+    def needs(self, spec: LeafSpec, array: int) -> bool:
+        return True
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class GeneratedCall(ElementwiseCall):
+    op: GeneratedOp
+
+    @property
+    def sums(self) -> int:
+        return self.op.shape.terms
+
+    @property
+    def maxima(self) -> int:
+        return self.op.shape.maxima
+
+    @property
+    def is_positional(self) -> bool:
+        return bool(self.buffers) or any(variant.positional for variant in self.op.variants)
+
+    @property
+    def frees_gradients(self) -> bool:
+        return self.op.in_a_step
+
+    def roles(self, spec: LeafSpec) -> tuple[Sequence[int], Sequence[int]]:
+        variant = self.op.variants[spec.flags]
+        return variant.replaced, variant.spare
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        if self.batch_rank or not self.buffers:
+            return super().reference(*operands)
+        (table, *buffers), leaves = self.split_operands(operands)
+        results, sums = [], []
+        for spec, arrays in zip(self.leaves, leaves, strict=True):
+            like = jax.typeof(next(array for array in arrays if array is not None))
+            for slot, window in (each for each in spec.windows if each[0] % 2 == 0):
+                buffer = buffers[window.buffer]
+                arrays[slot // 2] = window.read(buffer, like.shape, like.sharding.spec)
+            values, own = self._leaf_reference([table], spec, arrays)
+            for slot, window in (each for each in spec.windows if each[0] % 2):
+                buffers[window.buffer] = window.write(buffers[window.buffer], values[slot // 2])
+            results += [value for value, wanted in zip(values, spec.wanted, strict=True) if wanted]
+            sums.append(own)
+        results += [each for each, written in zip(buffers, self.buffers, strict=True) if written]
+        return results + [jnp.array(sums, self.math)] * self.norms
+
+    def _leaf_reference(
+        self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]
+    ) -> tuple[Sequence[Any], list[Any]]:
+        values = self.op.evaluate([scalars[0][spec.scalar_set]], spec, arrays)
+        folds = [jnp.sum] * self.op.shape.sums + [jnp.max] * self.maxima
+        pairs = zip(folds, values[len(arrays) :], strict=True)
+        sums = [0 if term is None else fold(term.astype(self.math)) for fold, term in pairs]
+        return values[: len(arrays)], sums
+
+    def scalar_table(self, target: Target, scalars: Sequence[Operand]) -> Operand:
+        return scalars[0]
+
+    def is_numbered(self, spec: LeafSpec) -> bool:
+        return self.op.variants[spec.flags].positional
+
+    def position_words(self, attributes: dict[str, Any]) -> int:
+        return (attributes["scalars"] - self.op.shape.scalars) // 2
+
+    def attributes(
+        self, target: Target, batches: Sequence[Sequence[PlacedLeaf]]
+    ) -> Callable[[Sequence[PlacedLeaf]], dict[str, Any]]:
+        """Compiles the op. Only now is it known in which dtypes its operands are read."""
+        numbered = (leaf for batch in batches for leaf in batch if self.is_numbered(leaf.spec))
+        words = positions.word_count(x.splittable(target)[self.batch_rank :] for x in numbered)
+        shape = self.op.shape._replace(position_words=words)
+        code, numbers = source.Source(shape, self.math), dict[Any, int]()
+
+        def number_of(leaf: PlacedLeaf) -> int:
+            key = leaf.spec.flags, _stored_dtypes(leaf), _in_place(leaf)
+            if key not in numbers:
+                numbers[key] = code.add(self.op.variants[key[0]], *key[1:])
+            return numbers[key]
+
+        if max(number_of(leaf) for batch in batches for leaf in batch) > _MAX_FLAGS:
+            raise _TooManyMixes(f"the leaves have more than {_MAX_FLAGS + 1} mixes of dtypes")
+        # The handler makes a leaf of each row of a positional call.
+        rows = math.prod(batches[0][0].first.aval.shape[: self.batch_rank * self.is_positional])
+        large = any(
+            targets.needs_large_kernel(target, rows * len(x), elementwise_lowering.pointers(x))
+            for x in batches
+        )
+        common = {
+            "arrays": shape.arrays,
+            "scalars": shape.columns,
+            "terms": shape.terms,
+            "fold": shape.fold,
+            "positional": int(self.is_positional),
+            **building.build(targets.compiler_for(target), code.text(), large),
+        }
+        return lambda leaves: {"flags": list(map(number_of, leaves)), **common}
+
+    def lower(self, target: Target, operands: Sequence[Operand]) -> list[Any]:
+        try:
+            return super().lower(target, operands)
+        except CompilerError as error:
+            return without_compiler(self, target, operands, error)
+        except _TooManyMixes as error:
+            reporting.warn_once(f"{_ORIGINAL_RUNS}, because {error}.")
+            return emit_reference(target.ctx, self, operands, str(error))
+
+
+def _stored_dtypes(leaf: PlacedLeaf) -> tuple[Any, ...]:
+    pairs = zip(leaf.operands, leaf.result_avals, strict=True)
+    avals = [aval for operand, result in pairs for aval in (operand and operand.aval, result)]
+    dtypes = [aval and aval.dtype for aval in avals]
+    for slot, window in leaf.spec.windows:
+        dtypes[slot] = source.PER_RUN if window.per_run else window.dtype
+    return tuple(dtypes)
+
+
+def _in_place(leaf: PlacedLeaf) -> frozenset[int]:
+    windows = dict(leaf.spec.windows)
+    return frozenset(
+        array
+        for array, home in enumerate(leaf.homes)
+        if home == array or windows.get(2 * array, "read") == windows.get(2 * array + 1, "written")
+    )
+
+
+def without_compiler(
+    call: Any, target: Target, operands: Sequence[Operand], error: CompilerError
+) -> list[Any]:
+    hosts.fall_back(_ORIGINAL_RUNS, str(error), is_generated=True)
+    return emit_reference(target.ctx, call, operands, str(error))

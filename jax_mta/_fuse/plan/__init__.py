@@ -1,0 +1,1 @@
+"""Decides which kernels compute a graph, and what stays with XLA."""

@@ -1,0 +1,31 @@
+"""Finds the scalars under which a value is needed at all.
+
+In `where(apply, new, old)`, the norm that goes into `new` matters only if `apply` is set. So a step
+that only accumulates need not take it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_mta._fuse.graph import Node
+
+
+class Condition(NamedTuple):
+    flag: Node  # A boolean scalar.
+    value: bool
+
+
+def conditions_of_use(
+    nodes: Sequence[Node], outputs: Sequence[Node]
+) -> dict[Node, frozenset[Condition]]:
+    """For each node, the conditions that hold on every way from it to an output."""
+    found: dict[Node, frozenset[Condition]] = dict.fromkeys(outputs, frozenset())
+    for node in reversed(nodes):
+        for position, arg in enumerate(node.args):
+            conditions = found[node]
+            if node.op == "select" and position and not node.args[0].shape:
+                conditions |= {Condition(node.args[0], position == 1)}
+            known = found.setdefault(arg, conditions)
+            if known is not conditions:
+                found[arg] = known & conditions
+    return found

@@ -1,0 +1,128 @@
+"""A piece's expression without its arrays and scalars, so that leaves can share it."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_mta._base.dtypes import math_dtype
+from jax_mta._fuse.graph import Graph, Node
+from jax_mta._fuse.plan.passes import Piece
+from jax_mta._ir import operations
+from jax_mta._ir.kernel import Instruction, Variant
+
+# Each one lengthens a kernel's compilation, and the most demanding sets the registers of all.
+MAX_VARIANTS_PER_KERNEL = 16
+
+_WORD = np.dtype(np.uint32)
+
+
+class GroupMember(NamedTuple):
+    """A piece, as a variant and the scalars that it is run with."""
+
+    piece: Piece
+    variant: Variant
+    scalars: tuple[Node, ...]
+
+
+class Group(NamedTuple):
+    """The pieces that share a generated op. It is never empty."""
+
+    stage: int
+    math: np.dtype
+    members: list[GroupMember]
+
+
+def group_pieces(graph: Graph, pieces: Sequence[Piece]) -> Iterator[Group]:
+    alike: dict[Any, dict[Variant, list[GroupMember]]] = collections.defaultdict(dict)
+    for piece in pieces:
+        math = math_dtype(node.dtype for node in piece.region.nodes)
+        member = _Builder(graph, piece, math).member()
+        mesh = piece.region.sharding and piece.region.sharding.mesh
+        varying = (piece.writes or piece.reductions)[0].varying
+        variants = alike[piece.stage, math, mesh, varying]
+        variants.setdefault(member.variant, []).append(member)
+    for (stage, math, *_), variants in alike.items():
+        by_variant = list(variants.values())
+        for first in range(0, len(by_variant), MAX_VARIANTS_PER_KERNEL):
+            share = by_variant[first : first + MAX_VARIANTS_PER_KERNEL]
+            members = [member for members in share for member in members]
+            # In the tree's order, so that a call waits only for neighbouring gradients.
+            members.sort(key=lambda member: member.piece.region.nodes[0].number)
+            yield Group(stage, math, members)
+
+
+class _Builder:
+    def __init__(self, graph: Graph, piece: Piece, math: np.dtype) -> None:
+        self._graph, self._piece, self._math = graph, piece, math
+        self._instructions: list[Instruction] = []
+        self._number_of: dict[Node, int] = {}
+        self._scalars: list[Node] = []
+
+    def member(self) -> GroupMember:
+        piece, arrays = self._piece, self._piece.arrays()
+        replaced: list[int] = []
+        spare: list[int] = []
+        for index, (read, written) in enumerate(arrays):
+            if read:
+                self._number_of[read] = self._emit("array", (), read.dtype, index)
+            if read in piece.spare:
+                (replaced if written and read in piece.region.replaced else spare).append(index)
+        results = tuple(self._visit(written) if written else None for _, written in arrays)
+        sums, maxima = (tuple(map(self._term, piece.folded_by(fold))) for fold in ("add", "max"))
+        roles = tuple(replaced), tuple(spare)
+        variant = Variant(
+            tuple(self._instructions), results, sums, maxima, *roles, piece.region.is_positional
+        )
+        return GroupMember(piece, variant, tuple(self._scalars))
+
+    def _term(self, reduction: Node) -> int:
+        """It is zero where nothing looks at the result, so that the kernel need not compute it."""
+        term, zero = reduction.args[0], self._graph.constant(0, reduction.dtype)
+        for flag, value in self._piece.conditions.get(reduction, ()):
+            term = self._graph.apply("select", flag, *((term, zero) if value else (zero, term)))
+        return self._visit(term)
+
+    def _emit(self, op: str, args: Sequence[int], dtype: np.dtype, detail: int = 0) -> int:
+        self._instructions.append(Instruction(op, tuple(args), dtype, detail))
+        return len(self._instructions) - 1
+
+    def _visit(self, target: Node) -> int:
+        number_of, pending = self._number_of, [target]
+        while pending:
+            node = pending.pop()
+            if node in number_of:
+                continue
+            if not node.shape:
+                number_of[node] = self._scalar(node)
+            elif missing := [arg for arg in node.args if arg not in number_of]:
+                pending += [node, *reversed(missing)]
+            elif node.op == "split":
+                number_of[node] = number_of[node.args[0]]
+            else:
+                number_of[node] = self._emit(node.op, [number_of[a] for a in node.args], node.dtype)
+        return number_of[target]
+
+    def _scalar(self, node: Node) -> int:
+        """Floats stay out of the source, so that a new hyperparameter needs no new kernel."""
+        if node.op == "constant" and (node.dtype.kind in "iub" or _is_unit_or_zero(node.detail)):
+            return self._emit("constant", (), node.dtype, int(node.detail))
+        if node.dtype not in operations.INTEGERS or node.dtype.itemsize < 4:
+            return self._through_table(node)
+        # The table holds floats, and a float holds only half of a word.
+        apply, constant = self._graph.apply, self._graph.constant
+        word = apply("bitcast", node, dtype=_WORD)
+        high = self._through_table(apply("shift_right_logical", word, constant(16, _WORD)))
+        low = self._through_table(apply("and", word, constant(0xFFFF, _WORD)))
+        high = self._emit("shift_left", (high, self._emit("constant", (), _WORD, 16)), _WORD)
+        return self._emit("bitcast", [self._emit("or", (high, low), _WORD)], node.dtype)
+
+    def _through_table(self, node: Node) -> int:
+        number = self._emit("scalar", (), self._math, len(self._scalars))
+        self._scalars.append(self._graph.apply("convert", node, dtype=self._math))
+        return number if node.dtype == self._math else self._emit("convert", [number], node.dtype)
+
+
+def _is_unit_or_zero(value: Any) -> bool:
+    return abs(value) == 1 or (value == 0 and not np.signbit(value))

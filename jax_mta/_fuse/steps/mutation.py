@@ -1,0 +1,113 @@
+"""Takes the arrays that a step has made out of its trace, and puts the final ones in their place.
+
+The step is traced apart, so all that it returns, or stores in an argument or a closure, is a value
+of that trace. Each becomes a result of the jaxpr.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jax_mta._fuse.steps.finding import Path
+from jax_mta._fuse.steps.objects import Objects
+
+
+class Call:
+    """One call of a step, in three parts: `with`, `run` inside the trace, and then `finish`."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._nnx: Any = sys.modules.get("flax.nnx")  # It is loaded if any object is from it.
+        self._roots: list[Any] = [function, args, kwargs, None]  # The last is the result.
+        self._objects = Objects(self._roots, self._is_leaf)
+        self._given = {id(leaf): leaf for leaf in self._objects.leaves()}
+        self._flax_objects = list(filter(self._is_changeable, self._given.values()))
+        self._made: list[Any] = []
+        self._flax_made: list[Any] = []
+        self._split: Any = None
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Surrounds `run` and `finish`."""
+        if not self._nnx:
+            yield
+            return
+        with self._nnx.update_context(self):
+            with self._nnx.split_context(self) as context:
+                self._split = context.split(self._flax_objects)
+            yield
+
+    def run(self) -> list[tuple[Path, Any]]:
+        """Returns the arrays that the step has made, each with its path in a pytree, if any."""
+        copies = []
+        if self._nnx:
+            # Flax lets an object change only in the trace that made it, so the step gets copies.
+            with self._nnx.merge_context(self, True) as context:
+                copies = context.merge(*self._split)
+        self._replace(self._flax_objects, copies)
+        try:
+            function, args, kwargs, _ = self._roots
+            self._roots[-1] = function(*args, **kwargs)
+        finally:
+            self._replace(copies, self._flax_objects)
+
+        new = [leaf for leaf in self._objects.leaves() if id(leaf) not in self._given]
+        if self._nnx:
+            self._flax_made = list(filter(self._is_flax_object, new))
+            with self._nnx.split_context(self) as context:
+                self._split = context.split([copies, self._flax_made])
+        # In the pytrees' order, as JAX pairs donated arguments with results by that.
+        paths = [*paths_in(self._roots[::-1], self._is_flax_object), *paths_in(self._split)]
+        found = {id(leaf): (path, leaf) for path, leaf in paths}
+        for leaf in new:
+            found.setdefault(id(leaf), ((), leaf))
+        made = [pair for key, pair in found.items() if key not in self._given and _is_live(pair[1])]
+        self._made = [leaf for _, leaf in made]
+        return made
+
+    def finish(self, values: Sequence[Any]) -> Any:
+        """Takes the values of those arrays, and returns the step's result."""
+        old, new = list(self._made), list(values)
+        if self._nnx:
+            final = dict(zip(map(id, old), new, strict=True))
+            split = jax.tree.map(lambda leaf: final.get(id(leaf), leaf), self._split)
+            with self._nnx.merge_context(self, False) as context:
+                old, new = old + self._flax_made, new + context.merge(*split)[1]
+        self._replace(old, new)
+        return self._roots[-1]
+
+    def _replace(self, old: Sequence[Any], new: Sequence[Any]) -> None:
+        if old:
+            self._objects.replace(dict(zip(map(id, old), new, strict=True)))
+
+    def _is_leaf(self, node: Any) -> bool:
+        return isinstance(node, jax.core.Tracer) or self._is_flax_object(node)
+
+    def _is_flax_object(self, node: Any) -> bool:
+        return bool(self._nnx) and isinstance(node, self._nnx.Pytree | self._nnx.Variable)
+
+    def _is_changeable(self, node: Any) -> bool:
+        """For a Flax object. One from outside the caller's trace, as a frozen teacher, is not."""
+        if self._is_flax_object(node):
+            with contextlib.suppress(sys.modules["flax.errors"].TraceContextError):
+                self._nnx.update([node], self._nnx.state([node]))
+                return True
+        return False
+
+
+def paths_in(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[Path, Any]]:
+    """Paths only help to name and to pair arrays, so a tree that JAX cannot flatten has none."""
+    with contextlib.suppress(TypeError, ValueError):
+        return jax.tree.leaves_with_path(tree, is_leaf)
+    return []
+
+
+def _is_live(leaf: Any) -> bool:
+    """A tracer may also have leaked from a transformation inside the step, and have no value."""
+    if isinstance(leaf, jax.core.Tracer):
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            jax.lax.optimization_barrier(leaf)
+            return True
+    return False

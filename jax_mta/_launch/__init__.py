@@ -1,0 +1,1 @@
+"""A multi-tensor call as data, its primitive, and its lowering to custom calls."""

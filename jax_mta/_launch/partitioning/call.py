@@ -1,0 +1,168 @@
+"""A call on whole arrays, as it stands in the program until XLA splits it.
+
+It describes itself in plain data. So its text is the same in every process, which JAX's persistent
+cache needs, and an exported program can be split by a process that has never traced it.
+"""
+
+import base64
+import json
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jax_mta._base import sharding
+from jax_mta._launch.custom_call import Target
+from jax_mta._launch.partitioning import propagation
+from jax_mta._launch.partitioning.propagation import Axes
+from jax_mta._launch.partitioning.tiling import Shape
+from jax_mta._launch.producers import IN_PLACE_MARK
+from jax_mta._native.backends import SPLIT_PREFIX
+
+# The persistent cache knows a program by its text before it is split. Raise this with any change
+# to what the partitioner makes of a call.
+VERSION = 1
+
+
+class Totals(NamedTuple):
+    """The sums of a call, which come back complete on every device."""
+
+    terms: int
+    maxima: int  # How many of the last terms are maxima.
+    math: str
+    chunk: int
+    per_leaf: bool
+
+
+class SplitCall(NamedTuple):
+    """Its operands are the kernel's, the scalars to wait for, each leaf's tie, and the devices.
+
+    Its results are the kernel's, then the totals if it has any, and then a scalar to wait for.
+    """
+
+    op: str
+    batch_rank: int
+    attributes: dict[str, Any]
+    # For each of the kernel's operands, its leaf. The scalars and the packed buffers have none.
+    owners: Sequence[int | None]
+    firsts: Sequence[int]  # For each leaf, an operand that has its shape.
+    # For each of the kernel's results: the operand that gives its shape, and its dtype.
+    results: Sequence[tuple[int, str]] = ()
+    aliases: Sequence[tuple[int, int]] = ()
+    totals: Totals | None = None
+    packed: Sequence[int] = ()  # The leaves that have a part of a packed buffer.
+    # The leaves whose kernel numbers their elements, and how many words it takes for that.
+    numbered: Sequence[int] = ()
+    position_words: int = 0
+    # Inside a shard_map, the groups of devices that have the same place on its manual axes.
+    peers: Sequence[Sequence[int]] | None = None
+    platform: str = ""
+    version: int = VERSION
+
+    @property
+    def ties(self) -> slice:
+        """Where they are among the operands."""
+        return slice(-1 - len(self.firsts), -1)
+
+    def encode(self) -> str:
+        return json.dumps(self._asdict(), default=lambda code: {"base64": _to_text(code)})
+
+    @classmethod
+    def decode(cls, text: bytes) -> "SplitCall":
+        fields = json.loads(text, object_hook=_bytes_if_encoded)
+        if fields["version"] != VERSION:
+            raise ValueError("jax_mta: this program was exported by another version of jax_mta")
+        return cls(**fields | {"totals": fields["totals"] and Totals(*fields["totals"])})
+
+    def whole_owners(self, shapes: Sequence[Shape]) -> list[int | None]:
+        """As `owners`, but without the arrays that have an element for each run of a leaf."""
+        pairs = zip(self.owners, shapes, strict=False)
+        return [
+            x if x is not None and shape == shapes[self.firsts[x]] else None for x, shape in pairs
+        ]
+
+    def launch(
+        self,
+        target: Target,
+        operands: Sequence[jax.Array],
+        after: Sequence[jax.Array] = (),
+        replaced: Collection[int] = (),
+    ) -> list[jax.Array]:
+        """`replaced` are the operands whose shardings the results should keep."""
+        types = [ShapedArray(operands[like].shape, jnp.dtype(name)) for like, name in self.results]
+        if totals := self.totals:
+            rows = len(self.firsts) if totals.per_leaf else 1
+            shape = (*operands[0].shape[: self.batch_rank], rows, totals.terms)
+            types.append(ShapedArray(shape, np.dtype(totals.math)))
+        types.append(ShapedArray((), np.float32))
+        call = self._replace(peers=sharding.peers(target.ctx), platform=target.backend.platform)
+        numbers = jnp.arange(sharding.device_count(target.ctx), dtype=np.int32)
+        by_member = operands[0][..., 0, 0] if self.batch_rank and self.owners[0] is None else None
+        leaves = self.whole_owners([operand.shape for operand in operands])
+        arrays = (
+            *operands,
+            *after,
+            *propagation.ties(operands, leaves, replaced, by_member),
+            numbers,
+        )
+        return _split_p.bind(*arrays, text=call.encode(), types=tuple(types))
+
+
+def _to_text(code: bytes) -> str:
+    return base64.b64encode(code).decode()
+
+
+def _bytes_if_encoded(fields: dict[str, Any]) -> Any:
+    return base64.b64decode(fields["base64"]) if "base64" in fields else fields
+
+
+def _sharding_rule(call: SplitCall, operands: Sequence[Shape], results: Sequence[Shape]) -> Any:
+    shapes = [operands[first] for first in call.firsts]
+    largest = max(range(len(shapes)), key=lambda leaf: math.prod(shapes[leaf]))
+
+    def following(leaf: int | None, shape: Shape) -> Axes:
+        if leaf is None or leaf in call.packed:
+            return Axes(shape, largest, call.batch_rank)
+        # The scales of int8 moments have the leaf's first axes, and then a shorter one.
+        shorter = (axis for axis, size in enumerate(shape) if size != shapes[leaf][axis])
+        return Axes(shape, leaf, next(shorter, len(shape) - 1) + 1)
+
+    inputs = list(map(Axes, operands))
+    whole_owners = call.whole_owners(operands)
+    for number, leaf in enumerate(call.owners):
+        if leaf != whole_owners[number]:
+            inputs[number] = following(leaf, operands[number])
+    inputs[call.ties] = (Axes(x, leaf, len(x)) for leaf, x in enumerate(shapes))
+    owners = [call.owners[like] for like, _ in call.results] + [None] * bool(call.totals)
+    return propagation.sharding_rule(inputs, [*map(following, owners, results), Axes(())])
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, text: str, types: Any) -> Any:
+    call = SplitCall.decode(text.encode())
+    emitted = stablehlo.CustomCallOp(
+        [ir.RankedTensorType.get(each.shape, mlir.dtype_to_ir_type(each.dtype)) for each in types],
+        list(values),
+        call_target_name=ir.StringAttr.get(SPLIT_PREFIX + call.op),
+        backend_config=ir.StringAttr.get(text),
+        # The kind of custom call whose configuration is text, which a partitioner is given.
+        api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 2),
+    )
+    operands, results = [tuple(x.type.shape) for x in values], [x.shape for x in types]
+    emitted.attributes["sdy.sharding_rule"] = _sharding_rule(call, operands, results)
+    if call.aliases:
+        emitted.attributes[IN_PLACE_MARK] = ir.UnitAttr.get()
+    return emitted.results
+
+
+_split_p = Primitive("jax_mta_split")
+_split_p.multiple_results = True
+_split_p.def_abstract_eval(lambda *avals, text, types: types)
+mlir.register_lowering(_split_p, _lower, cacheable=False)

@@ -1,0 +1,150 @@
+"""What one device runs of a split call: the kernel on its tiles, and one all-reduce of the sums."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jax_mta._base import sharding
+from jax_mta._launch import positions
+from jax_mta._launch.custom_call import Grouping, Sums, launch
+from jax_mta._launch.partitioning import tiling
+from jax_mta._launch.partitioning.call import SplitCall, Totals
+from jax_mta._launch.partitioning.tiling import Shape, Tiling
+
+_PER_LEAF_ATTRIBUTES = "flags", "slots", "scalar_sets", "result_dtypes"
+
+
+class OnDevice:
+    """`shapes` and `tilings` are those of the kernel's operands, as whole arrays."""
+
+    def __init__(
+        self, call: SplitCall, shapes: Sequence[Shape], tilings: Sequence[Tiling], devices: int
+    ) -> None:
+        self._call, self._devices = call, devices
+        self._shapes = [shapes[first] for first in call.firsts]
+        self._tilings = [tilings[first] for first in call.firsts]
+        self._is_split = any(tiling.tile_count(x[call.batch_rank :]) > 1 for x in self._tilings)
+
+    def __call__(self, *local: jax.Array) -> list[jax.Array]:
+        call, totals, device = self._call, self._call.totals, local[-1][0]
+        operands = list(local[: len(call.owners)])
+        after = local[len(operands) : call.ties.start]
+        if call.position_words:
+            operands[0] = self._with_positions(operands[0], device)
+        if not totals or not self._is_split:
+            return self._launch(operands, after, [], bool(totals and totals.per_leaf))
+
+        groups = np.zeros(self._devices, np.int64)
+        if not call.peers:
+            groups = tiling.groups_holding_all(self._tilings, call.batch_rank, self._devices)
+        corners, rows = self._rows_that_count(groups)
+        *values, sums, done = self._launch(operands, after, corners, per_leaf=True)
+        peers = call.peers or [
+            np.flatnonzero(groups == each).tolist() for each in np.unique(groups)
+        ]
+        reduce = functools.partial(_all_reduce, groups=tuple(map(tuple, peers)))
+        own = _selected(sums, rows, device, totals)
+        sums = sharding.join_sums(own, totals.maxima, not totals.per_leaf, reduce)
+        return [*values[: len(call.results)], sums, done]
+
+    def _with_positions(self, table: jax.Array, device: jax.Array) -> jax.Array:
+        call, rank = self._call, self._call.batch_rank
+        sets = call.attributes["scalar_sets"]
+        leaves = {sets[i]: (self._shapes[i][rank:], self._tilings[i][rank:]) for i in call.numbered}
+        return positions.appended(
+            table, leaves, call.position_words, lambda held: jnp.array(held, np.uint32)[device]
+        )
+
+    def _rows_that_count(self, groups: np.ndarray) -> tuple[list[tuple[int, Shape]], np.ndarray]:
+        """Returns corners, and for each device and leaf which row of sums to take, or -1 for none.
+
+        A padded tile's sums would have the padding in them. So its *corner*, the part that is the
+        array's own, becomes a further leaf, of which only the sums are used.
+        """
+        rank, count = self._call.batch_rank, len(self._shapes)
+        first_holders = functools.cache(functools.partial(tiling.first_holders, groups=groups))
+        corners: list[tuple[int, Shape]] = []
+        rows = np.empty((self._devices, count), np.int32)
+        for leaf, (shape, cuts) in enumerate(zip(self._shapes, self._tilings, strict=True)):
+            rows[:, leaf], shape = leaf, shape[rank:]
+            if any(size % cut.tiles for size, cut in zip(shape, cuts[rank:], strict=True)):
+                unpadded = tiling.unpadded_shapes(shape, cuts[rank:], self._devices)
+                row_of = {tiling.tile_shape(shape, cuts[rank:]): leaf}
+                for corner in sorted(set(filter(all, unpadded)) - row_of.keys()):
+                    row_of[corner] = count + len(corners)
+                    corners.append((leaf, corner))
+                rows[:, leaf] = [row_of.get(each, -1) for each in unpadded]
+            rows[~first_holders(cuts), leaf] = -1
+        return corners, rows
+
+    def _launch(
+        self,
+        operands: Sequence[jax.Array],
+        after: Sequence[jax.Array],
+        corners: Sequence[tuple[int, Shape]],
+        per_leaf: bool,
+    ) -> list[jax.Array]:
+        call, attributes = self._call, dict(self._call.attributes)
+        results = [jax.ShapeDtypeStruct(operands[i].shape, dtype) for i, dtype in call.results]
+        leaves, further = [operands[first] for first in call.firsts], []
+        for leaf, corner in corners:
+            index = (..., *map(slice, corner))
+            further += [x[index] for x, of in zip(operands, call.owners, strict=True) if of == leaf]
+            leaves.append(further[-1])
+            dtypes = [dtype for like, dtype in call.results if call.owners[like] == leaf]
+            results += [jax.ShapeDtypeStruct(further[-1].shape, dtype) for dtype in dtypes]
+            for name in attributes.keys() & _PER_LEAF_ATTRIBUTES:
+                attributes[name] = [*attributes[name], attributes[name][leaf]]
+        sums = None
+        if totals := call.totals:
+            grouping = Grouping.PER_LEAF if per_leaf else Grouping.TOTAL
+            sums = Sums(totals.terms, np.dtype(totals.math), grouping, totals.chunk, leaves)
+        arrays, aliases = [*operands, *further], dict(call.aliases)
+        return launch(call.op, arrays, results, call.batch_rank, sums, aliases, after, **attributes)
+
+
+def _selected(sums: jax.Array, rows: np.ndarray, device: jax.Array, totals: Totals) -> jax.Array:
+    """This device's `rows` of the sums, with what changes no total where it has none."""
+    if (rows == np.arange(rows.shape[1])).all():
+        return sums
+    # Most leaves are split alike, and there may be thousands of devices.
+    counts, kinds = np.unique(rows >= 0, axis=1, return_inverse=True)
+    is_counted = jnp.asarray(counts)[device][kinds.ravel()]
+    if sums.shape[-2] > rows.shape[1]:
+        sums = jnp.take(sums, jnp.asarray(rows)[device], axis=-2, mode="clip")
+    return sharding.only_counted(sums, is_counted, totals.maxima)
+
+
+def _all_reduce(array: jax.Array, is_max: bool, groups: tuple[tuple[int, ...], ...]) -> jax.Array:
+    return _all_reduce_p.bind(array, is_max=is_max, groups=groups)
+
+
+def _lower_all_reduce(ctx: Any, value: Any, *, is_max: bool, groups: Any) -> Any:
+    """JAX's own collectives need the axes of a mesh."""
+    longest = max(map(len, groups))
+    padded = np.array([[*group, *[-1] * (longest - len(group))] for group in groups], np.int64)
+    operation = stablehlo.AllReduceOp(
+        [value.type],
+        [value],
+        ir.DenseIntElementsAttr.get(padded.data),
+        channel_handle=stablehlo.ChannelHandle.get(ctx.module_context.new_channel(), 1),
+        use_global_device_ids=True,
+    )
+    scalar = ir.RankedTensorType.get([], value.type.element_type)
+    body = operation.regions[0].blocks.append(scalar, scalar)
+    with ir.InsertionPoint(body):
+        stablehlo.return_([(stablehlo.maximum if is_max else stablehlo.add)(*body.arguments)])
+    return operation.results
+
+
+_all_reduce_p = Primitive("jax_mta_all_reduce")
+_all_reduce_p.def_abstract_eval(lambda aval, **_: aval)
+mlir.register_lowering(_all_reduce_p, _lower_all_reduce, cacheable=False)

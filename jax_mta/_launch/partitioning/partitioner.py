@@ -1,0 +1,136 @@
+"""Registers with XLA how our calls are split. This is the one file that uses JAX's private names.
+
+Public `custom_partitioning` puts an address in the program, which so misses the persistent cache
+and cannot be exported. If these names change, `problem` says so, and no call is made to be split.
+"""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
+
+from jax_mta._launch.partitioning import placement, tiling
+from jax_mta._launch.partitioning.call import SplitCall
+from jax_mta._launch.partitioning.on_device import OnDevice
+from jax_mta._launch.partitioning.tiling import Cut, Tiling
+from jax_mta._native.backends import OPS, SPLIT_PREFIX
+
+
+class _Partitioner:
+    def __init__(self) -> None:
+        from jax._src import xla_bridge
+        from jax._src.interpreters.mlir import build_mlir_module_helper
+        from jaxlib import xla_client
+
+        self._type = xla_client.HloSharding
+        self._replicas = [xla_client.OpSharding.Type.REPLICATED]
+        self._to_bytecode = mlir.module_to_bytecode
+        self._to_module = functools.partial(
+            build_mlir_module_helper,
+            name="on_device",
+            backend=None,
+            axis_context=mlir.ShardingContext(1),
+        )
+        inspect.signature(self._to_module).bind(None, platforms=())
+        self._register_one = xla_client.register_custom_call_partitioner
+        self._check_shardings(xla_client.Shape)
+        self._register()
+        # A GPU's plugin has a copy of XLA of its own.
+        xla_bridge.register_plugin_callbacks(self._register)
+
+    def _check_shardings(self, shape_type: Any) -> None:
+        """Tries on import what `_partition` will use, as it is too late to fall back there."""
+        sample = Cut(2, (0, 1, 0, 1)), Cut()
+        shape = shape_type.tuple_shape([shape_type.array_shape(np.dtype(np.float32), (2, 3))])
+        (back,) = self._type.tuple_sharding(shape, [self._sharding(sample, 4)]).tuple_elements()
+        if self._tiling(back, len(shape.tuple_shapes()[0].dimensions())) != sample:
+            raise ValueError("XLA describes shardings in another way")
+
+    def _register(self, **plugin: Any) -> None:
+        for op in OPS:
+            # Only the middle callback runs. Shardy propagates by the call's sharding rule instead.
+            callbacks = lambda sharding, *_: sharding, self._partition, lambda *_: None
+            self._register_one(SPLIT_PREFIX + op, *callbacks, **plugin)
+
+    def _tiling(self, sharding: Any, rank: int) -> Tiling:
+        if not sharding.is_tiled():
+            return tiling.whole(rank)
+        grid = np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
+        return tiling.from_grid(grid, rank)
+
+    def _sharding(self, cuts: Tiling, devices: int) -> Any:
+        if tiling.tile_count(cuts) == 1:
+            return self._type.replicate()
+        return self._type.subgroup_with_device_ordering(
+            tiling.to_grid(cuts, devices), self._replicas
+        )
+
+    def _partition(
+        self,
+        types: Sequence[Any],
+        given: Sequence[Any],
+        result_type: Any,
+        expected: Any,
+        text: bytes,
+    ) -> tuple[bytes, list[Any], Any]:
+        """Returns one device's program, and the shardings that it takes and gives."""
+        call, to_tiling = SplitCall.decode(text), functools.cache(self._tiling)
+        shapes = [tuple(each.dimensions()) for each in types]
+        (devices,), count = shapes[-1], len(call.owners)
+        # An equal sharding of our making might order the replicas otherwise, and cost an exchange.
+        known: dict[Tiling, Any] = {}
+
+        def read(sharding: Any, operand: int) -> Tiling:
+            cuts = to_tiling(sharding, len(shapes[operand]))
+            has_only_replicas = set(sharding.subgroup_types()) <= set(self._replicas)
+            if tiling.tile_count(cuts) > 1 and has_only_replicas:
+                known.setdefault(cuts, sharding)
+            return cuts
+
+        def write(cuts: Tiling) -> Any:
+            return known.get(cuts) or self._sharding(cuts, devices)
+
+        likes = [like for like, _ in call.results]
+        operands = list(map(read, given, range(len(given))))
+        wanted = list(map(read, expected.tuple_elements(), likes))
+        operands[:count] = placement.place(call, shapes[:count], operands[call.ties], wanted)
+        operands[-1] = (Cut(devices, tuple(range(devices))),)
+        results = [operands[like] for like in likes]
+        results += [operands[0][: call.batch_rank] + tiling.whole(2)] * bool(call.totals) + [()]
+        rows = zip(shapes, operands, types, strict=True)
+        local = [
+            ShapedArray(tiling.tile_shape(shape, cuts), x.numpy_dtype()) for shape, cuts, x in rows
+        ]
+        program = self._lowered(OnDevice(call, shapes, operands, devices), local, call.platform)
+        placed = self._type.tuple_sharding(result_type, list(map(write, results)))
+        return program, list(map(write, operands)), placed
+
+    def _lowered(self, function: Any, types: Sequence[ShapedArray], platform: str) -> bytes:
+        # XLA may call back in the user's thread, where a mesh or another precision is in force.
+        with jax.enable_x64(True), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            jaxpr = jax.make_jaxpr(function)(*types)
+            return self._to_bytecode(self._to_module(jaxpr, platforms=(platform,)))
+
+
+def _install() -> str | None:
+    try:
+        _Partitioner()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        return f"JAX {jax.__version__} does not let jax_mta split its calls ({error})"
+    return None
+
+
+_PROBLEM = _install()
+
+
+def problem() -> str | None:
+    """Why XLA could not split a call; None if it can."""
+    if not jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined]
+        return "jax_use_shardy_partitioner is off"
+    return _PROBLEM

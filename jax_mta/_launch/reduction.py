@@ -1,0 +1,274 @@
+"""Sums and maxima over many leaves: of all of them together, or of each."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
+
+from jax_mta._base import reporting, sharding
+from jax_mta._base.dtypes import abs_square, math_dtype, widen
+from jax_mta._base.eligibility import reference_reason
+from jax_mta._launch import policy, primitive
+from jax_mta._launch.custom_call import (
+    Grouping,
+    Operand,
+    Sums,
+    Target,
+    emit_jax,
+    emit_reference,
+    launch,
+)
+from jax_mta._launch.partitioning.call import SplitCall, Totals
+from jax_mta._launch.producers import absorb_upcast, needs_its_own_pass, source_of
+
+# Up to here XLA adds the chunks' sums, inside whatever reads the total, which saves a launch.
+MAX_CHUNKS_LEFT_TO_XLA = 16
+
+
+class ReductionOp(NamedTuple):
+    """The Python side of a functor in ffi/ops."""
+
+    name: str
+    terms: tuple[Callable[[jax.Array], jax.Array], ...]  # One for each sum.
+    is_max: bool = False
+    root: bool = False
+    flags: int = 0
+
+
+def shrinkage(dtype: Any) -> float:
+    """The factor on the elements of the second sum: see ffi/ops/sum_squares.h."""
+    return 2.0 ** (-3 * jnp.finfo(dtype).maxexp // 4)
+
+
+def _shrunk_square(x: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        return _shrunk_square(x.real) + _shrunk_square(x.imag)
+    # XLA would turn (x * c) * (x * c) into (x * x) * (c * c), which is infinity times zero. It
+    # looks through `abs` to do so, but not through a maximum.
+    shrunk = x * shrinkage(x.dtype)
+    size = jnp.maximum(shrunk, -shrunk)
+    return size * size
+
+
+SUM_SQUARES = ReductionOp("sum_squares", (abs_square, _shrunk_square), root=True)
+SUM_ABS = ReductionOp("sum_abs", (jnp.abs,))
+MAX = ReductionOp("max", (jnp.positive,), is_max=True)
+MAX_ABS = ReductionOp("max", (jnp.abs,), is_max=True, flags=1)
+
+
+class Source(NamedTuple):
+    array: jax.Array
+    sharding: NamedSharding | None
+    name: reporting.Name
+
+
+class _LeafSpec(NamedTuple):
+    dtype: np.dtype  # Of the leaf's own result.
+    sharding: NamedSharding | None
+    name: reporting.Name
+
+
+@dataclasses.dataclass(frozen=True)
+class ReductionCall:
+    op: ReductionOp
+    math: np.dtype
+    leaves: tuple[_LeafSpec, ...]
+    # The op's sums that are wanted, each over all leaves. None asks for each leaf's own result.
+    sums: tuple[int, ...] | None
+    batch_rank: int = 0
+
+    scalar_count = 0
+
+    def __repr__(self) -> str:
+        return f"{self.name}[{len(self.leaves)} leaves, {self.math}]"
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    @property
+    def needs_x64(self) -> bool:
+        return self.math == np.float64
+
+    def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]:
+        if self.sums is not None:
+            return [sharding.reduced(avals, self.batch_rank, self.math)] * len(self.sums)
+        pairs = zip(avals, self.leaves, strict=True)
+        return [sharding.reduced([aval], self.batch_rank, leaf.dtype) for aval, leaf in pairs]
+
+    def reference(self, *arrays: jax.Array) -> list[jax.Array]:
+        def fold(term: int) -> Iterator[jax.Array]:
+            for array in arrays:
+                terms = self.op.terms[term](widen(array, self.math))
+                axes = range(self.batch_rank, terms.ndim)
+                is_max = self.op.is_max and terms.size != 0  # The norm of nothing is 0.
+                yield (jnp.max if is_max else jnp.sum)(terms, tuple(axes))
+
+        if self.sums is None:
+            return list(map(self._finish, fold(0), self.leaves))
+        return [functools.reduce(_combiner(self.op), fold(term)) for term in self.sums]
+
+    def _finish(self, value: jax.Array, leaf: _LeafSpec) -> jax.Array:
+        return (jnp.sqrt(value) if self.op.root else value).astype(leaf.dtype)
+
+    def pruned(self, used_results: Sequence[bool]) -> tuple["ReductionCall", list[bool]]:
+        def used(items: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(item for item, keep in zip(items, used_results, strict=True) if keep)
+
+        if self.sums is None:
+            return dataclasses.replace(self, leaves=used(self.leaves)), list(used_results)
+        return dataclasses.replace(self, sums=used(self.sums)), [True] * len(self.leaves)
+
+    def batched(self, mapped_scalars: bool) -> "ReductionCall":
+        return dataclasses.replace(self, batch_rank=self.batch_rank + 1)
+
+    def lower(self, target: Target, operands: Sequence[Operand]) -> list[Any]:
+        by_reason: dict[str | None, list[int]] = collections.defaultdict(list)
+        for index, operand in enumerate(operands):
+            reason = policy.own_pass_reason(operand.aval.size)
+            by_reason[reason if reason and needs_its_own_pass(operand) else None].append(index)
+
+        parts: list[Operand] = []
+        for reason, members in by_reason.items():
+            call = dataclasses.replace(self, leaves=tuple(self.leaves[i] for i in members))
+            own = [operands[i] for i in members]
+            avals = call.result_avals([operand.aval for operand in own])
+            values = (
+                emit_reference(target.ctx, call, own, reason)
+                if reason
+                else call._lower_kernel(target, own, avals)
+            )
+            parts += map(Operand, values, avals)
+        if self.sums is None:
+            order = np.argsort([index for members in by_reason.values() for index in members])
+            return [parts[index].value for index in order]
+        count, combine = len(self.sums), _combiner(self.op)
+        return emit_jax(
+            target.ctx,
+            lambda *sums: [functools.reduce(combine, sums[i::count]) for i in range(count)],
+            parts,
+        )
+
+    def _lower_kernel(
+        self, target: Target, operands: Sequence[Operand], result_avals: Sequence[ShapedArray]
+    ) -> list[Any]:
+        # The kernel takes all its sums, wanted or not. So a finite check, a clip and a logged norm
+        # make the same call, and XLA keeps one of them.
+        rank, total = self.batch_rank, self.sums is not None
+        pairs = zip(operands, self.leaves, strict=True)
+        specs = [sharding.spec_of(operand.aval, leaf.sharding) for operand, leaf in pairs]
+        split_axes = target.split_axes(specs, rank)
+        grouping = Grouping.TOTAL if total else Grouping.APART
+        if any(split_axes):
+            grouping = Grouping.PER_LEAF
+
+        chunk, terms = target.backend.native.REDUCTION_CHUNK, len(self.op.terms)
+        flags, maxima = [self.op.flags] * len(operands), terms * self.op.is_max
+
+        def results_from(sums: jax.Array) -> list[jax.Array]:
+            if self.sums is not None:
+                return [sums[..., 0, term] for term in self.sums]
+            return [self._finish(sums[..., i, 0], leaf) for i, leaf in enumerate(self.leaves)]
+
+        def on_whole_leaves(*arrays: jax.Array) -> list[jax.Array]:
+            totals = Totals(terms, maxima, self.math.name, chunk, per_leaf=not total)
+            numbers = list(range(len(arrays)))
+            call = SplitCall(self.name, rank, {"flags": flags}, numbers, numbers, totals=totals)
+            sums, done = call.launch(target, arrays)
+            return [*results_from(sums), done]
+
+        def on_shard(*local: jax.Array) -> list[jax.Array]:
+            batch, apart = local[0].shape[:rank], self.leaves if grouping == Grouping.APART else ()
+            wanted = Sums(terms, self.math, grouping, chunk, local)
+            if (
+                grouping == Grouping.TOTAL
+                and wanted.chunks(math.prod(batch)) <= MAX_CHUNKS_LEFT_TO_XLA
+            ):
+                wanted = wanted._replace(grouping=Grouping.PARTIAL)
+            results = [jax.ShapeDtypeStruct(batch, leaf.dtype) for leaf in apart]
+            *values, done = launch(self.name, local, results, rank, wanted, flags=flags)
+            if apart:
+                return [*values, done]
+            if wanted.grouping == Grouping.PARTIAL:
+                values = [_fold_pairwise(self.op, values[0])]
+            return [*results_from(sharding.fold_shards(values[0], split_axes, maxima, total)), done]
+
+        out_specs = [aval.sharding.spec for aval in result_avals]
+        operands = list(map(absorb_upcast, operands))
+        self._report(target, operands)
+        function = on_whole_leaves if target.is_split_by_xla else on_shard
+        return target.emit(function, operands, specs, out_specs)
+
+    def _report(self, target: Target, operands: Sequence[Operand]) -> None:
+        platform = target.backend.platform
+        reporting.log_kernel(self.name, platform, len(self.leaves), calls=1)
+        if record := reporting.record():
+            names, pairs = [x.name for x in self.leaves], zip(operands, self.leaves, strict=True)
+            size = sum(target.bytes_of(operand.aval, leaf.sharding) for operand, leaf in pairs)
+            arrays = tuple(hash(source_of(operand.value)) for operand in operands)
+            identity = self.op, self.math, self.sums is None, arrays
+            call = reporting.KernelCall(self.name, platform, names, 1, size, size, identity)
+            record.calls.append(call._replace(unsplit_shapes=target.unsplit_shapes(operands)))
+
+
+def _combiner(op: ReductionOp) -> Callable[[Any, Any], jax.Array]:
+    return jnp.maximum if op.is_max else jnp.add
+
+
+def _fold_pairwise(op: ReductionOp, sums: jax.Array) -> jax.Array:
+    """Folds the chunks' axis without a `reduce`, which would be a kernel of its own."""
+    if (chunks := sums.shape[-2]) == 1:
+        return sums
+    halves = sums[..., : chunks // 2, :], sums[..., chunks // 2 :, :]
+    return _combiner(op)(*(_fold_pairwise(op, half) for half in halves))
+
+
+def _run(
+    op: ReductionOp, sources: Sequence[Source], dtypes: Sequence[Any], sums: tuple[int, ...] | None
+) -> Iterator[tuple[list[int], list[jax.Array]]]:
+    """Yields the positions of the sources in each call, and its results."""
+    groups = collections.defaultdict(list)
+    for position, (source, dtype) in enumerate(zip(sources, dtypes, strict=True)):
+        reason = reference_reason([jax.typeof(source.array)])
+        groups[math_dtype([dtype]), reason, source.sharding and source.sharding.mesh].append(
+            position
+        )
+    for (wide, reason, _), members in groups.items():
+        leaves = tuple(_LeafSpec(dtypes[i], sources[i].sharding, sources[i].name) for i in members)
+        arrays = [sources[i].array for i in members]
+        yield members, primitive.run(ReductionCall(op, wide, leaves, sums), arrays, reason)
+
+
+def over_all(op: ReductionOp, sources: Sequence[Source]) -> list[jax.Array]:
+    """Each of the op's sums, in f32 or, if any leaf needs it, f64. With no elements they are 0."""
+    math = math_dtype(source.array.dtype for source in sources)
+    sources = [source for source in sources if source.array.size != 0]
+    if not sources:
+        return [jnp.zeros((), math)] * len(op.terms)
+    calls = _run(op, sources, [math] * len(sources), tuple(range(len(op.terms))))
+    by_sum = zip(*(sums for _, sums in calls), strict=True)
+    return [functools.reduce(_combiner(op), parts) for parts in by_sum]
+
+
+def over_rows(table: jax.Array, rows: Sequence[int]) -> list[jax.Array]:
+    """Adds up these rows of a table that has each leaf's sums."""
+    if list(rows) != list(range(len(table))):
+        table = table[np.array(rows)]
+    return [jnp.sum(table[:, term]) for term in range(table.shape[1])]
+
+
+def of_each(op: ReductionOp, sources: Sequence[Source], dtypes: Sequence[Any]) -> list[jax.Array]:
+    """Each leaf's own result, in its entry of `dtypes`."""
+    results: list[Any] = [None] * len(sources)
+    for positions, values in _run(op, sources, dtypes, None):
+        for position, value in zip(positions, values, strict=True):
+            results[position] = value
+    return results

@@ -1,0 +1,1 @@
+"""The extension modules, the run-time compilers and their cache."""

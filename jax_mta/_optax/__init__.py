@@ -1,0 +1,1 @@
+"""The Optax transformations, and the notes by which they share one pass."""

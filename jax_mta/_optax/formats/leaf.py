@@ -1,0 +1,150 @@
+"""One leaf of an optimizer with precision options: from its stored arrays to f32, and back."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mta._base import sharding
+from jax_mta._base.dtypes import HALF_DTYPES
+from jax_mta._ir import intrinsics
+from jax_mta._optax import deferred, freezing
+from jax_mta._optax.formats import quantized, rounding
+from jax_mta._optax.formats.quantized import Quantized
+
+# By the parameter's dtype. f16 has a narrower exponent, so it is no half of an f32.
+MASTER_DTYPES: dict[Any, np.dtype] = {
+    np.dtype(jnp.bfloat16): np.dtype(np.int16),
+    np.dtype(jnp.float16): np.dtype(np.float32),
+}
+
+
+def dtype_of(leaf: Any) -> Any:
+    """None has a dtype of its own here, as NumPy would take a bare None for f64."""
+    return getattr(leaf, "dtype", np.dtype(np.void))
+
+
+def new_master(param: jax.Array) -> jax.Array | None:
+    if param.dtype == jnp.bfloat16:
+        return jnp.zeros_like(param, np.int16)
+    return param.astype(np.float32) if param.dtype == jnp.float16 else None
+
+
+def _widened(array: Any) -> Any:
+    return array.astype(np.float32) if dtype_of(array) in HALF_DTYPES else array
+
+
+class Closed(NamedTuple):
+    update: Any
+    master: Any
+    moments: Sequence[Any]
+    scales: Sequence[Any]
+
+
+class Leaf:
+    """Any of its arrays may be None."""
+
+    def __init__(
+        self, grad: Any, param: Any, master: Any, moments: Sequence[Any], scales: Sequence[Any]
+    ) -> None:
+        self.grad, self.param, self.master = grad, param, master
+        self.moments, self.scales = moments, scales
+
+    def opened(self) -> list[Any]:
+        """The parameter and the moments, for the optimizer."""
+        self._stored = [
+            codes if scales is None else Quantized(codes, intrinsics.spread.bind(scales, codes)[0])
+            for codes, scales in zip(self.moments, self.scales, strict=True)
+        ]
+        return _decode(self.param, self.master, self._stored)
+
+    def closed(
+        self,
+        wide_param: Any,
+        step: Any,
+        moments: Sequence[Any],
+        key: tuple[jax.Array, Any],
+        stochastic: bool,
+        skips: deferred.Scalars,
+    ) -> Closed:
+        """Takes the optimizer's results. The key is in two parts, which are added."""
+        if step is None:
+            return Closed(None, self.master, self.moments, self.scales)
+        is_rounded = stochastic and dtype_of(self.param) == jnp.bfloat16
+        lands = self.master is not None or is_rounded
+        olds = (self.param if lands else None), self.master, self._stored
+        target = wide_param + step if lands else None
+        structure: Any
+        flat, structure = jax.tree.flatten(
+            _encode(self.grad, target, moments, olds, key, stochastic)
+        )
+        flat = freezing.honouring(skips, jax.tree.leaves(olds), flat)
+        param, master, stored = structure.unflatten(flat)
+
+        if lands:  # An infinite parameter has to stay so.
+            update = jnp.where(param == self.param, 0, _widened(param) - _widened(self.param))
+        else:
+            dtype = dtype_of(self.grad if self.param is None else self.param)
+            update = step.astype(dtype) if dtype in HALF_DTYPES else step
+        (update,) = freezing.honouring(skips, [None], [update])
+        if lands:
+            deferred.note_applied(update, self.param, param, lands=True)
+
+        scales = list(self.scales)
+        for index, moment in enumerate(stored):
+            if isinstance(moment, Quantized):
+                (scales[index],) = intrinsics.first_of_runs.bind(moment.scales)
+                deferred.note_frozen(scales[index], self.scales[index], skips)
+        moments = [each.codes if isinstance(each, Quantized) else each for each in stored]
+        return Closed(update, master, moments, scales)
+
+
+@jax.jit
+def _decode(param: Any, master: Any, moments: Sequence[Any]) -> list[Any]:
+    if dtype_of(master) == np.int16:
+        param = rounding.join_master(param, master)
+    elif master is not None:  # Other code may have changed the parameter.
+        is_current = rounding.nearest_f16(master) == _widened(param)
+        param = jnp.where(is_current, *sharding.align([master, _widened(param)], frozenset()))
+    wide = (quantized.decode(x) if isinstance(x, Quantized) else _widened(x) for x in moments)
+    return [_widened(param), *wide]
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _encode(
+    grad: jax.Array, target: Any, moments: Sequence[Any], olds: Any, key: Any, stochastic: bool
+) -> Any:
+    """The new parameter, master and moments, each stored as its old one is."""
+    old_param, old_master, old_moments = olds
+    noise = rounding.Noise(key[0] + key[1], grad)
+
+    def store(values: jax.Array, old: Any) -> Any:
+        if isinstance(old, Quantized):
+            return quantized.encode(_by_bits(values), old.codes.dtype, noise)
+        if stochastic and old.dtype == jnp.bfloat16:
+            return rounding.round_stochastically(_by_bits(values), noise)
+        return values.astype(old.dtype)
+
+    stored = list(map(store, moments, old_moments))
+    if old_master is None:
+        return None if target is None else store(target, old_param), None, stored
+    if old_master.dtype == np.int16:
+        return *rounding.split_master(_by_bits(target)), stored
+    master = _by_bits(target)
+    return rounding.nearest_f16(master).astype(np.float16), master, stored
+
+
+@jax.custom_jvp
+def _by_bits(values: jax.Array) -> jax.Array:
+    return values.astype(np.float32)
+
+
+@_by_bits.defjvp
+def _refuse_derivative(*_: Any) -> Any:
+    # JAX would give zero, as it does for all work on bits.
+    raise TypeError(
+        "jax_mta: a step with master_weights, stochastic_rounding or moments has no derivative"
+    )

@@ -1,0 +1,47 @@
+"""8-bit moments: small floats with three bits of mantissa, above an exponent that a run shares.
+
+A code's magnitude, plus eight times its run's scale, is the leading 11 bits of an f32's
+magnitude. So a scale is a power of two, and nothing is ever divided by it.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_mta._ir import intrinsics
+from jax_mta._optax.formats.rounding import QUIET_NAN, Noise, bits_of, from_bits
+
+# Smaller leaves, such as biases and gains, hold little of the memory.
+MIN_ELEMENTS = 4096
+
+_DROPPED_BITS = 20
+_SIGN = np.int32(-(2**31))
+
+
+class Quantized(NamedTuple):
+    codes: jax.Array  # int8, or uint8 for a moment that cannot be negative.
+    scales: jax.Array  # uint8, with each run's repeated for all of its elements.
+
+
+def decode(moment: Quantized) -> jax.Array:
+    codes, is_signed = moment.codes.astype(np.int32), moment.codes.dtype == np.int8
+    magnitude = lax.abs(codes) if is_signed else codes
+    bits = (magnitude << _DROPPED_BITS) + (moment.scales.astype(np.int32) << 23)
+    bits = bits | (codes & _SIGN) if is_signed else bits
+    return from_bits(jnp.where(codes == 0, 0, bits))
+
+
+def encode(values: jax.Array, dtype: np.dtype, noise: Noise) -> Quantized:
+    """Rounds stochastically: a step of a thousandth would never reach the next code otherwise."""
+    is_signed, bits = dtype == np.int8, bits_of(values)
+    magnitude = jnp.minimum(bits & np.uint32(2**31 - 1) if is_signed else bits, QUIET_NAN)
+    rounded = ((magnitude + noise.draw(_DROPPED_BITS)) >> _DROPPED_BITS).astype(np.int32)
+    largest = intrinsics.run_max.bind(rounded)[0]
+    scales = jnp.maximum((largest >> 3) - (np.iinfo(dtype).max >> 3), 0)
+    # A second moment that fell to zero beside an outlier would make the next step huge.
+    codes = jnp.maximum(rounded - (scales << 3), 0 if is_signed else jnp.minimum(rounded, 1))
+    codes = jnp.where(bits.astype(np.int32) < 0, -codes, codes) if is_signed else codes
+    return Quantized(codes.astype(dtype), scales.astype(np.uint8))

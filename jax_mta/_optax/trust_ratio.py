@@ -1,0 +1,90 @@
+"""The two passes of LAMB and LARS: one measures each leaf's step, and one takes it, scaled."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mta._base.dtypes import ResultType, widen
+from jax_mta._launch.elementwise import Member, PerLeaf
+
+# Marks the leaves whose step is scaled. It is above the flags that a kernel sees.
+TRUSTED = 1 << 6
+
+
+class TrustRatio(NamedTuple):
+    coefficient: Any
+    eps: Any
+    # The rule's scalars under which its update is the direction that is measured.
+    measuring_scalars: Any
+    # The name of the scalar that the ratio multiplies.
+    scaled: str
+    # The rule's flags that come after the direction. With these, it does not read its moments.
+    later_flags: int = 0
+    # The rule's flag for moments that the first pass has advanced.
+    advanced_flag: int = 0
+
+
+def run_twice(
+    run: Callable[..., Any],
+    trust: TrustRatio,
+    scalars: Any,
+    members: Sequence[Member],
+    math: np.dtype,
+) -> list[list[Any]]:
+    """`run(scalars, members, norms)` is `elementwise.run`. Returns each member's results."""
+    trusted = [i for i, member in enumerate(members) if member.spec.flags & TRUSTED]
+    if not trusted:
+        return run(scalars, members)[0]
+    firsts = [_first_pass(members[i], trust, math) for i in trusted]
+    first_results, norms = run(trust.measuring_scalars, firsts, norms=True)
+
+    seconds, advanced = list(members), {}
+    for scalar_set, (i, (_, _, *moments)) in enumerate(zip(trusted, first_results, strict=True), 1):
+        spec, arrays = members[i]
+        spec = spec._replace(flags=spec.flags & ~TRUSTED, scalar_set=scalar_set)
+        if all(moment is not None for moment in moments):
+            advanced[i], arrays = moments, (None, arrays[1], *moments)
+            spec = spec._replace(
+                flags=spec.flags | trust.advanced_flag,
+                given=(False, *spec.given[1:]),
+                wanted=spec.wanted[:2] + (False,) * len(moments),
+            )
+        seconds[i] = Member(spec, arrays)
+
+    scaled = _scaled_by_ratios(getattr(scalars, trust.scaled), norms, trust)
+    results, _ = run(scalars._replace(**{trust.scaled: PerLeaf(scaled)}), seconds)
+    for i, moments in advanced.items():
+        results[i][2:] = moments
+    return results
+
+
+def _first_pass(member: Member, trust: TrustRatio, math: np.dtype) -> Member:
+    spec, (grad, param, *moments) = member
+    absent = [None] * len(moments)
+    # The second pass may start from stored moments only if storing them rounds nothing. Otherwise
+    # it does the whole step again.
+    advances = trust.advanced_flag and all(t.dtype == math for t in spec.types[2:])
+    first = Member.of(
+        spec.flags & ~(TRUSTED | trust.later_flags),
+        (grad, param, *(absent if trust.later_flags else moments)),
+        (None, None, *(spec.types[2:] if advances else absent)),
+        sharding=spec.sharding,
+        name=spec.name,
+    )
+    return first._replace(spec=first.spec._replace(types=(ResultType(math), *first.spec.types[1:])))
+
+
+def _scaled_by_ratios(value: Any, squared_norms: jax.Array, trust: TrustRatio) -> jax.Array:
+    """`value` for the leaves that are not scaled, and then times each leaf's ratio."""
+    settings = [widen(jnp.asarray(x), squared_norms.dtype) for x in (value, *trust[:2])]
+    value, coefficient, eps = settings
+    padded = jnp.pad(squared_norms, ((1, 0), (0, 0)))
+    # A hyperparameter that is an array broadcasts against the leaf.
+    padded = padded.reshape(-1, 2, *[1] * max(setting.ndim for setting in settings))
+    has_zero = (padded[:, 0] == 0) | (padded[:, 1] == 0)
+    # This `where` keeps the derivative finite at a norm of zero.
+    step_norm, param_norm = (jnp.sqrt(jnp.where(has_zero, 1, padded[:, i])) for i in (0, 1))
+    return value * jnp.where(has_zero, 1, coefficient * param_norm / (step_norm + eps))

@@ -1,0 +1,1 @@
+"""What goes around an optimizer, or before or after it in a chain."""

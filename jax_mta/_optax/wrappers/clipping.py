@@ -1,0 +1,59 @@
+"""The global norm, and clipping by it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jax_mta._base.trees import FlatTree
+from jax_mta._optax import adapters, norm, scaling, stock
+from jax_mta._optax.wrappers.shardings import noted
+
+
+def global_norm(updates: Any, *, shardings: Any = None) -> jax.Array:
+    """The L2 norm over all leaves, as `optax.tree.norm`.
+
+        norm = sqrt(sum(sum(abs(leaf)**2) for leaf in leaves))
+
+    It has the leaves' promoted dtype, but the sum is taken in f32 or f64. Beside our clip or finite
+    check on the same gradients, it shares their pass. `shardings` is as for `with_shardings`, and
+    is seldom needed.
+
+    >>> float(global_norm([jnp.full(2, 300, jnp.float16)]))
+    424.25
+    """
+    if shardings is not None:
+        updates = noted(FlatTree("global_norm", "updates", updates), shardings, shardings)
+    return norm.global_norm(FlatTree("global_norm", "updates", updates))
+
+
+def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtraArgs:
+    """Scales updates down to a global norm of `max_norm`, as `optax.clip_by_global_norm`.
+
+        update = g * min(1, max_norm / global_norm(grads))
+
+    A jax_mta optimizer that comes next does the scaling inside its own pass.
+
+    >>> tx, grads = clip_by_global_norm(1.0), jnp.array([3.0, -4.0])
+    >>> updates, state = tx.update(grads, tx.init(grads))
+    >>> print(jnp.array_str(updates, precision=3))
+    [ 0.6 -0.8]
+    """
+
+    def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        if jnp.size(max_norm) != 1:
+            raise ValueError("jax_mta.clip_by_global_norm: max_norm must be a scalar")
+        grads = FlatTree("clip_by_global_norm", "updates", updates)
+        leaves = grads.inexact_arrays()
+        squared = norm.measure(leaves, grads.names()).squared_norm
+        limit = jnp.asarray(max_norm, squared.dtype).reshape(())
+        within = jnp.sqrt(squared) < limit
+        # The inner `where` keeps the derivative finite at a norm of zero.
+        factor = jnp.where(within, 1, limit / jnp.sqrt(jnp.where(within, 1, squared)))
+
+        scaled = scaling.scale(leaves, factor, [getattr(leaf, "dtype", None) for leaf in leaves])
+        return grads.structure.unflatten(scaled), state
+
+    return adapters.transformation(stock.clip_by_global_norm(max_norm).init, update)

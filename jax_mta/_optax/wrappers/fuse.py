@@ -1,0 +1,79 @@
+"""`fuse`: any Optax transformation, or a whole training step, on generated kernels."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import optax
+
+from jax_mta._fuse.steps.decorator import fuse_function
+from jax_mta._optax import adapters
+from jax_mta._optax.formats import options
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@overload
+def fuse(tx: Callable[P, R]) -> Callable[P, R]: ...
+
+
+@overload
+def fuse(
+    tx: optax.GradientTransformation | optax.MultiSteps, *, packed: bool = False
+) -> optax.GradientTransformationExtraArgs: ...
+
+
+def fuse(tx: Any, *, packed: bool = False) -> Any:
+    """Returns a step or a transformation with the same results, on kernels generated from it.
+
+    Elementwise work on all leaves becomes one kernel for each stage between reductions. What is not
+    elementwise stays with XLA. `explain` shows which.
+
+    Around a function, under `jax.jit`, it finds the optimizer's part itself, and leaves the model
+    as it is. Logged norms, an average of the parameters and a guard against bad steps all join the
+    optimizer's pass. The function may be a whole training step, or only apply the gradients.
+
+    >>> import jax, jax.numpy as jnp
+    >>> tx = optax.sgd(0.5)
+    >>> @jax.jit(donate_argnums=(0, 1))
+    ... @fuse
+    ... def step(params, state, x):
+    ...     grads = jax.grad(lambda params: params @ x)(params)
+    ...     updates, state = tx.update(grads, state)
+    ...     return optax.apply_updates(params, updates), state, optax.tree.norm(updates)
+    >>> params, _, norm = step(jnp.zeros(2), tx.init(jnp.zeros(2)), jnp.array([6.0, 8.0]))
+    >>> print(params, norm)
+    [-3. -4.] 5.0
+
+    Around a transformation, it takes the update and the `apply_updates` that follows. The state is
+    the same, unless it is `packed`: then its arrays lie in a few flat buffers.
+
+    >>> tx = fuse(optax.chain(optax.clip_by_global_norm(1.0), optax.adabelief(0.1)))
+    >>> params = {"w": jnp.ones(3)}
+    >>> updates, state = tx.update({"w": jnp.ones(3)}, tx.init(params), params)
+    >>> round(float(updates["w"][0]), 3)
+    -0.111
+    """
+    is_transformation = all(callable(getattr(tx, name, None)) for name in ("init", "update"))
+    if is_transformation and not isinstance(tx, type):
+        return adapters.with_methods_of(
+            tx, options.fused("fuse", adapters.taking_extras(tx), packed)
+        )
+    if not callable(tx):
+        raise TypeError(f"jax_mta.fuse: tx is {type(tx)}, neither a function nor a transformation")
+    if is_transformation or _makes_a_transformation(tx):
+        raise TypeError(
+            f"jax_mta.fuse: tx is {type(tx)}, which makes a transformation. Call it first, as in "
+            "fuse(optax.adam(1e-3))."
+        )
+    if packed is not False:
+        raise TypeError("jax_mta.fuse: packed is for a transformation, and tx is a function")
+    return fuse_function(tx)
+
+
+def _makes_a_transformation(function: Callable[..., Any]) -> bool:
+    with contextlib.suppress(ValueError):  # Some callables have no signature.
+        return "GradientTransformation" in str(inspect.signature(function).return_annotation)
+    return False

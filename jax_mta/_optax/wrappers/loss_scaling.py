@@ -1,0 +1,122 @@
+"""Dynamic loss scaling, for gradients that are computed in f16."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jax_mta._base.arguments import chained
+from jax_mta._base.trees import FlatTree, has_values, nodes_of
+from jax_mta._optax import adapters, norm, scaling
+from jax_mta._optax.formats.precision import PrecisionState
+from jax_mta._optax.wrappers import skipping
+
+# Its reciprocal is multiplied by a clip's factor in f32, and the product must not underflow.
+_MAX_SCALE = 2.0**64
+
+
+class LossScaleState(NamedTuple):
+    """The state of `with_loss_scaling`."""
+
+    scale: jax.Array  # f32
+    finite_steps: jax.Array  # int32: in a row, since the scale last grew or backed off.
+    last_finite: jax.Array  # bool
+    inner_state: Any
+
+
+def with_loss_scaling(
+    inner: optax.GradientTransformation,
+    initial_scale: ArrayLike = 2.0**15,
+    *,
+    growth_factor: ArrayLike = 2.0,
+    backoff_factor: ArrayLike = 0.5,
+    growth_interval: ArrayLike = 2000,
+    min_scale: ArrayLike = 1.0,
+) -> optax.GradientTransformationExtraArgs:
+    """Takes the gradients of `loss * loss_scale(state)`, and gives `inner` those of `loss`.
+
+    If any is NaN or infinite, the step is skipped, and the scale is multiplied by `backoff_factor`,
+    down to `min_scale`. After `growth_interval` finite steps in a row it is multiplied by
+    `growth_factor`, up to 2**64. Put a clip inside, so that it sees the unscaled gradients.
+
+    >>> tx = with_loss_scaling(optax.sgd(1.0), 1024.0)
+    >>> state = tx.init(jnp.zeros(1))
+    >>> updates, state = tx.update(jnp.array([512.0]), state)
+    >>> print(updates, loss_scale(tx.update(jnp.array([jnp.inf]), state)[1]))
+    [-0.5] 512.0
+    """
+    inner = adapters.taking_extras(inner)
+    _check("min_scale", min_scale, 1, _MAX_SCALE)
+    least = min_scale if isinstance(min_scale, numbers.Real) else 1
+    _check("initial_scale", initial_scale, least, _MAX_SCALE)
+    _check("growth_factor", growth_factor, 1, _MAX_SCALE)
+    _check("backoff_factor", backoff_factor, 1 / _MAX_SCALE, 1)
+    _check("growth_interval", growth_interval, 1, jnp.iinfo(jnp.int32).max)
+
+    def init(params: Any) -> LossScaleState:
+        scale = jnp.array(initial_scale, jnp.float32)
+        return LossScaleState(scale, jnp.zeros((), jnp.int32), jnp.array(True), inner.init(params))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        scale, steps, _, inner_state = chained("with_loss_scaling", state, 4)
+        grads = FlatTree("with_loss_scaling", "updates", updates)
+        leaves = grads.inexact_arrays()
+        dtypes = _unscaled_dtypes(grads, params)
+        if nodes_of(inner_state, PrecisionState):  # It takes f32 gradients for f16 parameters.
+            dtypes = [jnp.dtype("f4") if dtype == jnp.float16 else dtype for dtype in dtypes]
+        unscaled = scaling.scale(leaves, 1 / jnp.asarray(scale), dtypes)
+        finite = norm.measure(unscaled, grads.names()).finite
+        grads = FlatTree(grads.caller, "updates", grads.structure.unflatten(unscaled))
+        updates, inner_state = skipping.update_unless(
+            ~finite, inner, grads, inner_state, params, extra_args
+        )
+
+        steps = jnp.where(finite, optax.safe_increment(steps), 0)
+        grows = steps >= growth_interval
+        grown = jnp.where(grows, jnp.minimum(scale * growth_factor, _MAX_SCALE), scale)
+        scale = jnp.where(finite, grown, jnp.maximum(scale * backoff_factor, min_scale))
+        steps = jnp.where(grows, 0, steps)
+        return updates, LossScaleState(scale.astype(jnp.float32), steps, finite, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def loss_scale(state: Any) -> jax.Array:
+    """The current scale, from any optimizer state that has one `with_loss_scaling` in it.
+
+    >>> tx = optax.chain(with_loss_scaling(optax.sgd(0.1), 1024.0), optax.ema(0.9))
+    >>> print(loss_scale(tx.init(jnp.zeros(1))))
+    1024.0
+    """
+    found = nodes_of(state, LossScaleState)
+    if len(found) != 1:
+        raise ValueError(
+            f"jax_mta.loss_scale: the state must hold one with_loss_scaling, not {len(found)}"
+        )
+    return found[0].scale
+
+
+def _check(name: str, value: Any, least: Any, most: Any) -> None:
+    if callable(value) or jnp.ndim(value) != 0:
+        raise TypeError(f"jax_mta.with_loss_scaling: {name} must be a scalar")
+    if isinstance(value, numbers.Real) and not least <= value <= most:
+        raise ValueError(
+            f"jax_mta.with_loss_scaling: {name} must be from {least:g} to {most:g}, not {value}"
+        )
+
+
+def _unscaled_dtypes(grads: FlatTree, params: Any) -> list[Any]:
+    """As wide as the parameters, or without them as f32: in f16, unscaling would underflow."""
+    param_leaves = (
+        [None] * len(grads.leaves) if params is None else grads.flatten_up_to("params", params)
+    )
+    with jax.numpy_dtype_promotion("standard"):
+        return [
+            jnp.result_type(grad, getattr(param, "dtype", jnp.float32))
+            if has_values(grad)
+            else None
+            for grad, param in zip(grads.arrays(), param_leaves, strict=True)
+        ]

@@ -1,1 +1,0 @@
-"""Compiles generated ops while a step is lowered, and keeps the results."""
