@@ -279,10 +279,12 @@ def assert_one_pass(compiled, calls, in_order=True):
 
 
 def run_python(*arguments, cwd=ROOT, **environment):
+    """A `PYTHONPATH` goes before the inherited one, which may be where the package comes from."""
+    paths = [source["PYTHONPATH"] for source in (environment, os.environ) if "PYTHONPATH" in source]
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | environment,
+        env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(paths)},
         capture_output=True,
         text=True,
     )

@@ -1,4 +1,4 @@
-# Test programs for what Python cannot reach. tests/test_native.py builds and runs them.
+# Test programs for what Python cannot reach. test_engine.py builds and runs them.
 add_executable(core_test tests/native/core_test.cc)
 target_link_libraries(core_test PRIVATE core)
 

@@ -103,7 +103,8 @@ def threads():
 
 @pytest.mark.parametrize("program", ["soak", "threads"])
 def test_in_a_new_process(program, tmp_path):
-    done = run_python(__file__, program, JAX_MTA_CACHE_DIR=str(tmp_path), PYTHONPATH=str(ROOT))
+    path = os.pathsep.join(map(str, [ROOT / "tests", ROOT]))
+    done = run_python(__file__, program, JAX_MTA_CACHE_DIR=str(tmp_path), PYTHONPATH=path)
     assert done.returncode == 0 and done.stdout.endswith("passed\n"), done.stdout + done.stderr
 
 
