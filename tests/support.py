@@ -1,6 +1,7 @@
 """The table of optimizers that drives the shared tests, and helpers for them."""
 
 import contextlib
+import inspect
 import logging
 import logging.handlers
 import os
@@ -16,9 +17,12 @@ import optax
 import pytest
 
 import jax_mta
+from jax_mta._native.backends import BACKENDS
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# A block of the docs with a file's name above it belongs to the walk-through, and runs only there.
+FILE_BLOCK = re.compile(r"^`([\w/.]+)`\n\n```\w+\n(.*?)```", re.DOTALL | re.MULTILINE)
 # Exact in f32. XLA contracts a schedule to an FMA in some programs and on some processors, and a
 # rounded one would then differ in a last bit, which shows in f64.
 SCHEDULE = optax.linear_schedule(2**-4, 2**-6, 64)
@@ -64,6 +68,7 @@ def clipped(make):
 L2 = {"coupled_weight_decay": 0.3, "mask": matrices, "maximize": True}
 
 # Each row makes one transformation from either library. Optax refuses f16 with the default eps.
+# A new optimizer needs one row, under its own name. Every shared test then takes it in.
 OPTIMIZERS = {
     "adam": lambda lib: lib.adam(0.01, eps=1e-4),
     "adam l2": lambda lib: with_extras(lib, "adam", 0.01, eps=1e-4, **L2),
@@ -89,12 +94,25 @@ OPTIMIZERS = {
     "clip+momentum": clipped(lambda lib: lib.sgd(0.1, 0.9)),
 }
 
-# One row for each set of step functors, behind a clip.
+
+def _makes_an_optimizer(export):
+    is_function = callable(export) and not inspect.isclass(export)
+    return is_function and "learning_rate" in inspect.signature(export).parameters
+
+
+FACTORIES = [name for name in jax_mta.__all__ if _makes_an_optimizer(getattr(jax_mta, name))]
+ALL_OPS = BACKENDS["cpu"].native.ALL_OPS.split()
+_TWO_PASSES = {"lamb": ["adam_norms", "adam"], "lars": ["sgd_norms", "sgd"]}
+
+# One row for each set of step functors, behind a clip. The last three use more of their functors
+# than the rows of the same names do.
 OPS = {
+    **{
+        name: clipped(make) for name, make in OPTIMIZERS.items() if name in [*ALL_OPS, *_TWO_PASSES]
+    },
     "adam": OPTIMIZERS["clip+adamw"],
     "sgd": OPTIMIZERS["clip+momentum"],
     "rmsprop": clipped(OPTIMIZERS["rmsprop full"]),
-    **{name: clipped(OPTIMIZERS[name]) for name in ("amsgrad", "adagrad", "lion", "lamb", "lars")},
 }
 
 
@@ -116,12 +134,11 @@ every_shape_of_step = _for_each(
 
 
 def calls_of(name):
-    """The ops that a row of OPTIMIZERS calls."""
-    special = {"lamb": ["adam_norms", "adam"], "lars": ["sgd_norms", "sgd"]}
+    """The ops that a row of OPTIMIZERS calls. With no op of its name, it is a form of Adam."""
     clip, _, word = name.split()[0].rpartition("+")
-    adams = ("adamw", "nadam", "nadamw", "scale_by_adam")
-    op = "adam" if word in adams else "sgd" if word in ("momentum", "nesterov") else word
-    return ["sum_squares"] * bool(clip) + special.get(op, [op])
+    word = "sgd" if word in ("momentum", "nesterov") else word
+    step = _TWO_PASSES.get(word, [word if word in ALL_OPS else "adam"])
+    return ["sum_squares"] * bool(clip) + step
 
 
 SHAPES = {"kernel": (33, 70), "bias": (70,), "gain": ()}

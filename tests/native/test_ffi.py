@@ -1,10 +1,12 @@
 """The handlers, called directly."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_same_bits, launches_since
+from support import ALL_OPS, OPS, assert_same_bits, launches_since, make_step
 
 import jax_mta
 from jax_mta._native.backends import BACKENDS
@@ -43,17 +45,13 @@ def expected_launches(leaves, pointers, mode):
 
 
 STEP, ADAM = [1, 0, 0], [-1, 0, 1, 0, 1, 0, 0, 1, 0, 1, 0]
-# Scalars, flags, and the inputs beside the leaf's own, which are ones. Each takes 1 off the leaf.
-TAKE_ONE = {
-    "adam": (STEP + ADAM, 0, 3),
-    "amsgrad": (STEP + ADAM, 0, 4),
-    "adagrad": ([*STEP, -2, 2], 0, 2),
-    "rmsprop": ([*STEP, -1, 0, 1, 1, 0, 0, 0], 0, 2),
-    "lion": ([*STEP, -1, 0, 1, 0, 1, 0], 0, 2),
-    "sgd": ([*STEP, -1, 0, 1], 0, 1),
-    "arithmetic": ([1, 0, 1], 3 | 32, 0),
+STEP_OPS = [op for op in OPS if op in ALL_OPS]
+# For the list operations: scalars, flags, and how much they take off the leaves below.
+LIST_OPS = {
+    "arithmetic": ([1, 0, 1], 3 | 32, 1),  # Subtracts the first scalar.
+    "functions": ([0, 0, 0], 11, 0.5),  # Floor.
 }
-# The same for the ops with sums, and what the first sum of a leaf of positive values is.
+# For the ops with sums: scalars, arrays, and the first sum of a leaf of positive values.
 SUMS = {
     "adam_norms": (STEP + ADAM, 4, np.size),
     "sgd_norms": ([*STEP, 1, 0, 1], 2, lambda leaf: np.sum(leaf**2)),
@@ -70,9 +68,7 @@ ACCUMULATORS = {
 
 
 def test_every_op_is_in_a_table():
-    assert {*TAKE_ONE, *SUMS, *ACCUMULATORS, "functions", "generated"} == set(
-        native.ALL_OPS.split()
-    )
+    assert {*STEP_OPS, *LIST_OPS, *SUMS, *ACCUMULATORS, "generated"} == set(ALL_OPS)
 
 
 def in_both_modes(kernel_args, leaves, pointers, op, results, operands, **attributes):
@@ -97,24 +93,47 @@ def around_a_full_table(pointers):
     ]
 
 
-@pytest.mark.parametrize("op", [*TAKE_ONE, "functions"])
-def test_elementwise_with_a_table_just_under_full_and_over(op, kernel_args):
-    scalars, flags, others = TAKE_ONE.get(op, ([0, 0, 0], 11, 0))  # 11 is floor.
-    own = min(others, 1)  # A step's own array is its second.
-    slots = sum(1 << 2 * array for array in range(others + 1)) | 2 << 2 * own
-    for count in around_a_full_table(others + 2):
+@pytest.mark.parametrize("op", LIST_OPS)
+def test_list_operations_with_a_table_just_under_full_and_over(op, kernel_args):
+    scalars, flags, taken_off = LIST_OPS[op]
+    for count in around_a_full_table(2):
         expected = [np.full(1 + i % 9, i, np.float32) for i in range(count)]
-        operands = [np.float32(scalars)]
-        for leaf in expected:
-            inputs = [ones(leaf.size)] * others
-            operands += [*inputs[:own], leaf + (1 if op in TAKE_ONE else 0.5), *inputs[own:]]
-        results = [like(leaf.size) for leaf in expected]
-        assert_same_bits(
-            in_both_modes(
-                kernel_args, count, others + 2, op, results, operands, slots=slots, flags=flags
-            ),
-            expected,
-        )
+        operands = [np.float32(scalars), *(leaf + taken_off for leaf in expected)]
+        call = op, [like(leaf.size) for leaf in expected], operands
+        actual = in_both_modes(kernel_args, count, 2, *call, slots=0b11, flags=flags)
+        assert_same_bits(actual, expected)
+
+
+def scalars_and_arrays(op):
+    """How many of each the op takes, read from the program that its optimizer lowers to."""
+    tx, param = OPS[op](jax_mta), like(4)
+    text = jax.jit(make_step(tx)).lower(param, jax.eval_shape(tx.init, param), param).as_text()
+    scalars, arrays = re.search(rf"@jax_mta_{op}\(.* : \(tensor<1x(\d+)xf32>(.*) ->", text).groups()
+    return int(scalars), arrays.count("tensor<4xf32>")
+
+
+@pytest.mark.parametrize("op", STEP_OPS)
+def test_steps_with_a_table_just_under_full_and_over_agree_with_one_leaf(op, kernel_args):
+    generator, (scalars, arrays) = np.random.default_rng(0), scalars_and_arrays(op)
+    scalars = np.float32([*STEP, *generator.uniform(0.1, 0.9, scalars - len(STEP))])
+    slots = sum(1 << 2 * array for array in range(arrays)) | 2 << 2  # It writes the parameter.
+
+    def step(leaves):
+        operands = [scalars, *(array for leaf in leaves for array in leaf)]
+        call = op, [like(leaf.shape[1]) for leaf in leaves], operands
+        found = in_both_modes(kernel_args, len(leaves), arrays + 1, *call, slots=slots, flags=0)
+        return np.concatenate(found)
+
+    counts = around_a_full_table(arrays + 1)
+    # Small, so that a second moment stays above the square of a first.
+    shapes = [(arrays, 1 + i % 9) for i in range(max(counts))]
+    leaves = [np.float32(generator.uniform(0.01, 0.02, shape)) for shape in shapes]
+    whole = np.concatenate(leaves, axis=1)
+    expected = step([whole])
+    assert np.isfinite(expected).all() and np.mean(expected != whole[1]) > 0.99
+    for count in counts:
+        size = sum(leaf.shape[1] for leaf in leaves[:count])
+        assert_same_bits(step(leaves[:count]), expected[:size])
 
 
 @pytest.mark.parametrize("op", ACCUMULATORS)

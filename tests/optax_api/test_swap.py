@@ -7,6 +7,7 @@ import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 from support import (
+    OPS,
     array_work,
     assert_close,
     assert_same_bits,
@@ -134,7 +135,7 @@ def test_a_fused_clip_does_not_ask_for_params(library):
     assert_close(actual, optax.clip_by_global_norm(1.0).update(grads, clip.init(grads)))
 
 
-@pytest.mark.parametrize("name", ["rmsprop", "adam", "adagrad", "lion", "amsgrad", "lamb", "sgd"])
+@pytest.mark.parametrize("name", OPS)
 def test_weakly_typed_parameters_trace_no_more_often_than_with_optax(name):
     def traces(library):
         tx, seen = library.apply_if_finite(getattr(library, name)(0.1), 3), []

@@ -1,11 +1,11 @@
-"""The API reference against the code, and the links between the pages."""
+"""Checks the API reference. The expected names and signatures come from the code."""
 
 import ast
 import inspect
 import re
 
 import pytest
-from support import PAGES, ROOT
+from support import ROOT
 
 import jax_mta
 
@@ -58,25 +58,3 @@ def test_reference_lists_the_environment_variables():
     section = REFERENCE.partition("\n## Environment variables\n")[2].partition("\n## ")[0]
     first_cells = " ".join(re.findall(r"^\|([^|]*)", section, re.MULTILINE))
     assert set(re.findall(r"`(\w+)`", first_cells)) == set(reads)
-
-
-def prose(page):
-    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
-
-
-def anchors(page):
-    """As GitHub makes them from the headings, where a repeated one gets a number."""
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    slugs = [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    return {f"{slug}-{n}" if n else slug for slug in slugs for n in range(slugs.count(slug))}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_relative_links_resolve(page):
-    def resolves(link):
-        path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
-        return target.exists() and (not anchor or anchor in anchors(target))
-
-    links = re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub(r"`[^`]*`", "", prose(page)))
-    assert [link for link in links if not resolves(link)] == []

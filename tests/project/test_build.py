@@ -8,12 +8,12 @@ import subprocess
 import jax
 import pytest
 from building import PATH, build, cmake, compile_commands, configure, require
-from support import ROOT, run_python
+from support import ALL_OPS, run_python
 
 pytestmark = pytest.mark.build
 
-ROWS = re.findall(r"jax_mta_op\((\w+) +\w+ +(.*)\)", (ROOT / "cmake/op_table.cmake").read_text())
-PAIRS = {(op, backend) for op, backends in ROWS for backend in backends.split()}
+BUILT_OPS = [op for op in ALL_OPS if op != "generated"]  # That one is compiled at run time.
+PAIRS = {(op, backend) for op in BUILT_OPS for backend in ("cpu", "cuda", "hip")}
 COMPILERS = {"cuda": "nvcc", "hip": "hipcc"}
 
 ONE_STEP = """
@@ -27,7 +27,7 @@ for tx in jax_mta.sgd(0.5), jax_mta.adam(0.5):
 
 def only(*ops):
     """Keeps a test's build short."""
-    return "-DJAX_MTA_DISABLE_OPS=" + ",".join(op for op, _ in ROWS if op not in ops)
+    return "-DJAX_MTA_DISABLE_OPS=" + ",".join(op for op in BUILT_OPS if op not in ops)
 
 
 def install(folder):
@@ -143,7 +143,7 @@ def test_default_hip_build_has_4kb_tables_and_128_bit_accesses(tmp_path):
     configure(tmp_path, hip="on")
     assert not compile_commands(tmp_path, "hip_kLargeArgBytes")
     commands = compile_commands(tmp_path, "hip_kSmallArgBytes")
-    assert len(commands) == sum(backend == "hip" for _, backend in PAIRS)
+    assert len(commands) == len(BUILT_OPS)
     for command in commands:
         assert "-fno-gpu-rdc" in command and "--offload-arch=gfx90a" in command
         command[command.index("-o") + 1] = "-"

@@ -1,22 +1,20 @@
-"""The example, the benchmark and the code in the docs, run as a user runs them."""
+"""The examples and the benchmarks, run as a user runs them."""
 
 import dataclasses
 import functools
 import json
 import math
 import re
-import shutil
 
 import jax
 import jax.numpy as jnp
 import pytest
-from building import build, cmake, configure, skip
-from support import PAGES, ROOT, assert_close, by_kernel, launches_since, random_tree, run_python
+from building import skip
+from support import ROOT, assert_close, by_kernel, launches_since, random_tree, run_python
 
 import jax_mta
 from benchmarks.real_steps import real_cases
 from benchmarks.transformer import Transformer
-from jax_mta._native.backends import BACKENDS
 
 EXAMPLE = ROOT / "examples/train_lm.py"
 
@@ -135,36 +133,3 @@ def test_quality_benchmark_trains(tmp_path):
     assert done.returncode == 0, done.stderr
     losses = json.loads((tmp_path / "out.json").read_text())
     assert len(losses) == 2 and all(curve[-1] < curve[0] - 0.1 for (curve,) in losses.values())
-
-
-# A block that has a file's name above it is part of the walk-through, and runs with the rest of it.
-FILE_BLOCK = re.compile(r"^`([\w/.]+)`\n\n```\w+\n(.*?)```", re.DOTALL | re.MULTILINE)
-
-
-def python_in(page):
-    text = FILE_BLOCK.sub("", page.read_text())
-    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-
-
-@pytest.mark.parametrize("page", [*filter(python_in, PAGES)], ids=lambda page: page.name)
-def test_python_in_the_docs_runs(page):
-    done = run_python("-c", python_in(page))
-    assert done.returncode == 0 and "PerformanceWarning" not in done.stderr, done.stderr
-
-
-@pytest.mark.long
-@pytest.mark.build
-def test_the_walk_through_adds_an_optimizer(tmp_path):
-    for folder in "cmake", "ffi", "jax_mta":
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    shutil.copy(ROOT / "CMakeLists.txt", tmp_path)
-    for name, code in FILE_BLOCK.findall((ROOT / "docs/architecture.md").read_text()):
-        with (tmp_path / name).open("a") as file:
-            file.write(code)
-
-    others = ",".join({*BACKENDS["cpu"].native.ALL_OPS.split()} - {"generated"})
-    configure(tmp_path / "build", source=tmp_path, JAX_MTA_DISABLE_OPS=others)
-    build(tmp_path / "build", "all")
-    cmake("--install", tmp_path / "build", "--prefix", tmp_path)
-    done = run_python("try_adamax.py", cwd=tmp_path)
-    assert done.returncode == 0 and "PerformanceWarning" not in done.stderr, done.stderr

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from support import (
+    FACTORIES,
     SCHEDULE,
     assert_close,
     assert_same_bits,
@@ -19,14 +20,6 @@ from support import (
 
 import jax_mta
 
-
-def is_optimizer(value):
-    return inspect.isroutine(getattr(value, "func", value)) and (
-        "learning_rate" in inspect.signature(value).parameters
-    )
-
-
-NAMES = [name for name in jax_mta.__all__ if is_optimizer(getattr(jax_mta, name))]
 STEPS = 4
 
 
@@ -38,7 +31,7 @@ def train(tx, sign=1):
     return params, state
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FACTORIES)
 def test_maximize_negates_the_gradient(name):
     ours = by_kernel(lambda: train(getattr(jax_mta, name)(0.1, maximize=True)))
     assert_close(ours, train(getattr(optax, name)(0.1), -1), 3e-6)
@@ -73,7 +66,7 @@ def test_amsgrad_with_decoupled_decay():
     assert_close((params, state[0]), (expected[0], expected[1][0]))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FACTORIES)
 def test_inject_hyperparams_has_optaxs_state(name):
     def injected(library):
         factory = getattr(library, name)

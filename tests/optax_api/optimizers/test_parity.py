@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from support import (
+    FACTORIES,
     OPTIMIZERS,
     SCHEDULE,
     assert_close,
@@ -27,19 +28,26 @@ from support import (
 import jax_mta
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
+# Positional parameters that the oldest supported Optax lacks.
+NEWER_IN_OPTAX = {("adabelief", "weight_decay"), ("adabelief", "weight_decay_mask")}
 
 
 @pytest.mark.parametrize("name", sorted(n for n in jax_mta.__all__ if hasattr(optax, n)))
 def test_signature(name):
-    def parameters(library):
-        found = inspect.signature(getattr(library, name)).parameters.values()
-        return [(p.name, p.kind, p.default) for p in found]
+    """Every call that Optax accepts means the same to us. We may take more."""
+    ours, theirs = (inspect.signature(getattr(lib, name)).parameters for lib in (jax_mta, optax))
+    for key, parameter in theirs.items():
+        assert (ours[key].kind, ours[key].default) == (parameter.kind, parameter.default), key
+    positional = [key for key, p in theirs.items() if p.kind != p.KEYWORD_ONLY]
+    assert list(ours)[: len(positional)] == positional
+    for key in ours.keys() - theirs.keys():
+        assert ours[key].kind == inspect.Parameter.KEYWORD_ONLY or (name, key) in NEWER_IN_OPTAX
+        # inject_hyperparams would put a default that is a number into the state.
+        assert ours[key].default is None or ours[key].default is False, key
 
-    ours, theirs = parameters(jax_mta), parameters(optax)
-    assert ours[: len(theirs)] == theirs
-    # inject_hyperparams would put a default that is a number into the state.
-    for _, kind, default in ours[len(theirs) :]:
-        assert kind == inspect.Parameter.KEYWORD_ONLY and (default is None or default is False)
+
+def test_every_optimizer_has_a_row():
+    assert "adam" in FACTORIES and set(FACTORIES) <= set(OPTIMIZERS)
 
 
 def train(tx, steps, dtype=F32):
