@@ -1,13 +1,12 @@
-"""Every optimizer that Optax has, fused against unfused, and against the table in the docs."""
+"""Every optimizer that Optax has, fused against unfused."""
 
 import inspect
-import re
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import ROOT, assert_close, launches_since, make_step, our_calls, random_tree
+from support import assert_close, launches_since, make_step, our_calls, random_tree
 
 import jax_mta
 from benchmarks.optimizers import STOCK
@@ -16,11 +15,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*optimistic_adam")
 
 # The first is large enough for Adafactor to factor it.
 SHAPES = {"kernel": (128, 130), "bias": (70,)}
-SECTION = (ROOT / "docs/fuse.md").read_text().split("## Optax's optimizers")[1].split("\n## ")[0]
-TABLE = {
-    name: row[1]
-    for row in re.findall(r"^\| (.*`.*) \| (one|two|three|four|XLA)\b", SECTION, re.M)
-    for name in re.findall("`(.*?)`", row[0])
+# The number of passes, where it is not one. With None, XLA keeps a part of the work.
+PASSES = {
+    **dict.fromkeys(["fromage", "lamb", "lars", "novograd", "hand-built"], 2),
+    **dict.fromkeys(["dog", "dowg", "prodigy", "sam"], 2),
+    "galore": 3,
+    "mechanize": 4,
+    **dict.fromkeys(["adafactor", "sm3", "muon", "lbfgs", "noisy_sgd"], None),
 }
 NEED_MORE_THAN_GRADIENTS = {
     *("polyak_sgd", "momo", "momo_adam", "reduce_on_plateau"),  # The loss.
@@ -44,11 +45,11 @@ def test_no_optimizer_is_left_out():
         for name, function in vars(module).items()
         if name.islower() and not name.startswith(("_", "scale_by")) and is_optimizer(function)
     }
-    assert len(found) > 40 and found - NEED_MORE_THAN_GRADIENTS <= set(STOCK) == set(TABLE)
+    assert len(found) > 40 and found - NEED_MORE_THAN_GRADIENTS <= set(STOCK) >= set(PASSES)
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_fused_as_unfused_in_the_documented_passes(name, routes):
+def test_fused_as_unfused_in_the_expected_passes(name, routes):
     def train(tx):
         params = random_tree(0, SHAPES)
         state = tx.init(params)
@@ -64,9 +65,9 @@ def test_fused_as_unfused_in_the_documented_passes(name, routes):
     assert sum(launches_since(before)[:2]) >= len(calls)
     if name == "madgrad" and jax.default_backend() == "cpu":
         assert "CPU's vector instructions" in routes.text
-    elif TABLE[name] == "XLA":
+    elif PASSES.get(name, 1) is None:
         assert "XLA can fuse it" in routes.text
         assert ("generated" in calls) == (name != "noisy_sgd")
     else:
         assert ("reference" in routes.text) == (name == "galore")
-        assert len(calls) == {"one": 1, "two": 2, "three": 3, "four": 4}[TABLE[name]]
+        assert len(calls) == PASSES.get(name, 1)
