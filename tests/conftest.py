@@ -1,4 +1,3 @@
-import logging
 import os
 import tempfile
 
@@ -51,13 +50,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def forget_warnings():
     reporting._warned.clear()
-
-
-@pytest.fixture
-def routes(caplog):
-    """What jax_mta has logged about its routes, as `routes.text`."""
-    caplog.set_level(logging.INFO, "jax_mta")
-    return caplog
 
 
 @pytest.fixture

@@ -2,13 +2,12 @@
 
 import contextlib
 import inspect
-import logging
-import logging.handlers
 import os
 import pathlib
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ import optax
 import pytest
 
 import jax_mta
+from jax_mta._base import reporting
 from jax_mta._native.backends import BACKENDS
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -191,25 +191,62 @@ def launches_since(before):
 def by_kernel(run):
     """Returns `run()`, and requires that kernels ran and that no leaf took the reference."""
     before = jax_mta.launch_counts()
-    with _logged() as records:
+    with reference_reasons() as reasons:
         result = jax.block_until_ready(run())
     assert sum(launches_since(before)[:2]) > 0, "no kernel ran"
-    messages = [record.getMessage() for record in records]
-    assert not [m for m in messages if "reference" in m and not re.search("is empty|one elem", m)]
+    unexpected = [reason for reason in reasons if not re.search("empty|one element", reason)]
+    assert not unexpected, "a leaf took the reference"
     return result
 
 
 @contextlib.contextmanager
-def _logged():
-    logger, handler = logging.getLogger("jax_mta"), logging.handlers.BufferingHandler(10**6)
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
+def reference_reasons():
+    """Collects the reasons that `explain` would give for leaves that take the reference.
+
+    This is for code that `explain` cannot take, as it is eager or for another platform, and for
+    `by_kernel`, where `explain` would compile everything a second time.
+    """
+    reasons, note = [], reporting.note_reference
+
+    def collect(op, names, reason, *rest, **keywords):
+        reasons.append(reason)
+        note(op, names, reason, *rest, **keywords)
+
+    with mock.patch.object(reporting, "note_reference", collect):
+        yield reasons
+
+
+def assert_routes(expected, step, *arguments):
+    """Requires that `explain` finds these leaves in the step, and no others.
+
+    `expected` has, by path, None for a leaf that takes only kernels, and otherwise some words of
+    its reason for the reference.
+    """
+    routes = jax_mta.explain(step, *arguments).routes
+    assert {leaf for route in routes for leaf in route.leaves} == set(expected)
+    for leaf, words in expected.items():
+        reasons = [route.reason for route in routes if leaf in route.leaves and not route.kernel]
+        assert any(words in reason for reason in reasons) if words else not reasons, (leaf, reasons)
+
+
+def assert_first_step_routes(expected, tx, params, grads):
+    assert_routes(expected, make_step(tx), params, jax.eval_shape(tx.init, params), grads)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects how long each of XLA's compilations takes."""
+    durations = []
+
+    def listen(event, duration, **_):
+        if event.endswith("/backend_compile_duration"):
+            durations.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        yield handler.buffer
+        yield durations
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def distance(actual, expected):

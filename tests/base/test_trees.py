@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import (
     OPTIMIZERS,
     assert_close,
+    assert_first_step_routes,
     assert_same_bits,
     assert_same_types,
     by_kernel,
@@ -99,11 +100,11 @@ def test_two_clips_multiply_their_factors():
     assert_close(by_kernel(lambda: first_step(make(jax_mta), *trees)), oracle_step(make, *trees))
 
 
-def test_gradient_broadcasts_as_in_optax(routes):
+def test_gradient_broadcasts_as_in_optax():
     params, grads = {"w": jnp.ones((4, 3))}, {"w": jnp.arange(3.0)}
     make = OPTIMIZERS["adamw"]
     assert_close(first_step(make(jax_mta), params, grads), oracle_step(make, params, grads))
-    assert "broadcast" in routes.text
+    assert_first_step_routes({"['w']": "broadcast"}, make(jax_mta), params, grads)
 
 
 def test_params_that_optax_would_not_read_may_be_anything():

@@ -10,12 +10,14 @@ from jax.scipy import special
 from support import (
     array_work,
     assert_close,
+    assert_routes,
     assert_same_bits,
     assert_same_values,
     by_kernel,
     launches_since,
     our_calls,
     random_tree,
+    reference_reasons,
 )
 
 import jax_mta
@@ -170,13 +172,12 @@ def test_promotion(name, x64):
         assert types(lambda: getattr(foreach, name)(*trees)) == expected
 
 
-def test_on_the_cpu_large_leaves_take_xlas_own_tanh(monkeypatch, routes):
+def test_on_the_cpu_large_leaves_take_xlas_own_tanh(monkeypatch):
     monkeypatch.undo()
     shapes = [(policy.CPU_LIBM_ELEMENTS + extra,) for extra in (-1, 0)]
     tree = jax.device_put(random_tree(0, shapes), jax.devices("cpu")[0])
     assert_close(foreach.tanh(tree), list(map(jnp.tanh, tree)))
-    assert "reference, leaves: 1, because XLA has" in routes.text
-    assert "kernel, leaves: 1" in routes.text
+    assert_routes({"[0]": None, "[1]": "XLA has"}, foreach.tanh, tree)
     assert_same_bits(by_kernel(lambda: foreach.floor(tree)), list(map(jnp.floor, tree)))
 
 
@@ -206,7 +207,7 @@ def test_a_python_scalar_is_rounded_to_the_leafs_dtype():
 
 @every_operation
 @pytest.mark.parametrize("dtype", [jnp.int32, jnp.complex64])
-def test_integer_and_complex_leaves(name, dtype, routes):
+def test_integer_and_complex_leaves(name, dtype):
     leaf = np.array([2**24 + 1, 3, 1] if dtype == jnp.int32 else [1 + 2j, -0.5j], dtype)
     trees = [[leaf]] * arity(name)
     try:
@@ -215,8 +216,9 @@ def test_integer_and_complex_leaves(name, dtype, routes):
         with pytest.raises(type(error), match=rf"foreach.{name}: leaf \[0]"):
             getattr(foreach, name)(*trees)
     else:
-        assert_same_bits(getattr(foreach, name)(*trees), expected)
-        assert "reference, leaves: 1, because no kernel" in routes.text
+        with reference_reasons() as reasons:
+            assert_same_bits(getattr(foreach, name)(*trees), expected)
+        assert len(reasons) == 1 and "no kernel" in reasons[0]
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, F16, jnp.int32])

@@ -7,6 +7,7 @@ import pytest
 from support import (
     array_work,
     assert_close,
+    assert_routes,
     assert_same_bits,
     assert_same_values,
     by_kernel,
@@ -81,9 +82,10 @@ def test_f16_norms_do_not_overflow():
 
 
 @every_reduction
-def test_integer_leaves(name, routes):
-    assert_right(name, [np.int32([2**24 + 1, -7]), np.int32([3])], lambda run: run())
-    assert "because no kernel takes int32" in routes.text
+def test_integer_leaves(name):
+    tree = [np.int32([2**24 + 1, -7]), np.int32([3])]
+    assert_right(name, tree, lambda run: run())
+    assert_routes({"[0]": "int32", "[1]": "int32"}, REDUCTIONS[name][0], tree)
 
 
 @pytest.mark.parametrize("name", [name for name in REDUCTIONS if name != "max"])

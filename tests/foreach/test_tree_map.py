@@ -15,6 +15,8 @@ from support import (
     assert_same_bits,
     assert_same_values,
     by_kernel,
+    compilations,
+    launches_since,
     our_calls,
     random_tree,
 )
@@ -59,12 +61,14 @@ def test_is_leaf():
     assert result["a"].tolist() == [1, 2, 3]
 
 
-def test_a_new_lambda_is_not_compiled_again(routes):
-    tree = [jnp.ones(13)]
+def test_a_new_lambda_is_not_compiled_again():
+    tree, before = [jnp.ones(13)], jax_mta.launch_counts()
     for rate in (0.3, 0.4, 0.5):
-        result = jax_mta.tree_map(lambda x: jax.nn.relu(x) * rate, tree)  # noqa: B023
+        with compilations() as compiled:
+            result = jax_mta.tree_map(lambda x: jax.nn.relu(x) * rate, tree)  # noqa: B023
         assert_close(result, [jnp.full(13, rate, jnp.float32)])
-    assert routes.text.count("kernel, leaves") == 1
+        assert bool(compiled) == (rate == 0.3)
+    assert launches_since(before).launches_4k == 3
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)

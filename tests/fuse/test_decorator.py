@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import PartitionSpec as P
-from support import assert_close, assert_same_bits, by_kernel, our_calls
+from support import assert_close, assert_same_bits, by_kernel, our_calls, reference_reasons
 from whole_steps import (
     applied,
     assert_agrees,
@@ -167,7 +167,7 @@ def test_the_derivative_of_a_decorated_step():
     assert_close(slope(jax_mta.fuse(train_step)), slope(train_step), 1e-4)
 
 
-def test_an_eager_call_runs_the_original_once(routes):
+def test_an_eager_call_runs_the_original_once():
     batches = iter(BATCHES)
 
     @jax_mta.fuse
@@ -175,8 +175,9 @@ def test_an_eager_call_runs_the_original_once(routes):
         new, metrics = train_step(state, next(batches))
         return new if metrics["loss"] < 1e9 else state
 
-    assert_same_bits(step(initial()), train_step(initial(), BATCHES[0])[0])
-    assert "reference, leaves: 1, because the step is not under jit" in routes.text
+    with reference_reasons() as reasons:
+        assert_same_bits(step(initial()), train_step(initial(), BATCHES[0])[0])
+    assert len(reasons) == 1 and "not under jit" in reasons[0]
 
 
 def test_above_the_jit_it_warns():
@@ -204,10 +205,10 @@ def test_a_ref_is_changed():
     np.testing.assert_allclose(total[...], 1 + metrics["norms"][1])
 
 
-def test_a_function_with_no_optimizer_runs_as_it_is(routes):
+def test_a_function_with_no_optimizer_runs_as_it_is():
     step = jax.jit(jax_mta.fuse(jax.value_and_grad(model_loss)))
     assert our_calls(step.lower(initial()["params"], batch()).as_text()) == []
-    assert "has no optimizer's work" in routes.text
+    assert jax_mta.explain(step, initial()["params"], batch()).routes == ()
 
 
 def test_with_no_compiler_it_warns_once(monkeypatch, tmp_path):

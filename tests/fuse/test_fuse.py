@@ -10,16 +10,19 @@ from support import (
     OPS,
     array_work,
     assert_close,
+    assert_first_step_routes,
     assert_one_pass,
     assert_same_bits,
     by_kernel,
     clip_adamw,
+    compilations,
     compile_step,
     first_step,
     make_step,
     matrices,
     our_calls,
     random_tree,
+    reference_reasons,
     warm_state,
 )
 
@@ -126,7 +129,7 @@ def test_leaves_of_several_dtypes_share_a_launch():
     assert_close(by_kernel(lambda: step(*arguments)), make_step(tx)(*arguments), 1e-5)
 
 
-def test_what_is_not_elementwise_stays_with_xla(routes):
+def test_what_is_not_elementwise_stays_with_xla():
     def sorted_matrices(g, p):
         return 2 * (jnp.cumsum(g * p, 0) if g.ndim == 2 else g)
 
@@ -222,33 +225,35 @@ def test_derivatives_are_those_of_the_original():
     assert_close(slopes(fuse(tx)), slopes(tx))
 
 
-def test_eager_steps_compile_once_and_see_changed_python_values(routes):
+def test_eager_steps_compile_once_and_see_changed_python_values():
     rate = [0.1]
     tx = fuse(by_leaf(lambda g, p: -rate[0] * g))
     for rate[0] in (0.1, 0.2, 0.3):
-        updates, _ = by_kernel(lambda: tx.update(GRADS, (), PARAMS))
+        with compilations() as compiled:
+            updates, _ = by_kernel(lambda: tx.update(GRADS, (), PARAMS))
         assert_close(updates, [-rate[0] * g for g in GRADS])
-    assert routes.text.count("kernel, leaves") <= 1
+        assert not compiled or rate[0] == 0.1
 
 
-def test_python_that_needs_values_still_runs_eagerly(routes):
+def test_python_that_needs_values_still_runs_eagerly():
     tx = fuse(by_leaf(lambda g, p: g if g.sum() > 1e9 else -g))
-    assert_same_bits(tx.update(GRADS, (), PARAMS)[0], [-g for g in GRADS])
-    assert "needs the values" in routes.text
+    with reference_reasons() as reasons:
+        assert_same_bits(tx.update(GRADS, (), PARAMS)[0], [-g for g in GRADS])
+    assert len(reasons) == 1 and "needs the values" in reasons[0]
 
 
-def test_leaves_that_no_kernel_takes(routes):
+def test_leaves_that_no_kernel_takes():
     params = [jnp.ones(4, jnp.complex64), jnp.ones(()), np.ones(5, np.float32)]
     tx = optax.adam(0.1)
     assert_close(first_step(fuse(tx), params, params), first_step(tx, params, params))
-    assert "no kernel takes complex64" in routes.text and "one element" in routes.text
-    assert "kernel, leaves: 1" in routes.text
+    routes = {"[0]": "complex64", "[1]": "one element", "[2]": None}
+    assert_first_step_routes(routes, fuse(tx), params, params)
 
 
-def test_more_arrays_than_a_kernel_takes(routes):
+def test_more_arrays_than_a_kernel_takes():
     tx = optax.chain(*[optax.trace(0.5)] * 11)
     assert_close(first_step(fuse(tx), PARAMS, GRADS), first_step(tx, PARAMS, GRADS))
-    assert "more than 12 arrays" in routes.text
+    assert_first_step_routes(dict.fromkeys(["[0]", "[1]"], "12 arrays"), fuse(tx), PARAMS, GRADS)
     tx = optax.chain(*[optax.trace(0.5)] * 10)
     assert_as_unfused(tx)
     assert array_work(compile_step(fuse(tx))) == []

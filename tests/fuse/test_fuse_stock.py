@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import assert_close, launches_since, make_step, our_calls, random_tree
+from support import (
+    assert_close,
+    launches_since,
+    make_step,
+    our_calls,
+    random_tree,
+    reference_reasons,
+)
 
 import jax_mta
 from benchmarks.optimizers import STOCK
@@ -49,7 +56,7 @@ def test_no_optimizer_is_left_out():
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_fused_as_unfused_in_the_expected_passes(name, routes):
+def test_fused_as_unfused_in_the_expected_passes(name):
     def train(tx):
         params = random_tree(0, SHAPES)
         state = tx.init(params)
@@ -59,15 +66,16 @@ def test_fused_as_unfused_in_the_expected_passes(name, routes):
         return jax.tree.map(as_numbers, (params, state)), our_calls(step.as_text())
 
     tx, before = STOCK[name](0.01), jax_mta.launch_counts()
-    ours, calls = train(jax_mta.fuse(tx))
+    with reference_reasons() as reasons:
+        ours, calls = train(jax_mta.fuse(tx))
     assert_close(ours, train(tx)[0], 2e-5)
 
     assert sum(launches_since(before)[:2]) >= len(calls)
     if name == "madgrad" and jax.default_backend() == "cpu":
-        assert "CPU's vector instructions" in routes.text
+        assert any("vector instructions" in reason for reason in reasons)
     elif PASSES.get(name, 1) is None:
-        assert "XLA can fuse it" in routes.text
+        assert any("XLA can fuse it" in reason for reason in reasons)
         assert ("generated" in calls) == (name != "noisy_sgd")
     else:
-        assert ("reference" in routes.text) == (name == "galore")
+        assert bool(reasons) == (name == "galore")
         assert len(calls) == PASSES.get(name, 1)

@@ -110,14 +110,14 @@ def lowering_for(platform, local=None, topology=None, is_exported=False):
         ("rocm", {}, "sm_90", "gfx90a"),
     ],
 )
-def test_the_gpu_that_code_is_generated_for(platform, machine, named, chosen, monkeypatch, routes):
+def test_the_gpu_that_code_is_generated_for(platform, machine, named, chosen, monkeypatch, caplog):
     monkeypatch.setenv("JAX_MTA_GPU_TARGET", named)
     targets._warn_of_a_guess.cache_clear()
     for name in "cuda_compiler", "hip_compiler":
         monkeypatch.setattr(compilers, name, lambda target, *driver: target)
     assert targets.compiler_for(lowering_for(platform, **machine)) == chosen
     is_a_guess = not machine and chosen not in named
-    assert ("JAX_MTA_GPU_TARGET" in routes.text) == is_a_guess
+    assert ("JAX_MTA_GPU_TARGET" in caplog.text) == is_a_guess
 
 
 def test_a_target_that_is_no_gpus_name(monkeypatch):

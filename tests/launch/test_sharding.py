@@ -308,16 +308,18 @@ def test_state_offloaded_to_the_host(make, axis_type, devices):
     assert kinds(ours) == kinds(theirs) and set(kinds(ours[1])) == {"pinned_host"}
 
 
-def test_a_step_computed_on_the_host(routes):
-    def run(library):
+def test_a_step_computed_on_the_host():
+    def on_host(library):
         tx, params = clip_adamw(library), random_tree(0, SHAPES)
         decorator = getattr(compute_on, "compute_on2", compute_on.compute_on)
-        on_host = decorator(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
-        step = jax.jit(on_host(jax.jit(make_step(tx))))
-        return step(params, warm_state(tx, params), random_tree(1, SHAPES))
+        moved = decorator(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+        arguments = params, warm_state(tx, params), random_tree(1, SHAPES)
+        return jax.jit(moved(jax.jit(make_step(tx)))), arguments
 
-    assert_close(run(jax_mta), run(optax))
-    assert "adam: reference, leaves: 4, because compute_on" in routes.text
+    (ours, arguments), (theirs, _) = on_host(jax_mta), on_host(optax)
+    assert_close(ours(*arguments), theirs(*arguments))
+    (adam,) = [route for route in jax_mta.explain(ours, *arguments).routes if route.op == "adam"]
+    assert len(adam.leaves) == 4 and "compute_on" in adam.reason
 
 
 def test_offloaded_params_that_the_optimizer_does_not_read():

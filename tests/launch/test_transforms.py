@@ -21,6 +21,7 @@ from support import (
     oracle_step,
     our_calls,
     random_tree,
+    reference_reasons,
     run_python,
     warm_state,
 )
@@ -165,7 +166,7 @@ def test_checkify(make):
 
 
 @every_op
-def test_grad_through_two_steps(make, routes):
+def test_grad_through_two_steps(make):
     def run(library):
         def loss(params, grads):
             step = make_step(tx)
@@ -175,9 +176,9 @@ def test_grad_through_two_steps(make, routes):
         tx = make(library)
         return jax.jit(jax.grad(loss, (0, 1)))(random_tree(0), random_tree(1))
 
-    with jax.default_device(jax.devices("cpu")[0]):
+    with jax.default_device(jax.devices("cpu")[0]), reference_reasons() as reasons:
         assert_close(run(jax_mta), run(optax), 2e-3)
-    assert "differentiated" in routes.text
+    assert any("differentiated" in reason for reason in reasons)
 
 
 def test_grad_of_the_learning_rate_is_finite_where_a_gradient_is_zero():
@@ -199,18 +200,19 @@ def test_grad_of_clip_is_finite_at_zero():
 
 
 @every_op
-def test_tpu_lowering_has_no_custom_call(make, routes):
+def test_tpu_lowering_has_no_custom_call(make):
     def step(params):
         params, state = first_step(jax_mta.apply_if_finite(make(jax_mta), 1), params, params)
         return jax_mta.foreach.norm(jax_mta.foreach.exp(params)), state
 
-    lowered = jax.jit(step).trace(random_tree(0)).lower(lowering_platforms=("tpu",))
+    with reference_reasons() as reasons:
+        lowered = jax.jit(step).trace(random_tree(0)).lower(lowering_platforms=("tpu",))
     assert "custom_call" not in lowered.as_text()
-    assert "no kernels" in routes.text
+    assert any("no kernels" in reason for reason in reasons)
 
 
 @every_shape_of_step
-def test_export(make, routes):
+def test_export(make):
     step = jax.jit(lambda params, grads: first_step(make(jax_mta), params, grads)[0])
     trees, here = (random_tree(0), random_tree(1)), jax.export.default_export_platform()
     with pytest.raises(ValueError, match="jax_mta_"):
@@ -219,9 +221,11 @@ def test_export(make, routes):
     loaded, expected = jax.export.deserialize(exported.serialize()), oracle_step(make, *trees)[0]
     assert_close(by_kernel(lambda: loaded.call(*trees)), expected)
 
-    portable = jax.export.export(step, platforms=(here, "tpu"))(*trees)
+    with reference_reasons() as reasons:
+        portable = jax.export.export(step, platforms=(here, "tpu"))(*trees)
     assert_close(portable.call(*trees), expected)
-    assert "several platforms" in routes.text
+    assert our_calls(portable.mlir_module()) == []
+    assert any("several platforms" in reason for reason in reasons)
 
 
 def test_an_exported_step_leaves_its_inputs_alone():

@@ -12,6 +12,7 @@ from support import (
     OPTIMIZERS,
     array_work,
     assert_close,
+    assert_first_step_routes,
     assert_one_pass,
     assert_same_bits,
     by_kernel,
@@ -89,15 +90,14 @@ def test_a_downcast_is_not_absorbed():
     assert by_kernel(lambda: step(jnp.ones(4, jnp.bfloat16), grad)).tolist() == [0] * 4
 
 
-def test_live_updates_of_large_leaves_take_the_reference(routes):
+def test_live_updates_of_large_leaves_take_the_reference():
     def make(library):
         return optax.chain(library.adamw(0.1), optax.scale(0.5))
 
     shapes = [(policy.LIVE_UPDATE_ELEMENTS + extra,) for extra in (-1, 0)]
     trees = random_tree(0, shapes), random_tree(1, shapes)
     assert_close(first_step(make(jax_mta), *trees), oracle_step(make, *trees))
-    assert "reference, leaves: 1, because other code reads the update" in routes.text
-    assert "kernel, leaves: 1" in routes.text
+    assert_first_step_routes({"[0]": None, "[1]": "reads the update"}, make(jax_mta), *trees)
 
 
 def test_eager_updates_of_large_leaves_take_the_kernel():
@@ -105,16 +105,17 @@ def test_eager_updates_of_large_leaves_take_the_kernel():
     assert_same_bits(by_kernel(lambda: tx.update(grad, tx.init(grad)))[0], -2 * grad)
 
 
-def test_multisteps_is_left_to_xla(routes):
+def test_multisteps_is_left_to_xla():
     def make(library):
         return optax.MultiSteps(library.adamw(0.1), 1)
 
     trees = random_tree(0), random_tree(1)
     assert_close(first_step(make(jax_mta), *trees), oracle_step(make, *trees))
-    assert "reference, leaves: 3, because other code computes the gradient" in routes.text
+    routes = {f"[{key!r}]": "computes the gradient" for key in trees[0]}
+    assert_first_step_routes(routes, make(jax_mta), *trees)
 
 
-def test_liveness_is_per_leaf(routes):
+def test_liveness_is_per_leaf():
     tx = jax_mta.adamw(0.1)
 
     def step(params, state, grads):
@@ -122,7 +123,8 @@ def test_liveness_is_per_leaf(routes):
         return optax.apply_updates(params, updates), state, updates[0]
 
     assert_one_pass(compile_step(tx, step), ["adam"])
-    assert "reference" not in routes.text
+    params = random_tree(0, COMPILED_SHAPES)
+    assert all(r.kernel for r in jax_mta.explain(step, params, tx.init(params), params).routes)
 
 
 @every_shape_of_step

@@ -8,7 +8,15 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, every_axis_type, make_mesh, on
-from support import array_work, assert_close, assert_same_bits, by_kernel, make_step, random_tree
+from support import (
+    array_work,
+    assert_close,
+    assert_routes,
+    assert_same_bits,
+    by_kernel,
+    make_step,
+    random_tree,
+)
 
 import jax_mta
 
@@ -98,11 +106,15 @@ def test_zero_1(mode, axis_type):
 
 
 @every_axis_type
-def test_shards_that_cut_through_blocks_stay_with_xla(axis_type, routes):
+def test_shards_that_cut_through_blocks_stay_with_xla(axis_type):
     tx, shapes = jax_mta.sgd(0.25, 0.5, **MODES["int8"]), [(128, 32), (68, 66)]
     mesh = make_mesh(axis_type)
-    ours, _ = two_steps(tx, mesh, [P(None, "model"), P("data")], shapes=shapes)
-    assert "leaves: 2, because the leaf's shards cut through its blocks" in routes.text
+    specs = [P(None, "model"), P("data")]
+    ours, _ = two_steps(tx, mesh, specs, shapes=shapes)
+    params = jax.device_put(random_tree(0, shapes, jnp.bfloat16), on(mesh, specs))
+    arguments, routes = (params, tx.init(params), params), {"[0]": "blocks", "[1]": "blocks"}
+    with jax.set_mesh(mesh):
+        assert_routes(routes, make_step(tx), *arguments)
     assert_same_bits(ours, two_steps(tx, mesh, shapes=shapes))
 
 

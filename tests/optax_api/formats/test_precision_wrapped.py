@@ -5,7 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_same_bits, by_kernel, distance, make_step, random_tree, train_steps
+from support import (
+    assert_routes,
+    assert_same_bits,
+    by_kernel,
+    distance,
+    make_step,
+    random_tree,
+    train_steps,
+)
 
 import jax_mta
 
@@ -66,7 +74,7 @@ def test_an_infinite_parameter_stays_on_every_route():
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
-def test_xla_rounds_as_the_kernel_does_where_updates_are_read(dtype, routes):
+def test_xla_rounds_as_the_kernel_does_where_updates_are_read(dtype):
     tx = jax_mta.sgd(2.0**-13, master_weights=True)
     params = random_tree(0, [(1 << 16,)], dtype)
     expected = by_kernel(lambda: train_steps(tx, params))
@@ -77,5 +85,5 @@ def test_xla_rounds_as_the_kernel_does_where_updates_are_read(dtype, routes):
         )
         params, old = optax.apply_updates(params, updates), params
         assert_same_bits(updates[0], np.float32(params[0]) - np.float32(old[0]))
-    assert "reads the update of a large leaf" in routes.text
+    assert_routes({"[0]": "reads the update"}, update, params, state, params)
     assert_same_bits((params, state), expected)

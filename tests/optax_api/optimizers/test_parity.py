@@ -13,15 +13,19 @@ from support import (
     OPTIMIZERS,
     SCHEDULE,
     assert_close,
+    assert_first_step_routes,
     assert_same_bits,
     assert_same_types,
     by_kernel,
+    compilations,
     distance,
     every_op,
     every_optimizer,
     first_step,
+    launches_since,
     make_step,
     random_tree,
+    reference_reasons,
     warm_state,
 )
 
@@ -196,14 +200,25 @@ def test_update_uses_mu_before_it_is_cast():
     assert_same_bits(narrow[1][0].mu, optax.tree.cast(wide[1][0].mu, BF16))
 
 
-@every_optimizer
-def test_complex_leaves_take_the_reference(make, routes):
+def trees_with_a_complex_bias():
     params, grads = random_tree(0), random_tree(1)
     params["bias"] += 1j * random_tree(2)["bias"]
     grads["bias"] += 1j * random_tree(3)["bias"]
-    assert_close(first_step(make(jax_mta), params, grads), first_step(make(optax), params, grads))
-    assert "reference, leaves: 1, because no kernel takes complex64" in routes.text
-    assert "kernel, leaves: 2" in routes.text
+    return params, grads
+
+
+@every_optimizer
+def test_a_complex_leaf_among_real_ones(make):
+    trees, before = trees_with_a_complex_bias(), jax_mta.launch_counts()
+    with reference_reasons() as reasons:
+        assert_close(first_step(make(jax_mta), *trees), first_step(make(optax), *trees))
+    assert reasons and all("complex64" in reason for reason in reasons)
+    assert launches_since(before).launches_4k > 0
+
+
+def test_only_the_complex_leaf_takes_the_reference():
+    routes = {"['bias']": "complex64", "['gain']": None, "['kernel']": None}
+    assert_first_step_routes(routes, jax_mta.adam(0.1), *trees_with_a_complex_bias())
 
 
 def test_every_hyperparameter_may_be_a_tracer():
@@ -220,11 +235,11 @@ def test_every_hyperparameter_may_be_a_tracer():
     assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
 
 
-def test_array_valued_learning_rate_broadcasts(routes):
+def test_array_valued_learning_rate_broadcasts():
     trees = [random_tree(seed, [(4, 3)]) for seed in (0, 1)]
     ours, theirs = (first_step(lib.adamw(jnp.arange(3.0)), *trees) for lib in (jax_mta, optax))
     assert_close(ours, theirs)
-    assert "not a real scalar" in routes.text
+    assert_first_step_routes({"[0]": "not a real scalar"}, jax_mta.adamw(jnp.arange(3.0)), *trees)
 
 
 def test_counts_saturate():
@@ -243,14 +258,15 @@ def test_unknown_keywords_are_ignored(make):
     assert_same_bits(tx.update(params, state, params, value=1.0), tx.update(params, state, params))
 
 
-def test_eager_steps_compile_once(routes):
+def test_eager_steps_compile_once():
     # inject_hyperparams makes the optimizer anew at every step, and this schedule cannot be traced.
     tx = optax.inject_hyperparams(jax_mta.adamw)(lambda step: 0.1 if step < 2 else 0.01)
     params = random_tree(0, [(3, 11, 2)])
     state = tx.init(params)
-    for _ in range(4):
-        _, state = by_kernel(lambda state=state: tx.update(params, state, params))
-    assert routes.text.count("kernel, leaves") == 1
+    for step in range(4):
+        with compilations() as compiled:
+            _, state = by_kernel(lambda state=state: tx.update(params, state, params))
+        assert bool(compiled) == (step == 0)
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-3, 1.0, np.inf, np.nan])
