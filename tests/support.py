@@ -9,6 +9,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import _jax_mta.cpu
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +18,6 @@ import pytest
 
 import jax_mta
 from jax_mta._base import reporting
-from jax_mta._native.backends import BACKENDS
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -101,7 +101,7 @@ def _makes_an_optimizer(export):
 
 
 FACTORIES = [name for name in jax_mta.__all__ if _makes_an_optimizer(getattr(jax_mta, name))]
-ALL_OPS = BACKENDS["cpu"].native.ALL_OPS.split()
+ALL_OPS = _jax_mta.cpu.ALL_OPS.split()
 _TWO_PASSES = {"lamb": ["adam_norms", "adam"], "lars": ["sgd_norms", "sgd"]}
 
 # One row for each set of step functors, behind a clip. The last three use more of their functors
@@ -127,6 +127,13 @@ def _for_each(rows):
 
 every_optimizer = _for_each(OPTIMIZERS)
 every_op = _for_each(OPS | {"fused": fused(OPS["adam"])})
+# One op for each number of moments. How leaves get into calls, tables and buffers depends on that
+# number, and not on the formula.
+OP_BY_MOMENTS = {1: "sgd", 2: "adam", 3: "amsgrad"}
+every_layout_of_arrays = _for_each(
+    {name: OPS[name] for name in [*OP_BY_MOMENTS.values(), *_TWO_PASSES]}
+    | {"fused": fused(OPS["adam"])}
+)
 # For what depends on the passes that a step takes, and not on its formula.
 every_shape_of_step = _for_each(
     {"adam": OPS["adam"], "lamb": OPS["lamb"], "fused": fused(OPS["lamb"])}

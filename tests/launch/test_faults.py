@@ -13,6 +13,7 @@ from support import (
     assert_same_bits,
     by_kernel,
     distance,
+    every_layout_of_arrays,
     every_op,
     first_step,
     launches_since,
@@ -25,7 +26,7 @@ from support import (
 import jax_mta
 
 
-@every_op
+@every_layout_of_arrays
 def test_empty_leaves_among_others(make):
     params, grads = (random_tree(seed, [(3, 5), (7,)]) for seed in (0, 1))
     empties = [np.zeros(0, np.float32)] * 1000
@@ -58,7 +59,7 @@ def test_sizes_around_vectors_and_chunks(make):
         np.testing.assert_allclose(leaf, expected, rtol=1e-6, atol=1e-7)
 
 
-@every_op
+@every_layout_of_arrays
 def test_more_leaves_than_one_call_takes(make):
     shapes = [(2, 5)] * 130
     params, grads = random_tree(0, shapes), random_tree(1, shapes)
@@ -85,7 +86,7 @@ def test_f16_norm_does_not_overflow():
     np.testing.assert_allclose(clipped[0], 0.5**0.5, rtol=1e-3)
 
 
-@every_op
+@every_layout_of_arrays
 def test_a_step_that_optax_skips_changes_nothing(make):
     tx, params = optax.apply_if_finite(make(jax_mta), 3), random_tree(0)
     step, state = jax.jit(make_step(tx)), warm_state(tx, params)
@@ -95,7 +96,7 @@ def test_a_step_that_optax_skips_changes_nothing(make):
     assert_close(resumed, oracle_step(make, params, random_tree(1))[0])
 
 
-@every_op
+@every_layout_of_arrays
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("sharing", ["own", "crossed", "moment", "twice"])
 def test_one_array_in_several_roles(make, donate, sharing):
@@ -120,7 +121,7 @@ def test_one_array_in_several_roles(make, donate, sharing):
     assert_close(by_kernel(lambda: run(jax_mta)), run(optax), 2e-6)
 
 
-@every_op
+@every_layout_of_arrays
 def test_eager_step_leaves_its_inputs_alone(make):
     tx, leaf = make(jax_mta), random_tree(0, (50, 50))
     tree = [leaf, leaf]
@@ -130,7 +131,7 @@ def test_eager_step_leaves_its_inputs_alone(make):
     assert_same_bits(arguments, kept)
 
 
-@every_op
+@every_layout_of_arrays
 def test_old_parameters_can_be_read_after_a_donated_step(make):
     tx = make(jax_mta)
 

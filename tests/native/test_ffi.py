@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ALL_OPS, OPS, assert_same_bits, launches_since, make_step
+from support import ALL_OPS, OP_BY_MOMENTS, OPS, assert_same_bits, launches_since, make_step
 
 import jax_mta
 from jax_mta._native.backends import BACKENDS
@@ -45,7 +45,6 @@ def expected_launches(leaves, pointers, mode):
 
 
 STEP, ADAM = [1, 0, 0], [-1, 0, 1, 0, 1, 0, 0, 1, 0, 1, 0]
-STEP_OPS = [op for op in OPS if op in ALL_OPS]
 # For the list operations: scalars, flags, and how much they take off the leaves below.
 LIST_OPS = {
     "arithmetic": ([1, 0, 1], 3 | 32, 1),  # Subtracts the first scalar.
@@ -68,7 +67,8 @@ ACCUMULATORS = {
 
 
 def test_every_op_is_in_a_table():
-    assert {*STEP_OPS, *LIST_OPS, *SUMS, *ACCUMULATORS, "generated"} == set(ALL_OPS)
+    steps = set(OPS) & set(ALL_OPS)
+    assert {*steps, *LIST_OPS, *SUMS, *ACCUMULATORS, "generated"} == set(ALL_OPS)
 
 
 def in_both_modes(kernel_args, leaves, pointers, op, results, operands, **attributes):
@@ -112,7 +112,7 @@ def scalars_and_arrays(op):
     return int(scalars), arrays.count("tensor<4xf32>")
 
 
-@pytest.mark.parametrize("op", STEP_OPS)
+@pytest.mark.parametrize("op", OP_BY_MOMENTS.values())
 def test_steps_with_a_table_just_under_full_and_over_agree_with_one_leaf(op, kernel_args):
     generator, (scalars, arrays) = np.random.default_rng(0), scalars_and_arrays(op)
     scalars = np.float32([*STEP, *generator.uniform(0.1, 0.9, scalars - len(STEP))])

@@ -1,5 +1,7 @@
 """`nu_dtype`, master weights, stochastic rounding and 8-bit moments, as optimizers."""
 
+from unittest.mock import Mock
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -22,7 +24,6 @@ from support import (
 )
 
 import jax_mta
-from jax_mta._base import reporting
 from jax_mta._launch import targets
 from jax_mta._native import building, compilers
 
@@ -137,17 +138,14 @@ def test_zeros_outliers_and_tiny_gradients_blow_up_no_step():
 
 @every_mode
 def test_the_reference_agrees_with_the_kernel(options, monkeypatch):
-    def fail(*_):
-        raise compilers.CompilerError("it broke")
-
     # XLA may contract a product and a sum, which changes nothing if the product is exact.
     tx, params = jax_mta.sgd(0.25, 0.5, **options), random_tree(0, SHAPES, BF16)
     ours = by_kernel(lambda: train_steps(tx, params))
     # The step of each call, and that of the whole update.
     for module, step in (building, "build"), (targets, "compiler_for"):
-        monkeypatch.setattr(module, step, fail)
-        reporting._warned.clear()
-        with pytest.warns(jax_mta.PerformanceWarning, match="it broke"):
+        error = compilers.CompilerError(f"{step} broke")
+        monkeypatch.setattr(module, step, Mock(side_effect=error))
+        with pytest.warns(jax_mta.PerformanceWarning, match=f"{step} broke"):
             assert_same_bits(train_steps(tx, params), ours)
 
 

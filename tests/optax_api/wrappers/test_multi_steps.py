@@ -26,7 +26,6 @@ from support import (
 from whole_steps import applied, assert_agrees, assert_passes, batch, initial, train_step
 
 import jax_mta
-from jax_mta._launch import elementwise
 
 SHAPES = {"w": (64, 80), "b": (80,)}
 OPTIONS = {
@@ -108,12 +107,13 @@ def test_blocks_of_several_sweeps():
         np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("wrap", "is_left_alone"), [("MultiSteps", 1), ("apply_if_finite", 0)])
-def test_only_a_step_that_is_mostly_skipped_looks_before_it_loads(wrap, is_left_alone):
+# In the call format, flag 16 says that a leaf is in place and mostly skipped.
+@pytest.mark.parametrize(("wrap", "flag"), [("MultiSteps", "16"), ("apply_if_finite", "0")])
+def test_only_a_step_that_is_mostly_skipped_looks_before_it_loads(wrap, flag):
     text = compile_step(getattr(jax_mta, wrap)(jax_mta.adam(0.1), 4)).as_text()
     (call,) = (line for line in text.splitlines() if 'target="jax_mta_adam"' in line)
     flags = re.search(r"flags = array<i32: (.*?)>|flags = dense<\[?(.*?)]?>", call)
-    assert set((flags[1] or flags[2]).split(", ")) == {str(elementwise.IN_PLACE * is_left_alone)}
+    assert set((flags[1] or flags[2]).split(", ")) == {flag}
 
 
 def test_the_built_ins_need_no_compiler_and_no_scratch(monkeypatch, tmp_path):
