@@ -2,7 +2,6 @@
 
 import platform
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jaxlib
@@ -24,17 +23,15 @@ def _describe_backend(backend: Backend) -> str:
     )
 
 
-def _describe_device(backend: Backend, device: Any) -> Iterator[str]:
+def _describe_device(backend: Backend, device: jax.Device) -> Iterator[str]:
     title = f"  {backend.platform}:{device.id} {device.device_kind}"
     if problem := backend.device_problem(device):
         yield f"{title}: runs the reference, because {problem}"
         return
     ordinal = device.local_hardware_id
     yield f"{title} ({backend.native.device_description(ordinal)})"
-    situations = {"kernel arguments": False}
-    if backend.platform != "cpu":
-        situations["under capture"] = True
-    for label, capturing in situations.items():
+    for capturing in (False,) if backend.platform == "cpu" else (False, True):
+        label = "under capture" if capturing else "kernel arguments"
         size, reason = backend.native.arg_size(ordinal, capturing)
         yield f"    {label}: {round(size / 1024)}KB, because {reason}"
 

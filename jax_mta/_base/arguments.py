@@ -3,12 +3,12 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 
 from jax_mta._base import reporting
 from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree
 
 _is_applying = contextvars.ContextVar("is_applying", default=False)
 
@@ -17,33 +17,34 @@ def needs_params(caller: str) -> ValueError:
     return ValueError(f"jax_mta.{caller} needs params: call update(grads, state, params)")
 
 
-def chained(caller: str, state: Any, length: int) -> Any:
+def chained(caller: str, state: PyTree, length: int) -> PyTree:
+    """Returns `state`, having checked that it is a chain's with `length` parts."""
     if not isinstance(state, tuple | list) or len(state) != length:
         raise ValueError(f"jax_mta.{caller}: the state is not one that this optimizer's init made")
     return state
 
 
-def _slots(state: Any) -> str:
+def _part_names(state: PyTree) -> str:
     parts = state if type(state) in (tuple, list) else [state]
     return ", ".join(type(part).__name__ for part in parts)
 
 
-def check_slots(init: Callable[[Any], Any], state: Any, like: Any) -> None:
-    """Tells whether an error in `update` has come from another optimizer's state."""
+def check_slots(init: Callable[[PyTree], PyTree], state: PyTree, like: PyTree) -> None:
+    """After an error in `update`, raises a clearer one if `state` is another optimizer's."""
     try:
-        expected = _slots(jax.eval_shape(init, like))
+        expected = _part_names(jax.eval_shape(init, like))
     except (TypeError, ValueError):  # Then the fault is in `like`.
         return
-    if _slots(state) != expected:
+    if _part_names(state) != expected:
         raise ValueError(
             "jax_mta: the state is not one that this optimizer's init made: it has "
-            f"({_slots(state)}) in the place of ({expected})"
+            f"({_part_names(state)}) in the place of ({expected})"
         )
 
 
 @contextlib.contextmanager
 def applying_updates() -> Iterator[None]:
-    """Surrounds code whose updates join the parameters in one pass, with or without `params`."""
+    """Silences the warning below, for code that applies its updates in the same pass anyway."""
     token = _is_applying.set(True)
     try:
         yield

@@ -1,26 +1,24 @@
 """Spreads the shardings that a caller gives over a tree's leaves, and checks them."""
 
-from typing import Any
-
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_mta._base import sharding
 from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree, Shape
 
 
-def declared_shardings(flat: FlatTree, role: str, shardings: Any) -> list[Any]:
-    """For each leaf its checked sharding, or None if its type says as much."""
-    told = []
-    for index, pair in enumerate(zip(_spread(flat, role, shardings), flat.leaves, strict=True)):
+def declared_shardings(flat: FlatTree, role: str, shardings: PyTree) -> list[NamedSharding | None]:
+    """Each leaf's checked sharding, or None where the leaf's type already shows it."""
+    declared = []
+    for index, given in enumerate(_spread(flat, role, shardings)):
+        leaf = flat.leaves[index]
         with flat.naming(index):
-            told.append(
-                _checked(pair[0], pair[1].shape) if isinstance(pair[1], jax.Array) else None
-            )
-    return told
+            declared.append(_checked(given, leaf.shape) if isinstance(leaf, jax.Array) else None)
+    return declared
 
 
-def _spread(flat: FlatTree, role: str, shardings: Any) -> list[Any]:
+def _spread(flat: FlatTree, role: str, shardings: PyTree) -> list[object]:
     try:
         return flat.spread(role, shardings)
     except ValueError:
@@ -32,20 +30,19 @@ def _spread(flat: FlatTree, role: str, shardings: Any) -> list[Any]:
         raise
 
 
-def _checked(given: Any, shape: tuple[int, ...]) -> NamedSharding | None:
+def _checked(given: object, shape: Shape) -> NamedSharding | None:
     if isinstance(given, PartitionSpec):
         if (mesh := jax.sharding.get_abstract_mesh()).empty:
             raise ValueError("a PartitionSpec needs the mesh of jax.set_mesh")
         given = NamedSharding(mesh, given)
     if not isinstance(given, Sharding):
         raise TypeError(f"its sharding is {type(given)}, not a NamedSharding or a PartitionSpec")
-    told = sharding.needing_to_be_told(given)
-    if told:
-        if any(entry is PartitionSpec.UNCONSTRAINED for entry in told.spec):
-            raise ValueError(f"{told.spec} leaves an axis unconstrained")
-        if len(told.spec) > len(shape):
-            raise ValueError(f"{told.spec} has more axes than the shape {shape}")
-        shards = sharding.shard_counts(told.spec, told.mesh.shape)
+    if declared := sharding.if_auto(given):
+        if any(entry is PartitionSpec.UNCONSTRAINED for entry in declared.spec):
+            raise ValueError(f"{declared.spec} leaves an axis unconstrained")
+        if len(declared.spec) > len(shape):
+            raise ValueError(f"{declared.spec} has more axes than the shape {shape}")
+        shards = sharding.shard_counts(declared.spec, declared.mesh.shape)
         if any(size % count for size, count in zip(shape, shards, strict=False)):
-            raise ValueError(f"{told.spec} does not divide the shape {shape} evenly")
-    return told
+            raise ValueError(f"{declared.spec} does not divide the shape {shape} evenly")
+    return declared

@@ -1,12 +1,13 @@
 """The dtypes that kernels store and compute in, and the types of their results."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import primitives
+from jax.typing import ArrayLike, DTypeLike
 
 # As in ffi/core/dtype.h.
 DTYPE_CODES = {
@@ -15,14 +16,17 @@ DTYPE_CODES = {
 }
 HALF_DTYPES = tuple(dtype for dtype in DTYPE_CODES if dtype.itemsize == 2)
 
-
-# MultiSteps casts its optimizer's new state to the old dtypes. A step that knows so stores them.
+# Set by MultiSteps, which casts new state to the old dtypes, so that a step stores those at once.
 keeping_state_dtypes = jax.make_user_context(False)
 
 
 class ResultType(NamedTuple):
     dtype: np.dtype
     weak: bool = False
+
+    def stand_in(self) -> np.dtype | complex:
+        """Promotes as this type does. A weak type needs a Python scalar for that."""
+        return self.dtype.type(0).item() if self.weak else self.dtype
 
     def cast(self, array: jax.Array) -> jax.Array:
         if not self.weak:
@@ -33,29 +37,23 @@ class ResultType(NamedTuple):
         )
 
 
-def promoted(*values: Any) -> ResultType:
+def promoted(*values: ArrayLike | DTypeLike | ResultType | None) -> ResultType:
     """The type of arithmetic on these arrays, scalars and result types. None is left out."""
-    stand_ins = [
-        (value.dtype.type(0).item() if value.weak else value.dtype)
-        if isinstance(value, ResultType)
-        else value
-        for value in values
-        if value is not None
-    ]
+    stand_ins = [x.stand_in() if isinstance(x, ResultType) else x for x in values if x is not None]
     return ResultType(*jax.dtypes.result_type(*stand_ins, return_weak_type_flag=True))
 
 
-def stored_as(dtype: Any, otherwise: ResultType) -> ResultType:
+def stored_as(dtype: DTypeLike | None, otherwise: ResultType) -> ResultType:
     return otherwise if dtype is None else ResultType(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def cast_like(new: Any, old: Any) -> Any:
-    """The very `new`, with its notes, if it has the dtype of `old`."""
+def cast_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    """Casts only if the dtypes differ, as deferred work is tied to the identity of `new`."""
     is_alike = not hasattr(old, "dtype") or getattr(new, "dtype", None) == old.dtype
     return new if is_alike else jnp.astype(new, old.dtype)
 
 
-def float_dtype(caller: str, name: str, dtype: Any) -> Any:
+def float_dtype(caller: str, name: str, dtype: DTypeLike | None) -> np.dtype | None:
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"jax_mta.{caller}: {name} must be a floating-point dtype, not {dtype}")
     return None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
@@ -67,7 +65,7 @@ def math_dtype(dtypes: Iterable[np.dtype]) -> np.dtype:
     return np.dtype(np.float64 if wide else np.float32)
 
 
-def widen(array: jax.Array, math: Any) -> jax.Array:
+def widen(array: jax.Array, math: DTypeLike) -> jax.Array:
     """Casts to the math dtype, or to its complex counterpart."""
     return array.astype(np.promote_types(math, np.complex64) if jnp.iscomplexobj(array) else math)
 

@@ -1,4 +1,4 @@
-"""What can be told while tracing about whether arrays may go to a kernel."""
+"""Decides from their types, while tracing, whether a kernel can take a leaf's arrays."""
 
 from collections.abc import Sequence
 
@@ -15,9 +15,7 @@ PLACED_APART = "the leaf's results are not all placed alike"
 
 def lies_within(aval: ShapedArray, others: Sequence[ShapedArray]) -> bool:
     """Whether arithmetic on `others` would keep its shape and placement if `aval` joined in."""
-    if any(
-        (aval.shape, aval.memory_space) != (other.shape, other.memory_space) for other in others
-    ):
+    if any((aval.shape, aval.memory_space) != (x.shape, x.memory_space) for x in others):
         return False
     return sharding.merged_spec([aval, *others]) == sharding.merged_spec(others)
 

@@ -6,9 +6,11 @@ import logging
 import threading
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
+
+from jax_mta._base.types import Shape
 
 logger = logging.getLogger("jax_mta")
 
@@ -21,10 +23,15 @@ class PerformanceWarning(UserWarning):
 
 
 class Name(NamedTuple):
-    """Of a leaf. It is blank unless a record is being made."""
+    """A leaf's name for `explain`. It is blank otherwise, so that equal calls compare equal."""
 
     caller: str = ""
     path: str = ""
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> Name: ...
 
 
 class KernelCall(NamedTuple):
@@ -33,17 +40,17 @@ class KernelCall(NamedTuple):
     names: Sequence[Name]
     pointers: int  # In a table, for each leaf.
     bytes_moved: int
-    least_bytes: int
+    least_bytes: int  # If no update were stored.
     identity: Hashable = None  # Equal for calls that XLA will merge.
     # If XLA splits the call, the bytes are those of whole leaves, which have these shapes.
-    unsplit_shapes: Sequence[tuple[int, ...]] = ()
+    unsplit_shapes: Sequence[Shape] = ()
 
 
 class ReferenceCall(NamedTuple):
     op: str
     names: Sequence[Name]
     reason: str
-    scope: str | None  # Of a reference that was traced, and so may yet turn out to be dead code.
+    scope: str | None  # The named scope of a traced reference, to tell if it becomes dead code.
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,7 +58,7 @@ class Record:
     calls: list[KernelCall | ReferenceCall] = dataclasses.field(default_factory=list)
     advice: list[str] = dataclasses.field(default_factory=list)
     kernel_sizes: set[int] = dataclasses.field(default_factory=set)  # Of elementwise calls' leaves.
-    has_optax_clip: bool = False  # A kernel does its scaling.
+    has_optax_clip: bool = False  # Whether a kernel does the scaling of Optax's clip.
 
 
 # Under a new record, JAX finds nothing in its caches, and traces and lowers everything again.
@@ -78,15 +85,15 @@ def log_kernel(op: str, platform: str, leaves: int, calls: int) -> None:
 
 
 def note_reference(op: str, names: Sequence[Name], reason: str, scope: str | None = None) -> None:
-    """Enough while lowering, when dead code is gone. While tracing, use `by_reference`."""
+    """Reports a reference while lowering, when dead code is gone. To trace, use `by_reference`."""
     logger.info("%s: reference, leaves: %d, because %s", op, len(names), reason)
     if current := record():
         current.calls.append(ReferenceCall(op, names, reason, scope))
 
 
 @contextlib.contextmanager
-def by_reference(op: str, leaves: Sequence[Any], reason: str) -> Iterator[None]:
-    """Surrounds the tracing of a call's reference. Each leaf has a `name`."""
+def by_reference(op: str, leaves: Sequence[Named], reason: str) -> Iterator[None]:
+    """Reports the reference that is traced inside it."""
     current = record()
     scope = f"jax_mta_reference_{len(current.calls)}_" if current else None
     note_reference(op, [leaf.name for leaf in leaves], reason, scope)

@@ -9,35 +9,36 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mta._base import reporting
+from jax_mta._base.types import PyTree
 
 T = TypeVar("T")
 
 
-def _is_none(node: Any) -> bool:
+def _is_none(node: PyTree) -> bool:
     return node is None
 
 
-def has_values(leaf: Any) -> bool:
-    """The gradient of an integer has a dtype with no values."""
+def has_values(leaf: object) -> bool:
+    """False for None, and for the gradient of an integer, whose dtype is float0."""
     return leaf is not None and getattr(leaf, "dtype", None) != jax.dtypes.float0
 
 
-def nodes_of(tree: Any, kind: type[T]) -> list[T]:
+def nodes_of(tree: PyTree, kind: type[T]) -> list[T]:
     """The outermost nodes of this class."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _paths(tree: Any, is_leaf: Callable[[Any], bool]) -> list[str]:
+def _paths(tree: PyTree, is_leaf: Callable[[PyTree], bool]) -> list[str]:
     leaves = jax.tree.leaves_with_path(tree, is_leaf=is_leaf)
     return [jax.tree_util.keystr(path) for path, _ in leaves]
 
 
 class FlatTree:
-    """A tree's leaves, with None as one of them, as Optax treats it."""
+    """A tree's leaves, where None is a leaf, as in Optax. Errors name `caller` and `role`."""
 
     def __init__(
-        self, caller: str, role: str, tree: Any, is_leaf: Callable[[Any], bool] = _is_none
+        self, caller: str, role: str, tree: PyTree, is_leaf: Callable[[PyTree], bool] = _is_none
     ) -> None:
         self.caller, self._role, self.tree, self._is_leaf = caller, role, tree, is_leaf
         self.structure: Any
@@ -66,24 +67,21 @@ class FlatTree:
             raise
 
     def array(self, index: int, role: str, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array):  # The very object, as notes go by identity.
+        """The leaf as an array. A JAX array is not converted, as deferred work is tied to it."""
+        if isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and not has_values(leaf)):
             return leaf
-        if isinstance(leaf, np.ndarray) and not has_values(leaf):
-            return leaf
-        problem = TypeError(f"{self.describe(index)} of {role} is {type(leaf)}, not an array")
-        if leaf is None or isinstance(leaf, list | tuple | str):
-            raise problem
-        try:
-            return jnp.asarray(leaf)
-        except (TypeError, ValueError) as error:
-            raise problem from error
+        cause = None
+        if leaf is not None and not isinstance(leaf, list | tuple | str):
+            try:
+                return jnp.asarray(leaf)
+            except (TypeError, ValueError) as error:
+                cause = error
+        problem = f"{self.describe(index)} of {role} is {type(leaf)}, not an array"
+        raise TypeError(problem) from cause
 
     def arrays(self) -> list[Any]:
         """The leaves as arrays. None stays None."""
-        return [
-            None if leaf is None else self.array(index, self._role, leaf)
-            for index, leaf in enumerate(self.leaves)
-        ]
+        return [x if x is None else self.array(i, self._role, x) for i, x in enumerate(self.leaves)]
 
     def inexact_arrays(self) -> list[Any]:
         """The same, for leaves that are to be scaled."""
@@ -93,7 +91,7 @@ class FlatTree:
                 raise TypeError(f"{self.describe(index)} is {leaf.dtype}, which cannot be scaled")
         return leaves
 
-    def flatten_up_to(self, role: str, other: Any) -> list[Any]:
+    def flatten_up_to(self, role: str, other: PyTree) -> list[PyTree]:
         """What `other` holds at each of this tree's leaves."""
         try:
             return self.structure.flatten_up_to(other)
@@ -105,30 +103,24 @@ class FlatTree:
                 f"jax_mta.{self.caller}: {self._role} and {role} differ in structure: {where}"
             ) from error
 
-    def check_shapes(self, index: int, **arrays: Any) -> None:
+    def check_shapes(self, index: int, **arrays: jax.Array | None) -> None:
         shapes = {role: array.shape for role, array in arrays.items() if array is not None}
         if len(set(shapes.values())) > 1:
             try:
                 jnp.broadcast_shapes(*shapes.values())
             except (TypeError, ValueError) as error:
-                raise TypeError(
-                    f"{self.describe(index)} has incompatible shapes: {shapes}"
-                ) from error
+                problem = f"{self.describe(index)} has incompatible shapes: {shapes}"
+                raise TypeError(problem) from error
 
-    def mask(self, mask: Any) -> list[bool]:
+    def mask(self, mask: PyTree) -> list[bool]:
         """Spreads an Optax mask, a prefix of the tree or a function that gives one, over leaves."""
         # A tree can be callable too, as an Equinox model is; it then holds leaves that are not.
         if (leaves := jax.tree.leaves(mask)) and all(map(callable, leaves)):
             mask = mask(self.tree)
         return list(map(bool, self.spread("mask", mask)))
 
-    def spread(self, role: str, prefix: Any) -> list[Any]:
+    def spread(self, role: str, prefix: PyTree) -> list[Any]:
         """For each leaf, the leaf of `prefix` that stands above it."""
         flat = FlatTree(self.caller, role, prefix)
-        return [
-            value
-            for value, subtree in zip(
-                flat.leaves, flat.flatten_up_to(self._role, self.tree), strict=True
-            )
-            for _ in jax.tree.leaves(subtree, is_leaf=self._is_leaf)
-        ]
+        pairs = zip(flat.leaves, flat.flatten_up_to(self._role, self.tree), strict=True)
+        return [value for value, subtree in pairs for _ in jax.tree.leaves(subtree, self._is_leaf)]

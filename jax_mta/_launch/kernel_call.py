@@ -1,52 +1,68 @@
 """One custom call of an elementwise op: its operands, results and aliases, and their shardings."""
 
-from __future__ import annotations
-
-import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.mlir import ir
 from jax.sharding import PartitionSpec
 
 from jax_mta._base import sharding, windows
-from jax_mta._launch import ordering, positions
-from jax_mta._launch.custom_call import Grouping, Operand, Sums, Target, launch
+from jax_mta._base.dtypes import DTYPE_CODES
+from jax_mta._base.slots import input_slot, is_output, output_slot, slot_mask
+from jax_mta._launch import positions
+from jax_mta._launch.custom_call import Attributes, Operand, Target, emit_jax, launch
+from jax_mta._launch.dataflow import bypass, ordering
+from jax_mta._launch.elementwise_types import CallSpec, PlacedLeaf
 from jax_mta._launch.partitioning.call import SplitCall, Totals
-from jax_mta._launch.producers import before_reshape
+from jax_mta._launch.sums import Grouping, Sums, over_mesh
 
-if TYPE_CHECKING:
-    from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec
-
-
-@dataclasses.dataclass
-class PlacedLeaf:
-    spec: LeafSpec
-    operands: list[Any]
-    result_avals: list[Any]
-    # For each result, the array whose buffer it takes, if any.
-    homes: Sequence[int | None] = ()
-    results: list[Any] = dataclasses.field(default_factory=list)
-    has_optax_clip: bool = False  # The kernel does its scaling.
-    is_undonated: bool = False  # A result could be in place, if the caller gave up an array.
-
-    @property
-    def first(self) -> Operand:
-        return next(filter(None, self.operands))
-
-    @property
-    def partition(self) -> PartitionSpec:
-        return sharding.spec_of(self.first.aval, self.spec.sharding)
-
-    def splittable(self, target: Target) -> list[bool]:
-        """For each axis, whether it is split over devices, or may yet be."""
-        if target.is_split_by_xla:
-            return [size > 1 for size in self.first.aval.shape]
-        return [count > 1 for count in sharding.shard_counts(self.partition, target.axis_sizes)]
+IN_PLACE = 1 << 4  # The flag kInPlace of ffi/core/op.h.
 
 
-def hand_out(values: Sequence[Any], leaves: Sequence[PlacedLeaf]) -> None:
+def stack_scalars(call: CallSpec, target: Target, scalars: Sequence[Operand]) -> Operand:
+    def stack(*values: jax.Array) -> list[jax.Array]:
+        columns = [x if own else x[..., None] for x, own in zip(values, call.per_leaf, strict=True)]
+        # On a GPU, a concatenation would take its branches, and wait for their loads, in turn.
+        table = columns[0][..., None]
+        for index, column in enumerate(columns[1:], 1):
+            table = jnp.where(jnp.arange(len(columns)) == index, column[..., None], table)
+        return [table]
+
+    avals = [scalar.aval for scalar in scalars]
+    sets = max(x.shape[-1] if own else 1 for x, own in zip(avals, call.per_leaf, strict=True))
+    aval = sharding.reduced(avals, call.batch_rank, call.math, (sets, len(scalars)))
+    return Operand(emit_jax(target.ctx, stack, scalars)[0], aval)
+
+
+def built_in_attributes(call: CallSpec, leaves: Sequence[PlacedLeaf]) -> Attributes:
+    def flags(leaf: PlacedLeaf) -> int:
+        replaced, wanted = call.roles(leaf.spec)[0], enumerate(leaf.spec.wanted)
+        is_in_place = all(i in replaced and leaf.homes[i] == i for i, is_so in wanted if is_so)
+        return leaf.spec.flags | (IN_PLACE if call.op.mostly_skips and is_in_place else 0)
+
+    dtypes = [DTYPE_CODES[leaf.spec.types[0].dtype] for leaf in leaves]
+    return {"flags": list(map(flags, leaves)), "result_dtypes": dtypes}
+
+
+def pointers(leaves: Sequence[PlacedLeaf]) -> int:
+    """How many pointers the planner will store for each leaf. An array in place needs only one."""
+    count, windows_of = 0, [dict(leaf.spec.windows) for leaf in leaves]
+    for array in range(len(leaves[0].operands)):
+        is_read = is_written = is_apart = False
+        for leaf, by_slot in zip(leaves, windows_of, strict=True):
+            source, sink = by_slot.get(input_slot(array)), by_slot.get(output_slot(array))
+            is_read |= leaf.spec.given[array] or bool(source)
+            is_written |= leaf.spec.wanted[array] or bool(sink)
+            has_own = leaf.spec.given[array] or leaf.spec.wanted[array]
+            is_apart |= source != sink or (has_own and leaf.homes[array] != array)
+        count += is_read + (is_written and is_apart)
+    return count
+
+
+def set_results(leaves: Sequence[PlacedLeaf], values: Sequence[ir.Value]) -> None:
     remaining = iter(values)
     for leaf in leaves:
         leaf.results = [next(remaining) for wanted in leaf.spec.wanted if wanted]
@@ -57,7 +73,7 @@ class CustomCall:
 
     def __init__(
         self,
-        call: ElementwiseCall,
+        call: CallSpec,
         target: Target,
         table: Operand,
         buffers: list[Operand],
@@ -65,18 +81,18 @@ class CustomCall:
     ) -> None:
         self._call, self._target, self._buffers, self._leaves = call, target, buffers, leaves
         self._operands, self._in_specs = [table], [table.aval.sharding.spec]
-        self._results: list[tuple[int, Any]] = []  # The operand that gives the shape, and the type.
-        self._aliases: dict[int, int] = {}
-        self._firsts: list[int] = []
+        self._results: list[tuple[int, ShapedArray]] = []  # Each with an operand of its shape.
+        self._aliases: dict[int, int] = {}  # From an operand to the result that overwrites it.
+        self._firsts: list[int] = []  # For each leaf, its first operand.
         self._replaced: set[int] = set()  # The operands that results replace, in place or not.
         self._owners: list[int | None] = [None]  # For each operand, its leaf.
-        self._attributes: dict[str, Any] = {"slots": [], "scalar_sets": []}
+        self._attributes: Attributes = {"slots": [], "scalar_sets": []}
         self._written = self._add_buffers()
         for leaf in leaves:
             self._add_leaf(leaf)
 
     def _add_buffers(self) -> list[int]:
-        """Returns the numbers of those that are written."""
+        """Adds the buffers that these leaves use, and returns the numbers of the written ones."""
         places: dict[int, int] = {}
         written, rows = set(), []
         for index, leaf in enumerate(self._leaves):
@@ -86,13 +102,14 @@ class CustomCall:
                     self._operands.append(self._buffers[window.buffer])
                     self._in_specs.append(self._buffer_spec(leaf, window))
                     self._owners.append(index if window.offset is None else None)
-                written.update([window.buffer] * (slot % 2))
+                written.update([window.buffer] if is_output(slot) else [])
                 rows += [index, slot, places[window.buffer], window.offset or 0, window.per_run]
-        for number in filter(written.__contains__, places):
+        numbers = [number for number in places if number in written]
+        for number in numbers:
             self._add_result(1 + places[number], self._buffers[number].aval, in_place=True)
         if places:
             self._attributes |= {"buffers": [n in written for n in places], "windows": rows}
-        return [number for number in places if number in written]
+        return numbers
 
     def _buffer_spec(self, leaf: PlacedLeaf, window: windows.Window) -> PartitionSpec:
         mesh, rank, spec = self._target.mesh, self._call.batch_rank, leaf.partition
@@ -112,43 +129,37 @@ class CustomCall:
         self._operands += [leaf.operands[array] for array in given]
         self._in_specs += [leaf.partition] * len(given)
         for array in wanted:
-            home = leaf.homes[array]
-            like = first if home is None else first + given.index(home)
-            self._add_result(like, leaf.result_avals[array], in_place=home is not None)
-        slots = sum(1 << 2 * a for a in given) + sum(2 << 2 * a for a in wanted)
-        self._attributes["slots"].append(slots)
+            alias = leaf.homes[array]
+            like = first if alias is None else first + given.index(alias)
+            self._add_result(like, leaf.result_avals[array], in_place=alias is not None)
+        slots = *map(input_slot, given), *map(output_slot, wanted)
+        self._attributes["slots"].append(slot_mask(slots))
         self._attributes["scalar_sets"].append(leaf.spec.scalar_set)
 
-    def _add_result(self, like: int, aval: Any, in_place: bool) -> None:
+    def _add_result(self, like: int, aval: ShapedArray, *, in_place: bool) -> None:
         if in_place:
             self._aliases[like] = len(self._results)
             if not self._target.mesh and not self._target.is_split_by_xla:
-                self._operands[like] = before_reshape(self._operands[like])
+                self._operands[like] = bypass.before_reshape(self._operands[like])
         self._results.append((like, aval))
 
-    def emit(self, attributes: dict[str, Any]) -> list[Operand]:
-        """Hands the leaves their results, and returns the norms, if the call takes them."""
+    def emit(self, attributes: Attributes) -> list[Operand]:
+        """Sets the leaves' results, and returns the norms, if the call takes them."""
         call, leaves = self._call, self._leaves
         self._attributes |= attributes
+        norms = [call.norms_aval([leaf.first.aval for leaf in leaves])] if call.norms else []
         out_specs = [self._in_specs[like] for like, _ in self._results]
-        norms = []
-        if call.norms:
-            avals = [leaf.first.aval for leaf in leaves]
-            norms = [sharding.reduced(avals, call.batch_rank, call.math, (len(leaves), call.sums))]
-            out_specs.append(norms[0].sharding.spec)
-        after = self._earlier_readers()
+        out_specs += (aval.sharding.spec for aval in norms)
+        scalar = sharding.reduced([self._operands[0].aval], 0, np.float32)
+        readers = ordering.earlier_readers(self._operands[index].value for index in self._aliases)
+        after = [Operand(reader, scalar) for reader in readers]
         operands, in_specs = self._operands + after, self._in_specs + [PartitionSpec()] * len(after)
         function = self._on_whole_leaves if self._target.is_split_by_xla else self._on_shard
         values = self._target.emit(function, operands, in_specs, out_specs)
         for number, value in zip(self._written, values, strict=False):
             self._buffers[number] = self._buffers[number]._replace(value=value)
-        hand_out(values[len(self._written) :], leaves)
+        set_results(leaves, values[len(self._written) :])
         return [Operand(values[-1], aval) for aval in norms]
-
-    def _earlier_readers(self) -> list[Operand]:
-        scalars = ordering.earlier_readers(self._operands[index].value for index in self._aliases)
-        aval = sharding.reduced([self._operands[0].aval], 0, np.dtype(np.float32))
-        return [Operand(scalar, aval) for scalar in scalars]
 
     def _on_whole_leaves(self, *operands: jax.Array) -> list[jax.Array]:
         call, count, specs = self._call, len(self._operands), [x.spec for x in self._leaves]
@@ -188,16 +199,14 @@ class CustomCall:
         if call.norms:
             chunk, firsts = target.backend.native.ELEMENTWISE_CHUNK, self._firsts
             sums = Sums(call.sums, call.math, Grouping.PER_LEAF, chunk, [local[i] for i in firsts])
-        types = [
-            jax.ShapeDtypeStruct(local[like].shape, aval.dtype) for like, aval in self._results
-        ]
+        types = [jax.ShapeDtypeStruct(local[like].shape, x.dtype) for like, x in self._results]
         *values, done = launch(
-            call.name, local, types, call.batch_rank, sums, self._aliases, after, **self._attributes
+            call.name, local, types, self._attributes, call.batch_rank, sums, self._aliases, after
         )
         for index, (_, aval) in enumerate(() if target.mesh else self._results):
-            if values[index].shape != aval.shape:
+            if values[index].shape != aval.shape:  # Its operand's reshape was bypassed.
                 values[index] = values[index].reshape(aval.shape)
         if call.norms:
-            split = target.split_axes([leaf.partition for leaf in self._leaves], call.batch_rank)
-            values[-1] = sharding.fold_shards(values[-1], split, call.maxima)
+            splits = [target.split_axes(leaf.partition, call.batch_rank) for leaf in self._leaves]
+            values[-1] = over_mesh(values[-1], splits, call.maxima, total=False)
         return [*values, done]

@@ -11,8 +11,8 @@ LIVE_UPDATE_ELEMENTS = 1 << 16
 # this many elements on, those 8 bytes for each take longer than the launch that the kernel saves.
 COMPUTED_GRADIENT_ELEMENTS = 1 << 20
 
-# For state that comes from host memory, the transfer takes many times as long as the step. XLA
-# frees such state sooner around its own kernels. From this many elements on, that pays a launch.
+# State from host memory takes far longer to transfer than to update, and XLA frees it sooner around
+# its own kernels. From this many elements on, that memory is worth an extra launch.
 OFFLOADED_ELEMENTS = 1 << 16
 
 # The CPU kernels call the C library for each element, which is several times slower than XLA's own

@@ -1,20 +1,21 @@
 """Lets a kernel on a shard know each element's index in the whole leaf.
 
-The kernel gets words for it, as halves, after each leaf's scalars. The first is the index of the
-shard's first element. A pair follows for each split axis but the first, from the last one on: after
-every so many elements of the shard, so many of other shards are passed over.
+It gets 32-bit *words* after each leaf's scalars, in halves that a float holds exactly. The first is
+the index of the shard's first element. A pair (n, m) follows for each split axis but the first,
+from the last one on: after every n elements of this shard come m of other shards.
 """
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-# How an axis is split: into how many shards, and a key by which a device finds which is its own.
-Split = tuple[int, Hashable]
+from jax_mta._base.types import Shape
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 def word_count(leaves: Iterable[Sequence[bool]]) -> int:
@@ -24,15 +25,16 @@ def word_count(leaves: Iterable[Sequence[bool]]) -> int:
 
 def appended(
     table: jax.Array,
-    leaves: Mapping[int, tuple[Sequence[int], Sequence[Split]]],
+    leaves: Mapping[int, tuple[Shape, Sequence[tuple[int, Key]]]],
     count: int,
-    shard_number: Callable[[Any], jax.Array],
+    shard_number: Callable[[Key], jax.Array],
 ) -> jax.Array:
-    """Runs on each device. `leaves` has their shapes and splits, by their sets of scalars."""
+    """Adds this device's words to the table. `leaves` maps a set of scalars to its leaf's shape,
+    and for each axis the number of shards and the key by which `shard_number` finds this one."""
     sets = table.shape[-2]
     fixed = np.zeros((sets, count), np.uint32)
     fixed[:, 1::2] = 1
-    by_key: dict[Hashable, np.ndarray] = {}
+    by_key: dict[Key, np.ndarray] = {}
     for own, (shape, splits) in leaves.items():
         pairs = []
         for axis, (shards, key) in reversed(list(enumerate(splits))):

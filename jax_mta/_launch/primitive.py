@@ -1,36 +1,34 @@
-"""The multi-tensor primitive. Its parameter says what is computed; its rules pick the route."""
+"""The multi-tensor primitive. Its parameter says what to compute, and its rules decide how."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
+from jax.sharding import AbstractMesh, NamedSharding
 
-from jax_mta._base import reporting, sharding
+from jax_mta._base import reporting
 from jax_mta._base.eligibility import EMPTY, SYMBOLIC
-from jax_mta._launch.custom_call import Operand, Target, emit_reference
+from jax_mta._launch.custom_call import Computation, Operand, Target, device_count, emit_reference
 from jax_mta._launch.partitioning import partitioner
 from jax_mta._launch.producers import declared_sharding
 from jax_mta._native import hosts
 from jax_mta._native.backends import BACKENDS, GENERATED, export_has_our_checks
 
+T = TypeVar("T")
+BatchAxes = Sequence[int | None]  # For each array, the axis that vmap maps, if any.
 
-class Call(Protocol):
-    """An op over a list of leaves. It is hashable, and holds no arrays."""
 
-    def __hash__(self) -> int: ...
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def leaves(self) -> Sequence[Any]:
-        """Each has a `name`, and a `sharding` where types do not tell it."""
+class Call(Computation, Hashable, Protocol):
+    """The parameter of our primitives. It holds no arrays."""
 
     @property
     def scalar_count(self) -> int:
@@ -42,30 +40,24 @@ class Call(Protocol):
 
     def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]: ...
 
-    def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        """The same results, from jax.numpy."""
-
     def pruned(self, used_results: Sequence[bool]) -> tuple["Call", list[bool]] | None:
-        """The call that gives only the used results, if any, and which operands it still needs."""
+        """The call for the used results alone, and which operands it needs. None to keep all."""
 
-    def lower(self, target: Target, operands: Sequence[Operand]) -> list[Any]: ...
+    def lower(self, target: Target, operands: Sequence[Operand]) -> list[ir.Value]: ...
 
 
 class BatchableCall(Call, Protocol):
     """What `multi_tensor_p` holds. A fused program has its own rule for vmap."""
 
-    def batched(self, mapped_scalars: bool) -> "BatchableCall":
-        """The call for arrays with one more leading axis.
-
-        Unless that is the same call, its scalars get the axis too.
-        """
+    def batched(self, *, mapped_scalars: bool) -> "BatchableCall":
+        """The call for one more leading axis. Unless it is `self`, its scalars get the axis too."""
 
 
 def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
     return multi_tensor_p.bind(*operands, call=call)
 
 
-def run(call: Call, operands: Sequence[Any], reference_reason: str | None) -> list[jax.Array]:
+def run(call: Call, operands: Sequence[jax.Array], reference_reason: str | None) -> list[jax.Array]:
     if reference_reason is None:
         return bind(call, *operands)
     with reporting.by_reference(call.name, call.leaves, reference_reason):
@@ -78,7 +70,7 @@ def _jitted(call: Call) -> Callable[..., list[jax.Array]]:
 
 
 def reason_not_to_jit() -> str | None:
-    # JAX looks for the culprit by running a jitted call op by op, which would lead back here.
+    # JAX finds the source of a NaN by running a jitted call op by op, which would lead back here.
     is_looking = jax.debug_nans.value or jax.debug_infs.value
     return "JAX is looking for NaNs or infinities" if is_looking else None
 
@@ -90,10 +82,6 @@ def _run_eagerly(*operands: jax.Array, call: Call) -> list[jax.Array]:
         return _jitted(call)(*operands)
 
 
-def _result_avals(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
-    return call.result_avals(avals)
-
-
 def _drop_dead_results(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn = rest[-1]  # JAX 0.12 passes another argument before it.
     if not any(used):
@@ -101,22 +89,15 @@ def _drop_dead_results(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprE
     if all(used) or not (pruned := eqn.params["call"].pruned(used)):
         return [True] * len(eqn.invars), eqn
     call, needed = pruned
-    return needed, eqn.replace(
-        invars=[var for var, keep in zip(eqn.invars, needed, strict=True) if keep],
-        outvars=[var for var, keep in zip(eqn.outvars, used, strict=True) if keep],
-        params={"call": call},
-    )
+    invars, outvars = itertools.compress(eqn.invars, needed), itertools.compress(eqn.outvars, used)
+    return needed, eqn.replace(invars=list(invars), outvars=list(outvars), params={"call": call})
 
 
-def _dependent_results(fun: Any, operands: Sequence[Any], moving: Sequence[int]) -> list[bool]:
-    return dependent_outputs(jax.make_jaxpr(fun)(*operands).jaxpr, moving)
-
-
-def dependent_outputs(jaxpr: Jaxpr, moving: Sequence[int]) -> list[bool]:
+def dependent_outputs(jaxpr: Jaxpr, inputs: Sequence[int]) -> list[bool]:
     """Which outputs may depend on the inputs of these numbers."""
-    dependent = {jaxpr.invars[index] for index in moving}
+    dependent = {jaxpr.invars[index] for index in inputs}
 
-    def depends(atom: Any) -> bool:
+    def depends(atom: object) -> bool:
         return isinstance(atom, Var) and atom in dependent
 
     for eqn in jaxpr.eqns:
@@ -125,28 +106,29 @@ def dependent_outputs(jaxpr: Jaxpr, moving: Sequence[int]) -> list[bool]:
     return list(map(depends, jaxpr.outvars))
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], *, call: Call
+) -> tuple[list[jax.Array], list[jax.Array | ad.Zero]]:
     # Zero tangents must stay symbolic, going in and coming out: times the infinite slope of
     # sqrt(0), an array of zeros would give NaN where Optax gives a number.
-    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    varied = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
-    def of_moving(*values: jax.Array) -> list[jax.Array]:
-        replaced = dict(zip(moving, values, strict=True))
+    def of_varied(*values: jax.Array) -> list[jax.Array]:
+        replaced = dict(zip(varied, values, strict=True))
         operands = [replaced.get(i, primal) for i, primal in enumerate(primals)]
         return run(call, operands, "the call is differentiated")
 
-    results, slopes = jax.jvp(
-        of_moving, [primals[i] for i in moving], [tangents[i] for i in moving]
-    )
-    dependent = _dependent_results(call.reference, primals, moving)
+    point, direction = [primals[i] for i in varied], [tangents[i] for i in varied]
+    results, slopes = jax.jvp(of_varied, point, direction)
+    dependent = dependent_outputs(jax.make_jaxpr(call.reference)(*primals).jaxpr, varied)
     return results, [
         slope if depends else ad.Zero(jax.typeof(slope))
         for slope, depends in zip(slopes, dependent, strict=True)
     ]
 
 
-def _mapped_results(call: Call, operands: Sequence[Any], axes: Sequence[Any]) -> list[bool] | None:
-    """Which results differ between the members of a batch. None stands for all."""
+def _result_axes(call: Call, operands: Sequence[jax.Array], axes: BatchAxes) -> BatchAxes | None:
+    """0 for each result that differs between the members of a batch. None if all of them do."""
     if None not in axes[call.scalar_count :]:
         return None
     members = [
@@ -154,12 +136,12 @@ def _mapped_results(call: Call, operands: Sequence[Any], axes: Sequence[Any]) ->
         for operand, axis in zip(operands, axes, strict=True)
     ]
     mapped = [index for index, axis in enumerate(axes) if axis is not None]
-    dependent = _dependent_results(call.reference, members, mapped)
-    return None if all(dependent) else dependent
+    dependent = dependent_outputs(jax.make_jaxpr(call.reference)(*members).jaxpr, mapped)
+    return None if all(dependent) else [0 if differs else None for differs in dependent]
 
 
 def reason_not_to_batch(
-    call: Call, operands: Sequence[Any], axes: Sequence[Any], has_unmapped_results: bool
+    call: Call, operands: Sequence[jax.Array], axes: BatchAxes, *, has_unmapped_results: bool
 ) -> str | None:
     aval, axis = next(
         (jax.typeof(x), a) for x, a in zip(operands, axes, strict=True) if a is not None
@@ -173,15 +155,16 @@ def reason_not_to_batch(
     return None
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: BatchableCall) -> tuple[Any, Any]:
-    mapped = _mapped_results(call, operands, axes)
-    out_axes = None if mapped is None else [0 if differs else None for differs in mapped]
-    if reason := reason_not_to_batch(call, operands, axes, bool(mapped)):
+def _batch(
+    operands: Sequence[jax.Array], axes: BatchAxes, *, call: BatchableCall
+) -> tuple[list[jax.Array], BatchAxes]:
+    out_axes = _result_axes(call, operands, axes)
+    if reason := reason_not_to_batch(call, operands, axes, has_unmapped_results=bool(out_axes)):
         reference = jax.vmap(lambda *xs: run(call, xs, reason), tuple(axes), out_axes or 0)
         results = reference(*operands)
         return results, out_axes or [0] * len(results)
 
-    batched = call.batched(any(axis is not None for axis in axes[: call.scalar_count]))
+    batched = call.batched(mapped_scalars=any(x is not None for x in axes[: call.scalar_count]))
     shared = call.scalar_count if batched is call else 0
     leading = jax.vmap(lambda *xs: xs, tuple(axes[shared:]))(*operands[shared:])
     results = bind(batched, *operands[:shared], *leading)
@@ -189,13 +172,13 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: BatchableCall)
     return [r if a == 0 else r[0] for r, a in zip(results, out_axes, strict=True)], out_axes
 
 
-def is_moved_to_host(context: Any) -> bool:
-    """A GPU's XLA compiles such code apart, and aborts at a custom call that it does not know."""
+def is_moved_to_host(context: object) -> bool:
+    """Takes an equation's context. On GPU, XLA aborts at our custom calls in code for the host."""
     # JAX 0.12 has the compute type among its unnamed `configs`.
     return "device_host" in getattr(context, "configs", [getattr(context, "compute_type", None)])
 
 
-def lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> list[Any]:
+def lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Call) -> list[ir.Value]:
     avals: Sequence[Any] = ctx.avals_in
     operands = list(map(Operand, values, avals))
     platform, *others = ctx.platforms or ctx.module_context.platforms
@@ -210,47 +193,60 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> list[Any]:
     if problem := BACKENDS[platform].problem(call.name):
         hosts.fall_back("running the slower jax.numpy reference", problem, is_generated=False)
         return emit_reference(ctx, call, operands, problem)
-    target = Target(ctx, BACKENDS[platform], sharding.mesh_to_map(ctx, call.leaves[0].sharding))
+    target = Target(ctx, BACKENDS[platform], _known_mesh(ctx, avals, call.leaves[0].sharding))
     if target.is_split_by_xla and (reason := _reason_not_to_split(ctx, values)):
         reporting.warn_once(f"running the slower jax.numpy reference, because {reason}.")
         return emit_reference(ctx, call, operands, reason)
     return call.lower(target, operands)
 
 
-def _reason_not_to_split(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> str | None:
+def _known_mesh(
+    ctx: mlir.LoweringRuleContext, avals: Sequence[ShapedArray], declared: NamedSharding | None
+) -> AbstractMesh | None:
+    """The mesh to run the kernel over, if the shardings along all of its axes are known."""
+    for mesh in dict.fromkeys([declared.mesh] if declared else (x.sharding.mesh for x in avals)):
+        known = mesh.explicit_axes + (mesh.auto_axes if declared else ())
+        if known and math.prod(mesh.shape[axis] for axis in known) == device_count(ctx):
+            return mesh.abstract_mesh
+    return None
+
+
+def _reason_not_to_split(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value]) -> str | None:
     # JAX would refuse the kernels, and an export from an Auto mesh has to work without the checks.
     if ctx.module_context.lowering_parameters.for_export and not export_has_our_checks():
         return "the export does not have disabled_checks=jax_mta.export_checks()"
     # XLA passes no sharding through an operation whose arrays are on several meshes.
     meshes = {each.mesh for each in map(declared_sharding, values) if each and each.is_split}
     problem = "the leaves are on different meshes" if len(meshes) > 1 else partitioner.problem()
-    return problem and (
+    if problem is None:
+        return None
+    return (
         f"the shardings are left to XLA, and {problem}. Put jax_mta.with_shardings around all of "
         "the jax_mta transformations, and pass shardings= to jax_mta.global_norm"
     )
 
 
-def _in_its_precision(rule: Any) -> Any:
+def _with_x64_if_needed(rule: Callable[..., T]) -> Callable[..., T]:
     """A rule may run after the `with jax.enable_x64()` that the call was made in has ended."""
 
-    def wrapped(*args: Any, call: Call) -> Any:
+    def wrapped(*args: object, call: Call) -> T:
         with jax.enable_x64(True) if call.needs_x64 else contextlib.nullcontext():
             return rule(*args, call=call)
 
     return wrapped
 
 
-def define(name: str, run_eagerly: Any, batch: Any, lowering: Any = lower) -> Primitive:
+def define(name: str, impl: Callable, batch: Callable, lowering: Callable = lower) -> Primitive:
     """A primitive whose one parameter is a `Call`."""
     new = Primitive(name)
     new.multiple_results = True
-    new.def_impl(_in_its_precision(run_eagerly))
-    new.def_abstract_eval(_in_its_precision(_result_avals))
+    new.def_impl(_with_x64_if_needed(impl))
+    new.def_abstract_eval(_with_x64_if_needed(lambda *avals, call: call.result_avals(avals)))
     pe.dce_rules[new] = _drop_dead_results
-    ad.primitive_jvps[new] = _in_its_precision(_jvp)
-    batching.primitive_batchers[new] = _in_its_precision(batch)
+    ad.primitive_jvps[new] = _with_x64_if_needed(_jvp)
+    batching.primitive_batchers[new] = _with_x64_if_needed(batch)
     # A cached lowering is emitted out of line, where it cannot see its operands' producers.
-    mlir.register_lowering(new, _in_its_precision(lowering), cacheable=False)
+    mlir.register_lowering(new, _with_x64_if_needed(lowering), cacheable=False)
     return new
 
 

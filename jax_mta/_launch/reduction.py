@@ -3,31 +3,29 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
+from jax.extend.mlir import ir
 from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 
 from jax_mta._base import reporting, sharding
 from jax_mta._base.dtypes import abs_square, math_dtype, widen
 from jax_mta._base.eligibility import reference_reason
 from jax_mta._launch import policy, primitive
-from jax_mta._launch.custom_call import (
-    Grouping,
-    Operand,
-    Sums,
-    Target,
-    emit_jax,
-    emit_reference,
-    launch,
-)
+from jax_mta._launch.custom_call import Operand, Target, emit_jax, emit_reference, launch
+from jax_mta._launch.dataflow.bypass import before_upcast
+from jax_mta._launch.dataflow.values import buffer_of
 from jax_mta._launch.partitioning.call import SplitCall, Totals
-from jax_mta._launch.producers import absorb_upcast, needs_its_own_pass, source_of
+from jax_mta._launch.producers import needs_its_own_pass
+from jax_mta._launch.sums import Grouping, Sums, over_mesh
 
 # Up to here XLA adds the chunks' sums, inside whatever reads the total, which saves a launch.
 MAX_CHUNKS_LEFT_TO_XLA = 16
@@ -39,12 +37,15 @@ class ReductionOp(NamedTuple):
     name: str
     terms: tuple[Callable[[jax.Array], jax.Array], ...]  # One for each sum.
     is_max: bool = False
-    root: bool = False
+    root: bool = False  # Whether a leaf's own result is the square root of its first sum.
     flags: int = 0
 
+    def combine(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return (jnp.maximum if self.is_max else jnp.add)(a, b)
 
-def shrinkage(dtype: Any) -> float:
-    """The factor on the elements of the second sum: see ffi/ops/sum_squares.h."""
+
+def shrinkage(dtype: DTypeLike) -> float:
+    """The factor that keeps the second sum of squares from overflow. See ffi/ops/sum_squares.h."""
     return 2.0 ** (-3 * jnp.finfo(dtype).maxexp // 4)
 
 
@@ -70,8 +71,8 @@ class Source(NamedTuple):
     name: reporting.Name
 
 
-class _LeafSpec(NamedTuple):
-    dtype: np.dtype  # Of the leaf's own result.
+class _SourceSpec(NamedTuple):
+    dtype: DTypeLike  # Of the leaf's own result.
     sharding: NamedSharding | None
     name: reporting.Name
 
@@ -80,7 +81,7 @@ class _LeafSpec(NamedTuple):
 class ReductionCall:
     op: ReductionOp
     math: np.dtype
-    leaves: tuple[_LeafSpec, ...]
+    leaves: tuple[_SourceSpec, ...]
     # The op's sums that are wanted, each over all leaves. None asks for each leaf's own result.
     sums: tuple[int, ...] | None
     batch_rank: int = 0
@@ -114,23 +115,22 @@ class ReductionCall:
 
         if self.sums is None:
             return list(map(self._finish, fold(0), self.leaves))
-        return [functools.reduce(_combiner(self.op), fold(term)) for term in self.sums]
+        return [functools.reduce(self.op.combine, fold(term)) for term in self.sums]
 
-    def _finish(self, value: jax.Array, leaf: _LeafSpec) -> jax.Array:
+    def _finish(self, value: jax.Array, leaf: _SourceSpec) -> jax.Array:
         return (jnp.sqrt(value) if self.op.root else value).astype(leaf.dtype)
 
-    def pruned(self, used_results: Sequence[bool]) -> tuple["ReductionCall", list[bool]]:
-        def used(items: Sequence[Any]) -> tuple[Any, ...]:
-            return tuple(item for item, keep in zip(items, used_results, strict=True) if keep)
-
+    def pruned(self, used_results: Sequence[bool]) -> tuple[Self, list[bool]]:
         if self.sums is None:
-            return dataclasses.replace(self, leaves=used(self.leaves)), list(used_results)
-        return dataclasses.replace(self, sums=used(self.sums)), [True] * len(self.leaves)
+            leaves = tuple(itertools.compress(self.leaves, used_results))
+            return dataclasses.replace(self, leaves=leaves), list(used_results)
+        sums = tuple(itertools.compress(self.sums, used_results))
+        return dataclasses.replace(self, sums=sums), [True] * len(self.leaves)
 
-    def batched(self, mapped_scalars: bool) -> "ReductionCall":
+    def batched(self, *, mapped_scalars: bool) -> Self:
         return dataclasses.replace(self, batch_rank=self.batch_rank + 1)
 
-    def lower(self, target: Target, operands: Sequence[Operand]) -> list[Any]:
+    def lower(self, target: Target, operands: Sequence[Operand]) -> list[ir.Value]:
         by_reason: dict[str | None, list[int]] = collections.defaultdict(list)
         for index, operand in enumerate(operands):
             reason = policy.own_pass_reason(operand.aval.size)
@@ -141,16 +141,14 @@ class ReductionCall:
             call = dataclasses.replace(self, leaves=tuple(self.leaves[i] for i in members))
             own = [operands[i] for i in members]
             avals = call.result_avals([operand.aval for operand in own])
-            values = (
-                emit_reference(target.ctx, call, own, reason)
-                if reason
-                else call._lower_kernel(target, own, avals)
-            )
-            parts += map(Operand, values, avals)
+            if reason:
+                parts += map(Operand, emit_reference(target.ctx, call, own, reason), avals)
+            else:
+                parts += map(Operand, call._lower_kernel(target, own, avals), avals)
         if self.sums is None:
             order = np.argsort([index for members in by_reason.values() for index in members])
             return [parts[index].value for index in order]
-        count, combine = len(self.sums), _combiner(self.op)
+        count, combine = len(self.sums), self.op.combine
         return emit_jax(
             target.ctx,
             lambda *sums: [functools.reduce(combine, sums[i::count]) for i in range(count)],
@@ -159,19 +157,17 @@ class ReductionCall:
 
     def _lower_kernel(
         self, target: Target, operands: Sequence[Operand], result_avals: Sequence[ShapedArray]
-    ) -> list[Any]:
+    ) -> list[ir.Value]:
         # The kernel takes all its sums, wanted or not. So a finite check, a clip and a logged norm
         # make the same call, and XLA keeps one of them.
         rank, total = self.batch_rank, self.sums is not None
         pairs = zip(operands, self.leaves, strict=True)
         specs = [sharding.spec_of(operand.aval, leaf.sharding) for operand, leaf in pairs]
-        split_axes = target.split_axes(specs, rank)
-        grouping = Grouping.TOTAL if total else Grouping.APART
-        if any(split_axes):
-            grouping = Grouping.PER_LEAF
+        splits = [target.split_axes(spec, rank) for spec in specs]
+        grouping = Grouping.PER_LEAF if any(splits) else Grouping.TOTAL if total else Grouping.APART
 
         chunk, terms = target.backend.native.REDUCTION_CHUNK, len(self.op.terms)
-        flags, maxima = [self.op.flags] * len(operands), terms * self.op.is_max
+        attributes, maxima = {"flags": [self.op.flags] * len(operands)}, terms * self.op.is_max
 
         def results_from(sums: jax.Array) -> list[jax.Array]:
             if self.sums is not None:
@@ -181,28 +177,26 @@ class ReductionCall:
         def on_whole_leaves(*arrays: jax.Array) -> list[jax.Array]:
             totals = Totals(terms, maxima, self.math.name, chunk, per_leaf=not total)
             numbers = list(range(len(arrays)))
-            call = SplitCall(self.name, rank, {"flags": flags}, numbers, numbers, totals=totals)
+            call = SplitCall(self.name, rank, attributes, numbers, numbers, totals=totals)
             sums, done = call.launch(target, arrays)
             return [*results_from(sums), done]
 
         def on_shard(*local: jax.Array) -> list[jax.Array]:
             batch, apart = local[0].shape[:rank], self.leaves if grouping == Grouping.APART else ()
             wanted = Sums(terms, self.math, grouping, chunk, local)
-            if (
-                grouping == Grouping.TOTAL
-                and wanted.chunks(math.prod(batch)) <= MAX_CHUNKS_LEFT_TO_XLA
-            ):
+            is_small = wanted.chunks(math.prod(batch)) <= MAX_CHUNKS_LEFT_TO_XLA
+            if grouping == Grouping.TOTAL and is_small:
                 wanted = wanted._replace(grouping=Grouping.PARTIAL)
             results = [jax.ShapeDtypeStruct(batch, leaf.dtype) for leaf in apart]
-            *values, done = launch(self.name, local, results, rank, wanted, flags=flags)
+            *values, done = launch(self.name, local, results, attributes, rank, wanted)
             if apart:
                 return [*values, done]
             if wanted.grouping == Grouping.PARTIAL:
                 values = [_fold_pairwise(self.op, values[0])]
-            return [*results_from(sharding.fold_shards(values[0], split_axes, maxima, total)), done]
+            return [*results_from(over_mesh(values[0], splits, maxima, total=total)), done]
 
         out_specs = [aval.sharding.spec for aval in result_avals]
-        operands = list(map(absorb_upcast, operands))
+        operands = list(map(before_upcast, operands))
         self._report(target, operands)
         function = on_whole_leaves if target.is_split_by_xla else on_shard
         return target.emit(function, operands, specs, out_specs)
@@ -212,15 +206,11 @@ class ReductionCall:
         reporting.log_kernel(self.name, platform, len(self.leaves), calls=1)
         if record := reporting.record():
             names, pairs = [x.name for x in self.leaves], zip(operands, self.leaves, strict=True)
-            size = sum(target.bytes_of(operand.aval, leaf.sharding) for operand, leaf in pairs)
-            arrays = tuple(hash(source_of(operand.value)) for operand in operands)
+            size = sum(target.shard_bytes(operand.aval, leaf.sharding) for operand, leaf in pairs)
+            arrays = tuple(hash(buffer_of(operand.value)) for operand in operands)
             identity = self.op, self.math, self.sums is None, arrays
             call = reporting.KernelCall(self.name, platform, names, 1, size, size, identity)
             record.calls.append(call._replace(unsplit_shapes=target.unsplit_shapes(operands)))
-
-
-def _combiner(op: ReductionOp) -> Callable[[Any, Any], jax.Array]:
-    return jnp.maximum if op.is_max else jnp.add
 
 
 def _fold_pairwise(op: ReductionOp, sums: jax.Array) -> jax.Array:
@@ -228,21 +218,21 @@ def _fold_pairwise(op: ReductionOp, sums: jax.Array) -> jax.Array:
     if (chunks := sums.shape[-2]) == 1:
         return sums
     halves = sums[..., : chunks // 2, :], sums[..., chunks // 2 :, :]
-    return _combiner(op)(*(_fold_pairwise(op, half) for half in halves))
+    return op.combine(*(_fold_pairwise(op, half) for half in halves))
 
 
 def _run(
-    op: ReductionOp, sources: Sequence[Source], dtypes: Sequence[Any], sums: tuple[int, ...] | None
+    op: ReductionOp, sources: Sequence[Source], dtypes: list[np.dtype], sums: tuple[int, ...] | None
 ) -> Iterator[tuple[list[int], list[jax.Array]]]:
     """Yields the positions of the sources in each call, and its results."""
-    groups = collections.defaultdict(list)
+    groups, specs = collections.defaultdict(list), []
     for position, (source, dtype) in enumerate(zip(sources, dtypes, strict=True)):
+        mesh = source.sharding.mesh if source.sharding else None
         reason = reference_reason([jax.typeof(source.array)])
-        groups[math_dtype([dtype]), reason, source.sharding and source.sharding.mesh].append(
-            position
-        )
+        groups[math_dtype([dtype]), reason, mesh].append(position)
+        specs.append(_SourceSpec(dtype, source.sharding, source.name))
     for (wide, reason, _), members in groups.items():
-        leaves = tuple(_LeafSpec(dtypes[i], sources[i].sharding, sources[i].name) for i in members)
+        leaves = tuple(specs[i] for i in members)
         arrays = [sources[i].array for i in members]
         yield members, primitive.run(ReductionCall(op, wide, leaves, sums), arrays, reason)
 
@@ -255,7 +245,7 @@ def over_all(op: ReductionOp, sources: Sequence[Source]) -> list[jax.Array]:
         return [jnp.zeros((), math)] * len(op.terms)
     calls = _run(op, sources, [math] * len(sources), tuple(range(len(op.terms))))
     by_sum = zip(*(sums for _, sums in calls), strict=True)
-    return [functools.reduce(_combiner(op), parts) for parts in by_sum]
+    return [functools.reduce(op.combine, parts) for parts in by_sum]
 
 
 def over_rows(table: jax.Array, rows: Sequence[int]) -> list[jax.Array]:
@@ -265,10 +255,9 @@ def over_rows(table: jax.Array, rows: Sequence[int]) -> list[jax.Array]:
     return [jnp.sum(table[:, term]) for term in range(table.shape[1])]
 
 
-def of_each(op: ReductionOp, sources: Sequence[Source], dtypes: Sequence[Any]) -> list[jax.Array]:
+def of_each(op: ReductionOp, sources: Sequence[Source], dtypes: list[np.dtype]) -> list[jax.Array]:
     """Each leaf's own result, in its entry of `dtypes`."""
-    results: list[Any] = [None] * len(sources)
-    for positions, values in _run(op, sources, dtypes, None):
-        for position, value in zip(positions, values, strict=True):
-            results[position] = value
-    return results
+    results: dict[int, jax.Array] = {}
+    for positions, values in _run(op, sources, dtypes, sums=None):
+        results.update(zip(positions, values, strict=True))
+    return [results[position] for position in range(len(sources))]

@@ -23,7 +23,7 @@ def compiler_for(target: Target) -> Compiler:
 
 
 def needs_large_kernel(target: Target, leaves: int, pointers: int) -> bool:
-    """It doubles the time to compile. A driver that cannot take it must not even see it."""
+    """Whether to compile for 32KB tables too. It takes twice as long, and fails on old drivers."""
     backend = target.backend
     if backend.platform != "cuda" or not _runs_here(target):
         return False
@@ -67,7 +67,7 @@ def _warn_of_a_guess(name: str) -> None:
 
 
 def _topologys_gpu(target: Target) -> str | None:
-    """The client of a topology describes devices, and has none of its own."""
+    """The GPU's name when compiling for a topology, whose client only describes its devices."""
     client = target.ctx.module_context.backend
     if target.backend.platform == "cpu" or client is None or client.local_devices():
         return None

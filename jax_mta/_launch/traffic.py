@@ -1,42 +1,43 @@
-"""For `explain`: the bytes that an elementwise call moves, and what it could do without."""
+"""Tells `explain` about an elementwise call: its kernels, the bytes that they move, and advice."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
-
+from jax_mta._base.reporting import KernelCall, Record
 from jax_mta._base.windows import RUN
 from jax_mta._launch.custom_call import Target
-
-if TYPE_CHECKING:
-    from jax_mta._launch.elementwise import ElementwiseCall
-    from jax_mta._launch.kernel_call import PlacedLeaf
+from jax_mta._launch.elementwise_types import CallSpec, PlacedLeaf
+from jax_mta._launch.kernel_call import pointers
 
 
-def count_bytes(
-    call: ElementwiseCall, target: Target, leaves: Sequence[PlacedLeaf]
-) -> tuple[int, int]:
+def report(record: Record, call: CallSpec, target: Target, leaves: Sequence[PlacedLeaf]) -> None:
+    """Records one custom call."""
+    names, firsts = [leaf.spec.name for leaf in leaves], [leaf.first for leaf in leaves]
+    sizes = _count_bytes(call, target, leaves)
+    entry = KernelCall(call.name, target.backend.platform, names, pointers(leaves), *sizes)
+    record.calls.append(entry._replace(unsplit_shapes=target.unsplit_shapes(firsts)))
+    record.kernel_sizes.update(first.aval.size for first in firsts)
+    record.has_optax_clip |= any(leaf.has_optax_clip for leaf in leaves)
+
+
+def _count_bytes(call: CallSpec, target: Target, leaves: Sequence[PlacedLeaf]) -> tuple[int, int]:
     """What the kernel moves, and that without the updates, which need never be stored."""
     moved = updates = 0
     for leaf in leaves:
-        avals = [x.aval if x and call.op.reads_inputs else None for x in leaf.operands]
-        inputs, outputs = (
-            [target.bytes_of(aval, leaf.spec.sharding) if aval else 0 for aval in each]
-            for each in (avals, leaf.result_avals)
-        )
-        moved += sum(inputs + outputs)
-        updates += outputs[0] if call.is_step else 0
+        declared, update = leaf.spec.sharding, leaf.result_avals[0]
+        read = [each.aval for each in leaf.operands if each and call.op.reads_inputs]
+        moved += sum(target.shard_bytes(x, declared) for x in read + leaf.result_avals if x)
+        updates += target.shard_bytes(update, declared) if call.is_step and update else 0
         for _, window in leaf.spec.windows:
-            whole = target.bytes_of(leaf.first.aval.update(dtype=window.dtype), leaf.spec.sharding)
+            whole = target.shard_bytes(leaf.first.aval.update(dtype=window.dtype), declared)
             moved += -(-whole // RUN) if window.per_run else whole
     return moved, moved - updates
 
 
-def advise(call: ElementwiseCall, leaves: Sequence[PlacedLeaf]) -> Iterator[str]:
-    """For the leaves that take a kernel."""
-    for leaf in leaves:
-        # What a generated kernel replaces is a guess, which may be an array that the user needs.
-        is_sure = call.is_step or all(home is None for home in leaf.homes)
-        if leaf.is_undonated and is_sure and call.frees_gradients:
-            caller = leaf.spec.name.caller
-            yield f"{caller} writes new arrays. Donate parameters and state to save that memory."
+def advice(call: CallSpec, leaves: Sequence[PlacedLeaf]) -> list[str]:
+    # What a generated kernel replaces is a guess, which may be an array that the user needs.
+    sure = (x for x in leaves if call.is_step or all(array is None for array in x.homes))
+    callers = (x.spec.name.caller for x in sure if x.is_undonated and call.frees_gradients)
+    return [
+        f"{caller} writes new arrays. Donate parameters and state to save that memory."
+        for caller in dict.fromkeys(callers)
+    ]

@@ -5,7 +5,7 @@ import importlib
 import os
 import traceback
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jaxlib
@@ -14,7 +14,7 @@ from packaging.version import Version
 from jax_mta._native import hip_runtime
 
 TARGET_PREFIX = "jax_mta_"
-SPLIT_PREFIX = "jax_mta_split_"  # Of a call that XLA has yet to split.
+SPLIT_PREFIX = "jax_mta_split_"  # For a call that XLA has yet to split.
 GENERATED = "generated"  # The op that runs what a run-time compiler has made.
 _SMALL_TABLE = 4096
 _KERNEL_ARGS = os.environ.get("JAX_MTA_KERNEL_ARGS", "auto")
@@ -35,13 +35,13 @@ class Backend:
         assert self.module is not None, self.load_problem
         return self.module
 
-    def local_devices(self) -> list[Any]:
+    def local_devices(self) -> list[jax.Device]:
         try:
             return jax.local_devices(backend=self.platform)
         except RuntimeError:  # No such device here, as when lowering for another machine.
             return []
 
-    def device_problem(self, device: Any) -> str | None:
+    def device_problem(self, device: jax.Device) -> str | None:
         if self.module is None:
             return self.load_problem
         if self.platform == "rocm" and (problem := hip_runtime.mismatch(self.module.__file__)):
@@ -124,7 +124,7 @@ def set_kernel_args(mode: str | None = None) -> None:
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
-    """The `disabled_checks` that let `jax.export.export` accept our kernels.
+    """Returns the `disabled_checks` that let `jax.export.export` accept our kernels.
 
     The process that runs the exported program has to import the same build of jax_mta.
 
@@ -139,7 +139,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
 
 def export_has_our_checks() -> bool:
-    """For a lowering under `jax.export.export`. JAX does not pass that argument on to it."""
+    """Finds the `disabled_checks` of `jax.export.export` on the stack, as no lowering gets them."""
     given = (frame.f_locals.get("disabled_checks") for frame, _ in traceback.walk_stack(None))
     ours = set(export_checks())
     return any(isinstance(checks, list | tuple) and ours <= set(checks) for checks in given)

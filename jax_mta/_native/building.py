@@ -1,4 +1,4 @@
-"""From a functor's source to the code that a custom call carries."""
+"""Compiles a functor's source to the code that a custom call carries."""
 
 import functools
 import hashlib

@@ -24,7 +24,7 @@ class CompilerError(Exception):
 class Compiler(NamedTuple):
     identity: str  # Its version and options: all that decides the code, besides the source.
     target: str
-    skeleton: str
+    skeleton: str  # The header with the kernel around a functor.
     compile: Callable[[str], bytes]
 
 
@@ -121,7 +121,7 @@ def _first_library(candidates: Sequence[str | pathlib.Path]) -> ctypes.CDLL | No
 
 def _nvrtc_folders() -> Iterator[pathlib.Path]:
     wheels = importlib.util.find_spec("nvidia")
-    for folder in (wheels and wheels.submodule_search_locations) or ():
+    for folder in (wheels.submodule_search_locations if wheels else None) or ():
         yield from (pathlib.Path(folder, wheel, "lib") for wheel in ("cu13", "cuda_nvrtc"))
     for root in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
         if root:
@@ -139,7 +139,7 @@ def _nvrtc(major: int) -> _Rtc | None:
 
 
 def _nearest_target(nvrtc: _Rtc, target: str) -> str | None:
-    """PTX for an earlier GPU serves one that NVRTC does not know yet."""
+    """`target` if NVRTC knows it, or else the PTX of an earlier GPU, which a later one can run."""
     count = ctypes.c_int()
     nvrtc.call("GetNumSupportedArchs", ctypes.byref(count))
     known = (ctypes.c_int * count.value)()

@@ -10,10 +10,9 @@ import functools
 import importlib.util
 import os
 import pathlib
-from typing import Any
 
 
-def file_of(function: Any) -> str:
+def file_of(function: object) -> str:
     """The library that a function of ctypes is in."""
     found = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the library's path.
     ctypes.CDLL("libdl.so.2").dladdr(function, found)
@@ -29,9 +28,9 @@ def _runtime_of(library: pathlib.Path | str) -> str | None:
 
 @functools.cache
 def mismatch(module_file: str) -> str | None:
-    """Ask only once JAX has found an AMD GPU, and so has loaded its plugin."""
+    """The problem, if the runtimes differ. JAX must have found an AMD GPU, and so its plugin."""
     plugins = importlib.util.find_spec("jax_plugins")
-    folders = map(pathlib.Path, (plugins and plugins.submodule_search_locations) or ())
+    folders = map(pathlib.Path, (plugins.submodule_search_locations if plugins else None) or ())
     ours = _runtime_of(module_file)
     for plugin in (file for folder in folders for file in folder.glob("xla_rocm*/*.so")):
         theirs = _runtime_of(plugin)

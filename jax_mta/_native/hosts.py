@@ -19,7 +19,7 @@ def switched_off(is_generated: bool) -> str | None:
 
 
 def fall_back(what_runs: str, problem: str, is_generated: bool) -> None:
-    """For a problem that other machines may not have. It warns, or raises if there are others."""
+    """Warns that the reference runs, or raises if there are other hosts, which may run kernels."""
     if jax.distributed.is_initialized() and jax.process_count() > 1:
         raise RuntimeError(
             f"jax_mta: process {jax.process_index()} cannot run its kernel, because {problem}. "

@@ -4,11 +4,11 @@ It describes itself in plain data. So its text is the same in every process, whi
 cache needs, and an exported program can be split by a process that has never traced it.
 """
 
-import base64
 import json
 import math
+from base64 import b64decode, b64encode
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_mta._base import sharding
-from jax_mta._launch.custom_call import Target
+from jax_mta._base.types import Shape
+from jax_mta._launch.custom_call import Attributes, Target, device_count
+from jax_mta._launch.dataflow.values import IN_PLACE_MARK
 from jax_mta._launch.partitioning import propagation
-from jax_mta._launch.partitioning.propagation import Axes
-from jax_mta._launch.partitioning.tiling import Shape
-from jax_mta._launch.producers import IN_PLACE_MARK
+from jax_mta._launch.partitioning.propagation import Follower
 from jax_mta._native.backends import SPLIT_PREFIX
 
 # The persistent cache knows a program by its text before it is split. Raise this with any change
@@ -43,14 +42,13 @@ class Totals(NamedTuple):
 
 
 class SplitCall(NamedTuple):
-    """Its operands are the kernel's, the scalars to wait for, each leaf's tie, and the devices.
-
-    Its results are the kernel's, then the totals if it has any, and then a scalar to wait for.
+    """Its operands are the kernel's, the scalars to wait for, each leaf's tie (see propagation.py),
+    and the devices' numbers. Its results are the kernel's, any totals, and a scalar to wait for.
     """
 
     op: str
     batch_rank: int
-    attributes: dict[str, Any]
+    attributes: Attributes
     # For each of the kernel's operands, its leaf. The scalars and the packed buffers have none.
     owners: Sequence[int | None]
     firsts: Sequence[int]  # For each leaf, an operand that has its shape.
@@ -73,14 +71,14 @@ class SplitCall(NamedTuple):
         return slice(-1 - len(self.firsts), -1)
 
     def encode(self) -> str:
-        return json.dumps(self._asdict(), default=lambda code: {"base64": _to_text(code)})
+        return json.dumps(self._asdict(), default=lambda x: {"base64": b64encode(x).decode()})
 
     @classmethod
-    def decode(cls, text: bytes) -> "SplitCall":
+    def decode(cls, text: bytes) -> Self:
         fields = json.loads(text, object_hook=_bytes_if_encoded)
         if fields["version"] != VERSION:
             raise ValueError("jax_mta: this program was exported by another version of jax_mta")
-        return cls(**fields | {"totals": fields["totals"] and Totals(*fields["totals"])})
+        return cls(**fields | {"totals": Totals(*fields["totals"]) if fields["totals"] else None})
 
     def whole_owners(self, shapes: Sequence[Shape]) -> list[int | None]:
         """As `owners`, but without the arrays that have an element for each run of a leaf."""
@@ -103,49 +101,51 @@ class SplitCall(NamedTuple):
             shape = (*operands[0].shape[: self.batch_rank], rows, totals.terms)
             types.append(ShapedArray(shape, np.dtype(totals.math)))
         types.append(ShapedArray((), np.float32))
-        call = self._replace(peers=sharding.peers(target.ctx), platform=target.backend.platform)
-        numbers = jnp.arange(sharding.device_count(target.ctx), dtype=np.int32)
+        call = self._replace(peers=_peers(target.ctx), platform=target.backend.platform)
+        numbers = jnp.arange(device_count(target.ctx), dtype=np.int32)
         by_member = operands[0][..., 0, 0] if self.batch_rank and self.owners[0] is None else None
         leaves = self.whole_owners([operand.shape for operand in operands])
-        arrays = (
-            *operands,
-            *after,
-            *propagation.ties(operands, leaves, replaced, by_member),
-            numbers,
-        )
-        return _split_p.bind(*arrays, text=call.encode(), types=tuple(types))
+        ties = propagation.ties(operands, leaves, replaced, by_member)
+        return _split_p.bind(*operands, *after, *ties, numbers, text=call.encode(), types=(*types,))
 
 
-def _to_text(code: bytes) -> str:
-    return base64.b64encode(code).decode()
+def _peers(ctx: mlir.LoweringRuleContext) -> list[list[int]] | None:
+    """The groups of devices that share their arrays, if a shard_map makes more than one."""
+    context = ctx.module_context.axis_context
+    if not isinstance(context, mlir.SPMDAxisContext) or context.mesh.size == device_count(ctx):
+        return None
+    is_auto = [axis not in context.manual_axes for axis in context.mesh.axis_names]
+    numbers = np.arange(context.mesh.size).reshape(context.mesh.axis_sizes)
+    by_group = numbers.transpose(np.argsort(is_auto, kind="stable"))
+    return by_group.reshape(-1, device_count(ctx)).tolist()
 
 
-def _bytes_if_encoded(fields: dict[str, Any]) -> Any:
-    return base64.b64decode(fields["base64"]) if "base64" in fields else fields
+def _bytes_if_encoded(fields: Attributes) -> Attributes | bytes:
+    return b64decode(fields["base64"]) if "base64" in fields else fields
 
 
-def _sharding_rule(call: SplitCall, operands: Sequence[Shape], results: Sequence[Shape]) -> Any:
-    shapes = [operands[first] for first in call.firsts]
+def _sharding_rule(call: SplitCall, operands: list[Shape], results: list[Shape]) -> ir.Attribute:
+    shapes, packed = [operands[first] for first in call.firsts], set(call.packed)
     largest = max(range(len(shapes)), key=lambda leaf: math.prod(shapes[leaf]))
 
-    def following(leaf: int | None, shape: Shape) -> Axes:
-        if leaf is None or leaf in call.packed:
-            return Axes(shape, largest, call.batch_rank)
+    def following(leaf: int | None, shape: Shape) -> Follower:
+        if leaf is None or leaf in packed:
+            return Follower(shape, largest, call.batch_rank)
         # The scales of int8 moments have the leaf's first axes, and then a shorter one.
         shorter = (axis for axis, size in enumerate(shape) if size != shapes[leaf][axis])
-        return Axes(shape, leaf, next(shorter, len(shape) - 1) + 1)
+        return Follower(shape, leaf, next(shorter, len(shape) - 1) + 1)
 
-    inputs = list(map(Axes, operands))
+    inputs = list(map(Follower, operands))
     whole_owners = call.whole_owners(operands)
     for number, leaf in enumerate(call.owners):
         if leaf != whole_owners[number]:
             inputs[number] = following(leaf, operands[number])
-    inputs[call.ties] = (Axes(x, leaf, len(x)) for leaf, x in enumerate(shapes))
+    inputs[call.ties] = (Follower(x, leaf, len(x)) for leaf, x in enumerate(shapes))
     owners = [call.owners[like] for like, _ in call.results] + [None] * bool(call.totals)
-    return propagation.sharding_rule(inputs, [*map(following, owners, results), Axes(())])
+    return propagation.sharding_rule(inputs, [*map(following, owners, results), Follower(())])
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, text: str, types: Any) -> Any:
+def _lower(_: object, *values: ir.Value, text: str, types: Sequence[ShapedArray]) -> list[ir.Value]:
     call = SplitCall.decode(text.encode())
     emitted = stablehlo.CustomCallOp(
         [ir.RankedTensorType.get(each.shape, mlir.dtype_to_ir_type(each.dtype)) for each in types],
@@ -159,7 +159,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, text: str, types: Any) -
     emitted.attributes["sdy.sharding_rule"] = _sharding_rule(call, operands, results)
     if call.aliases:
         emitted.attributes[IN_PLACE_MARK] = ir.UnitAttr.get()
-    return emitted.results
+    return list(emitted.results)
 
 
 _split_p = Primitive("jax_mta_split")

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,13 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_mta._base import sharding
+from jax_mta._base.types import Shape
 from jax_mta._launch import positions
-from jax_mta._launch.custom_call import Grouping, Sums, launch
+from jax_mta._launch.custom_call import launch
 from jax_mta._launch.partitioning import tiling
 from jax_mta._launch.partitioning.call import SplitCall, Totals
-from jax_mta._launch.partitioning.tiling import Shape, Tiling
+from jax_mta._launch.partitioning.tiling import Tiling
+from jax_mta._launch.sums import Grouping, Sums, masked, over_devices
 
 _PER_LEAF_ATTRIBUTES = "flags", "slots", "scalar_sets", "result_dtypes"
 
@@ -40,19 +40,17 @@ class OnDevice:
         if call.position_words:
             operands[0] = self._with_positions(operands[0], device)
         if not totals or not self._is_split:
-            return self._launch(operands, after, [], bool(totals and totals.per_leaf))
+            return self._launch(operands, after, [], per_leaf=bool(totals and totals.per_leaf))
 
         groups = np.zeros(self._devices, np.int64)
         if not call.peers:
             groups = tiling.groups_holding_all(self._tilings, call.batch_rank, self._devices)
         corners, rows = self._rows_that_count(groups)
         *values, sums, done = self._launch(operands, after, corners, per_leaf=True)
-        peers = call.peers or [
-            np.flatnonzero(groups == each).tolist() for each in np.unique(groups)
-        ]
-        reduce = functools.partial(_all_reduce, groups=tuple(map(tuple, peers)))
+        peers = call.peers or [np.flatnonzero(groups == x).tolist() for x in np.unique(groups)]
+        all_reduce = functools.partial(_all_reduce_p.bind, groups=tuple(map(tuple, peers)))
         own = _selected(sums, rows, device, totals)
-        sums = sharding.join_sums(own, totals.maxima, not totals.per_leaf, reduce)
+        sums = over_devices(own, totals.maxima, all_reduce, total=not totals.per_leaf)
         return [*values[: len(call.results)], sums, done]
 
     def _with_positions(self, table: jax.Array, device: jax.Array) -> jax.Array:
@@ -90,6 +88,7 @@ class OnDevice:
         operands: Sequence[jax.Array],
         after: Sequence[jax.Array],
         corners: Sequence[tuple[int, Shape]],
+        *,
         per_leaf: bool,
     ) -> list[jax.Array]:
         call, attributes = self._call, dict(self._call.attributes)
@@ -108,11 +107,11 @@ class OnDevice:
             grouping = Grouping.PER_LEAF if per_leaf else Grouping.TOTAL
             sums = Sums(totals.terms, np.dtype(totals.math), grouping, totals.chunk, leaves)
         arrays, aliases = [*operands, *further], dict(call.aliases)
-        return launch(call.op, arrays, results, call.batch_rank, sums, aliases, after, **attributes)
+        return launch(call.op, arrays, results, attributes, call.batch_rank, sums, aliases, after)
 
 
 def _selected(sums: jax.Array, rows: np.ndarray, device: jax.Array, totals: Totals) -> jax.Array:
-    """This device's `rows` of the sums, with what changes no total where it has none."""
+    """This device's `rows` of the sums. A row of -1 gives values that change no total."""
     if (rows == np.arange(rows.shape[1])).all():
         return sums
     # Most leaves are split alike, and there may be thousands of devices.
@@ -120,15 +119,13 @@ def _selected(sums: jax.Array, rows: np.ndarray, device: jax.Array, totals: Tota
     is_counted = jnp.asarray(counts)[device][kinds.ravel()]
     if sums.shape[-2] > rows.shape[1]:
         sums = jnp.take(sums, jnp.asarray(rows)[device], axis=-2, mode="clip")
-    return sharding.only_counted(sums, is_counted, totals.maxima)
+    return masked(sums, is_counted, totals.maxima)
 
 
-def _all_reduce(array: jax.Array, is_max: bool, groups: tuple[tuple[int, ...], ...]) -> jax.Array:
-    return _all_reduce_p.bind(array, is_max=is_max, groups=groups)
-
-
-def _lower_all_reduce(ctx: Any, value: Any, *, is_max: bool, groups: Any) -> Any:
-    """JAX's own collectives need the axes of a mesh."""
+def _lower_all_reduce(
+    ctx: mlir.LoweringRuleContext, value: ir.Value, *, is_max: bool, groups: Sequence[Sequence[int]]
+) -> list[ir.Value]:
+    """JAX's own collectives need the axes of a mesh, and there is none here."""
     longest = max(map(len, groups))
     padded = np.array([[*group, *[-1] * (longest - len(group))] for group in groups], np.int64)
     operation = stablehlo.AllReduceOp(
@@ -142,7 +139,7 @@ def _lower_all_reduce(ctx: Any, value: Any, *, is_max: bool, groups: Any) -> Any
     body = operation.regions[0].blocks.append(scalar, scalar)
     with ir.InsertionPoint(body):
         stablehlo.return_([(stablehlo.maximum if is_max else stablehlo.add)(*body.arguments)])
-    return operation.results
+    return list(operation.results)
 
 
 _all_reduce_p = Primitive("jax_mta_all_reduce")

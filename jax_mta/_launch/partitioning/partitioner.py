@@ -7,7 +7,7 @@ and cannot be exported. If these names change, `problem` says so, and no call is
 import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -20,6 +20,10 @@ from jax_mta._launch.partitioning.call import SplitCall
 from jax_mta._launch.partitioning.on_device import OnDevice
 from jax_mta._launch.partitioning.tiling import Cut, Tiling
 from jax_mta._native.backends import OPS, SPLIT_PREFIX
+
+# Private classes of jaxlib's `xla_client`, which is not imported before it has been checked.
+HloSharding: TypeAlias = Any
+XlaShape: TypeAlias = Any
 
 
 class _Partitioner:
@@ -44,7 +48,7 @@ class _Partitioner:
         # A GPU's plugin has a copy of XLA of its own.
         xla_bridge.register_plugin_callbacks(self._register)
 
-    def _check_shardings(self, shape_type: Any) -> None:
+    def _check_shardings(self, shape_type: XlaShape) -> None:
         """Tries on import what `_partition` will use, as it is too late to fall back there."""
         sample = Cut(2, (0, 1, 0, 1)), Cut()
         shape = shape_type.tuple_shape([shape_type.array_shape(np.dtype(np.float32), (2, 3))])
@@ -52,48 +56,47 @@ class _Partitioner:
         if self._tiling(back, len(shape.tuple_shapes()[0].dimensions())) != sample:
             raise ValueError("XLA describes shardings in another way")
 
-    def _register(self, **plugin: Any) -> None:
+    def _register(self, **plugin: object) -> None:
         for op in OPS:
             # Only the middle callback runs. Shardy propagates by the call's sharding rule instead.
             callbacks = lambda sharding, *_: sharding, self._partition, lambda *_: None
             self._register_one(SPLIT_PREFIX + op, *callbacks, **plugin)
 
-    def _tiling(self, sharding: Any, rank: int) -> Tiling:
+    def _tiling(self, sharding: HloSharding, rank: int) -> Tiling:
         if not sharding.is_tiled():
             return tiling.whole(rank)
         grid = np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
         return tiling.from_grid(grid, rank)
 
-    def _sharding(self, cuts: Tiling, devices: int) -> Any:
+    def _sharding(self, cuts: Tiling, devices: int) -> HloSharding:
         if tiling.tile_count(cuts) == 1:
             return self._type.replicate()
-        return self._type.subgroup_with_device_ordering(
-            tiling.to_grid(cuts, devices), self._replicas
-        )
+        grid = tiling.to_grid(cuts, devices)
+        return self._type.subgroup_with_device_ordering(grid, self._replicas)
 
     def _partition(
         self,
-        types: Sequence[Any],
-        given: Sequence[Any],
-        result_type: Any,
-        expected: Any,
+        types: Sequence[XlaShape],
+        given: Sequence[HloSharding],
+        result_type: XlaShape,
+        expected: HloSharding,
         text: bytes,
-    ) -> tuple[bytes, list[Any], Any]:
+    ) -> tuple[bytes, list[HloSharding], HloSharding]:
         """Returns one device's program, and the shardings that it takes and gives."""
         call, to_tiling = SplitCall.decode(text), functools.cache(self._tiling)
         shapes = [tuple(each.dimensions()) for each in types]
         (devices,), count = shapes[-1], len(call.owners)
         # An equal sharding of our making might order the replicas otherwise, and cost an exchange.
-        known: dict[Tiling, Any] = {}
+        known: dict[Tiling, HloSharding] = {}
 
-        def read(sharding: Any, operand: int) -> Tiling:
+        def read(sharding: HloSharding, operand: int) -> Tiling:
             cuts = to_tiling(sharding, len(shapes[operand]))
             has_only_replicas = set(sharding.subgroup_types()) <= set(self._replicas)
             if tiling.tile_count(cuts) > 1 and has_only_replicas:
                 known.setdefault(cuts, sharding)
             return cuts
 
-        def write(cuts: Tiling) -> Any:
+        def write(cuts: Tiling) -> HloSharding:
             return known.get(cuts) or self._sharding(cuts, devices)
 
         likes = [like for like, _ in call.results]
@@ -111,7 +114,7 @@ class _Partitioner:
         placed = self._type.tuple_sharding(result_type, list(map(write, results)))
         return program, list(map(write, operands)), placed
 
-    def _lowered(self, function: Any, types: Sequence[ShapedArray], platform: str) -> bytes:
+    def _lowered(self, function: OnDevice, types: Sequence[ShapedArray], platform: str) -> bytes:
         # XLA may call back in the user's thread, where a mesh or another precision is in force.
         with jax.enable_x64(True), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
             jaxpr = jax.make_jaxpr(function)(*types)

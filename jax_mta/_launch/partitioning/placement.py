@@ -5,19 +5,20 @@ import math
 from collections.abc import Sequence
 
 from jax_mta._base import reporting, windows
+from jax_mta._base.types import Shape
 from jax_mta._launch.partitioning import tiling
 from jax_mta._launch.partitioning.call import SplitCall
-from jax_mta._launch.partitioning.tiling import Cut, Shape, Tiling
+from jax_mta._launch.partitioning.tiling import Cut, Tiling
 
 
 def place(
     call: SplitCall, shapes: Sequence[Shape], ties: Sequence[Tiling], results: Sequence[Tiling]
 ) -> list[Tiling]:
     """Takes the shapes of the kernel's operands, and returns the tilings that it needs for them."""
-    rank, owners = call.batch_rank, call.whole_owners(shapes)
+    rank, owners, packed = call.batch_rank, call.whole_owners(shapes), set(call.packed)
     written: dict[int | None, list[Tiling]] = collections.defaultdict(list)
     for (like, _), each in zip(call.results, results, strict=True):
-        written[owners[like]] += [each] * (owners[like] not in call.packed)
+        written[owners[like]] += [each] * (owners[like] not in packed)
     # XLA computes its own arithmetic where the results lie, too.
     wanted = [max(written[leaf] or [tie], key=tiling.tile_count) for leaf, tie in enumerate(ties)]
 
@@ -34,31 +35,31 @@ def place(
     leaves = []
     for leaf, own in enumerate(wanted):
         shape, cuts = shapes[call.firsts[leaf]][rank:], own[rank:]
-        if leaf in call.packed or (own[:rank] != batch and tiling.tile_count(batch) > 1):
+        if leaf in packed or (own[:rank] != batch and tiling.tile_count(batch) > 1):
             cuts = tiling.whole(len(cuts))
         elif call.attributes.get("positional"):
-            cuts = _keeping_runs(shape, cuts, leaf in with_runs, bool(call.totals))
+            cuts = _usable_cuts(shape, cuts, has_runs=leaf in with_runs, has_sums=bool(call.totals))
         leaves.append(batch + cuts)
         if tiling.tile_count(leaves[-1]) < tiling.tile_count(own):
-            _warn_of_a_gather(shapes[call.firsts[leaf]], leaf in call.packed)
+            _warn_of_a_gather(shapes[call.firsts[leaf]], is_packed=leaf in packed)
     return [
         batch + tiling.whole(len(shape) - rank) if leaf is None else leaves[leaf]
         for leaf, shape in zip(call.owners, shapes, strict=True)
     ]
 
 
-def _keeping_runs(shape: Shape, cuts: Tiling, has_runs: bool, has_totals: bool) -> Tiling:
+def _usable_cuts(shape: Shape, cuts: Tiling, *, has_runs: bool, has_sums: bool) -> Tiling:
     """Gives up the cuts that a kernel cannot follow if it looks at its elements' positions."""
 
     def is_possible(axis: int, tiles: int) -> bool:
         if shape[axis] % tiles:
-            return not (has_runs or has_totals)
+            return not (has_runs or has_sums)
         return not (has_runs and windows.cuts_a_run(shape, axis, tiles))
 
     return tuple(cut if is_possible(axis, cut.tiles) else Cut() for axis, cut in enumerate(cuts))
 
 
-def _warn_of_a_gather(shape: Shape, is_packed: bool) -> None:
+def _warn_of_a_gather(shape: Shape, *, is_packed: bool) -> None:
     cause = (
         "a kernel cannot follow its sharding. Use shards of equal size, with whole blocks of "
         f"{windows.RUN} elements for int8 moments, and split all leaves alike along a vmap's axis"

@@ -8,18 +8,19 @@ sharding in its usual way, the call's results take that, and the tie is then dro
 
 import collections
 import functools
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from jax_mta._launch.partitioning.tiling import Shape
+from jax_mta._base.types import Shape
 
 
-class Axes(NamedTuple):
+class Follower(NamedTuple):
     """An operand or a result, whose first `shared` axes are split like those of a leaf's tie."""
 
     shape: Shape
@@ -32,16 +33,15 @@ def ties(
     leaves: Sequence[int | None],
     replaced: Collection[int],
     by_member: jax.Array | None,
-) -> list[jax.Array]:
-    """`leaves` has the leaf of each operand that has a leaf's shape.
+) -> Iterator[jax.Array]:
+    """One tie for each leaf. `leaves` gives the leaf of each operand that has a leaf's shape.
 
-    `replaced` are the operands that results replace. `by_member` has the axes of a vmap alone.
+    `replaced` are the operands that results replace. `by_member` has only the axes of a vmap.
     """
     by_leaf = collections.defaultdict(list)
     for number, leaf in enumerate(leaves):
         if leaf is not None:
             by_leaf[leaf].append(number)
-    found = []
     for _, numbers in sorted(by_leaf.items()):
         # The state should win over a gradient that is split in another way. XLA settles some
         # conflicts for the first term of a sum, and leaves others to the term that follows.
@@ -50,16 +50,15 @@ def ties(
         if by_member is not None:
             shape, axes = terms[0].shape, range(by_member.ndim)
             terms.insert(0, jax.lax.broadcast_in_dim(by_member.astype(np.float32), shape, axes))
-        found.append(functools.reduce(jnp.add, terms))
-    return found
+        yield functools.reduce(jnp.add, terms)
 
 
-def sharding_rule(operands: Sequence[Axes], results: Sequence[Axes]) -> Any:
+def sharding_rule(operands: Sequence[Follower], results: Sequence[Follower]) -> ir.Attribute:
     """In Shardy's terms, axes that are split alike have the same *factor*."""
-    factors: dict[Any, int] = {}
+    factors: dict[Hashable, int] = {}
     sizes: list[int] = []
 
-    def mapping(name: Any, array: Axes) -> Any:
+    def mapping(name: Hashable, array: Follower) -> ir.Attribute:
         numbers = []
         for axis, size in enumerate(array.shape):
             key = array.leaf if axis < array.shared else name, axis

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from jax_mta._base.types import Shape
 
 
 class Cut(NamedTuple):
@@ -64,8 +64,8 @@ def groups_holding_all(tilings: Iterable[Tiling], batch_rank: int, devices: int)
             tile_count(tiling[:batch_rank]), member_tiles, -1
         )
         copies.append(by_tile.swapaxes(1, 2).reshape(-1, member_tiles))
-    groups, before = np.arange(devices), None
-    while not np.array_equal(groups, before):  # type: ignore[arg-type]
+    groups, before = np.arange(devices), np.full(devices, -1)
+    while (groups != before).any():
         before = groups.copy()
         for holders in copies:
             groups[holders] = groups[holders].min(axis=1, keepdims=True)

@@ -6,38 +6,33 @@ such values as operands that it ignores, and gives a scalar that later calls can
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from jax_mta._launch.producers import is_ours, source_of
+from jax_mta._launch.dataflow.values import buffer_of, is_our_call
 
 
-def _size(value: Any) -> int | None:
+def _size(value: ir.Value) -> int | None:
     is_known = isinstance(value.type, ir.RankedTensorType) and value.type.has_static_shape
     return math.prod(value.type.shape) if is_known else None
 
 
-def _users(value: Any, block: ir.Block) -> Iterator[Any]:
-    operations = (use.owner.operation for use in value.uses)
-    return (operation for operation in operations if operation.block == block)
-
-
-def earlier_readers(overwritten: Iterable[Any]) -> list[Any]:
+def earlier_readers(overwritten: Iterable[ir.Value]) -> list[ir.Value]:
     """An f32 scalar for each call of ours, and each unused scalar, that comes from these arrays.
 
     The search follows only values of the array's own size, and scalars. So it stops at the model,
     whose work the gradients wait for anyway.
     """
-    block, found = ir.InsertionPoint.current.block, dict[Any, None]()
-    pending = list(map(source_of, overwritten))
+    block, found = ir.InsertionPoint.current.block, dict[ir.Value, None]()
+    pending = list(map(buffer_of, overwritten))
     seen = set(pending)
     while pending:
         value = pending.pop()
-        for user in _users(value, block):
-            if is_ours(user) and _size(user.results[-1]) == 1:
+        users = (use.owner.operation for use in value.uses)
+        for user in (each for each in users if each.block == block):
+            if is_our_call(user) and _size(user.results[-1]) == 1:
                 found[user.results[-1]] = None
                 continue
             for result in user.results:
@@ -49,7 +44,7 @@ def earlier_readers(overwritten: Iterable[Any]) -> list[Any]:
     return list(map(_as_f32_scalar, found))
 
 
-def _as_f32_scalar(value: Any) -> Any:
+def _as_f32_scalar(value: ir.Value) -> ir.Value:
     if value.type.rank:
         value = stablehlo.reshape(ir.RankedTensorType.get([], value.type.element_type), value)
     scalar = ir.RankedTensorType.get([], ir.F32Type.get())
