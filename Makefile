@@ -15,7 +15,7 @@ installed := $(VENV)/installed-$(firstword $(shell echo '$(subst ',,$(settings))
 sources := CMakeLists.txt pyproject.toml $(shell find cmake ffi jax_mta -type f -not -name '*.pyc')
 native := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-all lint benchmark
+.PHONY: demo test test-all lint benchmark rules
 
 demo: $(installed)
 	$(python) examples/train_lm.py $(ARGS)
@@ -28,6 +28,12 @@ test-all: $(installed)
 
 benchmark: $(installed)
 	$(python) -m benchmarks $(ARGS)
+
+# Writes ffi/rules from the rules in Python, which needs an earlier build, and then builds them.
+rules:
+	$(if $(wildcard $(VENV)/installed-*),,$(MAKE) $(installed))
+	$(python) -m jax_mta._headers
+	$(MAKE) $(installed)
 
 lint: $(installed)
 	$(python) -m ruff check .

@@ -7,11 +7,14 @@ from jax_mta._fuse.mapping import tree_map
 from jax_mta._native.backends import LaunchCounts, export_checks, launch_counts
 from jax_mta._optax.formats.packed import PackedState, pack_state, unpack_state
 from jax_mta._optax.formats.precision import PrecisionState
+from jax_mta._optax.optimizers.adabelief import adabelief
 from jax_mta._optax.optimizers.adagrad import adagrad
 from jax_mta._optax.optimizers.adam import adam, adamw, nadam, nadamw, scale_by_adam
+from jax_mta._optax.optimizers.adamax import adamax
 from jax_mta._optax.optimizers.amsgrad import amsgrad
 from jax_mta._optax.optimizers.lamb import lamb
 from jax_mta._optax.optimizers.lion import lion
+from jax_mta._optax.optimizers.radam import radam
 from jax_mta._optax.optimizers.rmsprop import rmsprop
 from jax_mta._optax.optimizers.sgd import lars, sgd
 from jax_mta._optax.wrappers.apply import apply_updates
@@ -33,8 +36,10 @@ __all__ = [
     "PerformanceWarning",
     "PrecisionState",
     "Route",
+    "adabelief",
     "adagrad",
     "adam",
+    "adamax",
     "adamw",
     "amsgrad",
     "apply_if_finite",
@@ -53,6 +58,7 @@ __all__ = [
     "nadam",
     "nadamw",
     "pack_state",
+    "radam",
     "rmsprop",
     "scale_by_adam",
     "sgd",

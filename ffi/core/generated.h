@@ -100,11 +100,6 @@ MTA_INLINE uint32_t position(const T* halves, uint32_t index) {
 
 // The rest gives XLA's results where C's differ, or are undefined.
 
-template <class T>
-MTA_INLINE T minimum(T a, T b) {
-  return -maximum(-a, -b);
-}
-
 template <class Codec>
 MTA_INLINE float rounded(float value) {
   return Codec::decode(Codec::encode(value));

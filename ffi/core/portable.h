@@ -84,10 +84,34 @@ MTA_INLINE T maximum(T a, T b) {
   return a == b ? of_equals : larger;
 }
 
+template <class T>
+MTA_INLINE T minimum(T a, T b) {
+  return -maximum(-a, -b);
+}
+
 // Zeros and NaNs stay as they are.
 template <class T>
 MTA_INLINE T sign(T x) {
   return x > 0 ? 1 : x < 0 ? -1 : x;
+}
+
+// The C library's lgamma writes the sign to a global, which threads would race for.
+#if !defined(MTA_GENERATED)
+template <class T>
+MTA_INLINE T log_gamma(T x) {
+#if MTA_ON_DEVICE
+  return std::lgamma(x);
+#else
+  int sign;
+  return static_cast<T>(::lgamma_r(x, &sign));
+#endif
+}
+#endif
+
+template <class T, int N>
+MTA_INLINE void fill(T (&values)[N], T value) {
+  MTA_UNROLL
+  for (int i = 0; i < N; ++i) values[i] = value;
 }
 
 }  // namespace mta

@@ -1,6 +1,6 @@
 // Makes an elementwise op from an optimizer's rule, and adds what all optimizers share.
 //
-// A rule has kMoments, kRequiredMoments, a Scalars<T> struct of T's, and
+// The rules are in ffi/rules. One has kMoments, kRequiredMoments, a Scalars<T> struct of T's, and
 //   T update(scalars, flags, grad, param, moments)
 // which advances the moments and returns the update.
 #pragma once
@@ -81,7 +81,7 @@ struct Step : Elementwise {
     }
     MTA_UNROLL
     for (int i = 0; i < N; ++i) {
-      T moments[Rule::kMoments];
+      T moments[Rule::kMoments ? Rule::kMoments : 1];  // C++ has no empty arrays.
       MTA_UNROLL
       for (int m = 0; m < Rule::kMoments; ++m) moments[m] = tile[kFirstMoment + m][i];
       tile[kGrad][i] = Rule::update(s.rule, flags, tile[kGrad][i], tile[kParam][i], moments);

@@ -7,6 +7,7 @@ namespace mta::ops {
 
 // Adds a gradient, the second array, to an accumulator, the first. With `Norms`, the sums are those
 // of SumSquares on the new accumulator, so that a clip or a finite check needs no pass of its own.
+// It is written by hand, as it rounds to a dtype that is known only at run time, and a rule cannot.
 template <bool Norms>
 struct Accumulation : Elementwise {
   static constexpr int kArrays = 2;
@@ -42,5 +43,6 @@ struct Accumulation : Elementwise {
 };
 
 using Accumulate = Accumulation<false>;
+using AccumulateNorms = Accumulation<true>;
 
 }  // namespace mta::ops

@@ -4,7 +4,8 @@
 
 namespace mta::ops {
 
-// Sets an accumulator to zero, unless it is skipped, as it is in most micro-steps.
+// Sets an accumulator to zero, unless it is skipped, as it is in most micro-steps. It is written
+// by hand, as it has no math: all of it is about what the engine loads.
 struct Clear : Elementwise {
   static constexpr int kArrays = 1;
   static constexpr uint32_t kRequiredArrays = 1, kWrittenArrays = 1;

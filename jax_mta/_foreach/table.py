@@ -1,12 +1,14 @@
-"""The elementwise list operations: each one's kernel, its code there, and its meaning in JAX."""
+"""The elementwise list operations. `make rules` writes their C++ from these formulas."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.scipy import special
+from jax.typing import ArrayLike
 
 from jax_mta._launch.elementwise import LeafSpec
 
@@ -16,14 +18,15 @@ SCALAR_FLAGS = (32, 16)
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    name: str  # The kernel's: a header in ffi/ops.
-    code: int
+    name: str  # Of the op that holds it.
+    code: int  # Its number there, which is in a leaf's flags.
     # Of x, then of y and z if it has them, and last of alpha if there is one.
     formula: Callable[..., jax.Array]
     operands: int = 1
     has_alpha: bool = False
     reads_inputs: bool = True
     calls_libm: bool = False
+    cpp: str | None = None  # Where C has one function for what JAX composes of several.
 
     is_step = mostly_skips = False
     gradient = None
@@ -38,75 +41,68 @@ class Operation:
         return True
 
 
-def _add(x: Any, y: Any, alpha: Any = None) -> jax.Array:
+def _add(x: ArrayLike, y: ArrayLike, alpha: ArrayLike | None = None) -> jax.Array:
     return jnp.add(x, y if alpha is None else alpha * y)
 
 
-def _sub(x: Any, y: Any, alpha: Any = None) -> jax.Array:
+def _sub(x: ArrayLike, y: ArrayLike, alpha: ArrayLike | None = None) -> jax.Array:
     return jnp.subtract(x, y if alpha is None else alpha * y)
 
 
-COPY = Operation("arithmetic", 0, jnp.copy)
-ZEROS_LIKE = Operation("arithmetic", 1, jnp.zeros_like, reads_inputs=False)
-ADD = Operation("arithmetic", 2, _add, 2, has_alpha=True)
-SUB = Operation("arithmetic", 3, _sub, 2, has_alpha=True)
-MUL = Operation("arithmetic", 4, jnp.multiply, 2)
-DIV = Operation("arithmetic", 5, jnp.divide, 2)
-MAXIMUM = Operation("arithmetic", 6, jnp.maximum, 2)
-MINIMUM = Operation("arithmetic", 7, jnp.minimum, 2)
-ADDCMUL = Operation("arithmetic", 8, lambda x, y, z, *a: _add(x, y * z, *a), 3, has_alpha=True)
-ADDCDIV = Operation(
-    "arithmetic", 9, lambda x, y, z, *a: _add(x, jnp.divide(y, z), *a), 3, has_alpha=True
-)
-LERP = Operation("arithmetic", 10, lambda x, y, z: x + z * (y - x), 3)
+OPS: dict[str, dict[str, Operation]] = {"arithmetic": {}, "functions": {}}
 
-# In the order of their codes.
-_UNARY: dict[str, Any] = {
-    "abs": jnp.abs,
-    "acos": jnp.acos,
-    "asin": jnp.asin,
-    "atan": jnp.atan,
-    "ceil": jnp.ceil,
-    "cos": jnp.cos,
-    "cosh": jnp.cosh,
-    "erf": special.erf,
-    "erfc": special.erfc,
-    "exp": jnp.exp,
-    "expm1": jnp.expm1,
-    "floor": jnp.floor,
-    "frac": lambda x: jnp.modf(x)[0],
-    "lgamma": special.gammaln,
-    "log": jnp.log,
-    "log10": jnp.log10,
-    "log1p": jnp.log1p,
-    "log2": jnp.log2,
-    "neg": jnp.negative,
-    "reciprocal": jnp.reciprocal,
-    "round": jnp.round,
-    "sigmoid": special.expit,
-    "sign": jnp.sign,
-    "sin": jnp.sin,
-    "sinh": jnp.sinh,
-    "sqrt": jnp.sqrt,
-    "tan": jnp.tan,
-    "tanh": jnp.tanh,
-    "trunc": jnp.trunc,
-}
-_INSTRUCTIONS = {
-    "abs",
-    "ceil",
-    "floor",
-    "frac",
-    "neg",
-    "reciprocal",
-    "round",
-    "sign",
-    "sqrt",
-    "trunc",
-}
-UNARY = {
-    name: Operation("functions", code, formula, calls_libm=name not in _INSTRUCTIONS)
-    for code, (name, formula) in enumerate(_UNARY.items())
-}
-POW = Operation("functions", 29, jnp.power, 2, calls_libm=True)
-POW_OF_BASE = Operation("functions", 30, lambda x, base: jnp.power(base, x), 2, calls_libm=True)
+
+def _row(op: str, label: str, formula: Callable[..., jax.Array], **fields: Any) -> Operation:
+    """Rows are numbered in order. Exported programs hold the numbers, so a new row goes last."""
+    OPS[op][label] = Operation(op, len(OPS[op]), formula, **fields)
+    return OPS[op][label]
+
+
+_arithmetic = functools.partial(_row, "arithmetic")
+_with_alpha = functools.partial(_arithmetic, has_alpha=True)
+COPY = _arithmetic("copy", jnp.copy)
+ZEROS_LIKE = _arithmetic("zero", jnp.zeros_like, reads_inputs=False)
+ADD = _with_alpha("add", _add, operands=2)
+SUB = _with_alpha("sub", _sub, operands=2)
+MUL = _arithmetic("mul", jnp.multiply, operands=2)
+DIV = _arithmetic("div", jnp.divide, operands=2)
+MAXIMUM = _arithmetic("maximum", jnp.maximum, operands=2)
+MINIMUM = _arithmetic("minimum", jnp.minimum, operands=2)
+ADDCMUL = _with_alpha("addcmul", lambda x, y, z, *a: _add(x, y * z, *a), operands=3)
+ADDCDIV = _with_alpha("addcdiv", lambda x, y, z, *a: _add(x, jnp.divide(y, z), *a), operands=3)
+LERP = _arithmetic("lerp", lambda x, y, z: x + z * (y - x), operands=3)
+
+_cheap = functools.partial(_row, "functions")
+_libm = functools.partial(_cheap, calls_libm=True)
+_cheap("abs", jnp.abs)
+_libm("acos", jnp.acos)
+_libm("asin", jnp.asin)
+_libm("atan", jnp.atan)
+_cheap("ceil", jnp.ceil)
+_libm("cos", jnp.cos)
+_libm("cosh", jnp.cosh)
+_libm("erf", special.erf)
+_libm("erfc", special.erfc)
+_libm("exp", jnp.exp)
+_libm("expm1", jnp.expm1)
+_cheap("floor", jnp.floor)
+_cheap("frac", lambda x: jnp.modf(x)[0], cpp="x[i] - std::trunc(x[i])")
+_libm("lgamma", special.gammaln, cpp="log_gamma(x[i])")
+_libm("log", jnp.log)
+_libm("log10", jnp.log10, cpp="std::log10(x[i])")
+_libm("log1p", jnp.log1p)
+_libm("log2", jnp.log2, cpp="std::log2(x[i])")
+_cheap("neg", jnp.negative)
+_cheap("reciprocal", jnp.reciprocal)
+_cheap("round", jnp.round)
+_libm("sigmoid", special.expit)
+_cheap("sign", jnp.sign)
+_libm("sin", jnp.sin)
+_libm("sinh", jnp.sinh)
+_cheap("sqrt", jnp.sqrt)
+_libm("tan", jnp.tan)
+_libm("tanh", jnp.tanh)
+_cheap("trunc", jnp.trunc, cpp="std::trunc(x[i])")
+UNARY = dict(OPS["functions"])
+POW = _libm("pow", jnp.power, operands=2)
+POW_OF_BASE = _libm("pow_of_base", lambda x, base: jnp.power(base, x), operands=2)

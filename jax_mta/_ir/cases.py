@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_mta._base.dtypes import DTYPE_CODES
+from jax_mta._base.slots import input_slot, output_slot
 from jax_mta._ir.kernel import Instruction, Variant
 from jax_mta._ir.operations import BOOL
 
@@ -23,10 +24,10 @@ class Branch(NamedTuple):
 
 
 def split(variant: Variant, in_place: Collection[int], depth: int = 0) -> Variant | Branch:
-    """`in_place` has the arrays whose result is in their input's buffer."""
+    """Branches on the scalar that saves most. `in_place` has the arrays that are overwritten."""
     best, least = None, len(slots(variant))
-    for number, scalar in _flags(variant).items() if depth < _MAX_DEPTH else ():
-        cases = [_given(variant, number, value, in_place) for value in (True, False)]
+    for number, scalar in _conditions(variant).items() if depth < _MAX_DEPTH else ():
+        cases = [_specialized(variant, number, value, in_place) for value in (True, False)]
         if (moved := min(len(slots(case)) for case in cases)) < least:
             best, least = (scalar, cases), moved
     if best is None:
@@ -35,9 +36,11 @@ def split(variant: Variant, in_place: Collection[int], depth: int = 0) -> Varian
 
 
 def slots(variant: Variant) -> set[int]:
-    """Those that it loads or stores, numbered as in ffi/core/op.h."""
-    loads = {2 * each.detail for each in variant.instructions if each.op == "array"}
-    return loads | {2 * a + 1 for a, result in enumerate(variant.results) if result is not None}
+    """The slots that it loads or stores."""
+    loads = {input_slot(each.detail) for each in variant.instructions if each.op == "array"}
+    return loads | {
+        output_slot(a) for a, result in enumerate(variant.results) if result is not None
+    }
 
 
 def does_nothing(variant: Variant) -> bool:
@@ -45,7 +48,7 @@ def does_nothing(variant: Variant) -> bool:
     return adds_zeros and not variant.maxima and not slots(variant)
 
 
-def _flags(variant: Variant) -> dict[int, int]:
+def _conditions(variant: Variant) -> dict[int, int]:
     """The instructions that make a boolean of a scalar, with the number of that scalar."""
     instructions = variant.instructions
     return {
@@ -59,8 +62,8 @@ def _is_zero(instruction: Instruction) -> bool:
     return instruction.op == "constant" and instruction.detail == 0
 
 
-def _given(variant: Variant, flag: int, value: bool, in_place: Collection[int]) -> Variant:
-    """The variant for one value of a flag."""
+def _specialized(variant: Variant, flag: int, value: bool, in_place: Collection[int]) -> Variant:
+    """The variant, simplified for one value of the instruction `flag`."""
     instructions: list[Instruction] = []
     renamed: list[int] = []
     for number, each in enumerate(variant.instructions):

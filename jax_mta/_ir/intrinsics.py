@@ -3,29 +3,34 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import AbstractValue
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_mta._base import windows
 
+Arrays = Sequence[jax.Array]
 # For each array in a flat buffer, its offset and its shape.
 Parts = tuple[tuple[int, tuple[int, ...]], ...]
 
 
 def _intrinsic(function: Callable[..., list[jax.Array]]) -> Primitive:
-    def abstract(*avals: Any, **params: Any) -> Any:
+    """Makes a primitive that acts as `function` does, and that `fuse` can recognize in a jaxpr."""
+
+    def abstract(*avals: AbstractValue, **params: object) -> list[AbstractValue]:
         return jax.make_jaxpr(functools.partial(function, **params))(*avals).out_avals
 
-    def batch(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
+    def batch(
+        operands: Arrays, axes: Sequence[int | None], **params: object
+    ) -> tuple[Arrays, list]:
         results = jax.vmap(functools.partial(function, **params), tuple(axes))(*operands)
         return results, [0] * len(results)
 
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    def jvp(primals: Arrays, tangents: Arrays, **params: object) -> tuple[Arrays, Arrays]:
         tangents = list(map(ad.instantiate_zeros, tangents))
         return jax.jvp(functools.partial(function, **params), list(primals), tangents)
 
@@ -40,7 +45,7 @@ def _intrinsic(function: Callable[..., list[jax.Array]]) -> Primitive:
 
 
 def row_major_index(like: jax.Array) -> jax.Array:
-    """Each element's, as a uint32."""
+    """Each element's index in the flattened array, as a uint32."""
     placed = jax.typeof(like).sharding
     split = placed if placed.mesh.explicit_axes else None
     index = jnp.zeros_like(like, jnp.uint32)
@@ -78,7 +83,7 @@ def unpack(buffer: jax.Array, *, parts: Parts) -> list[jax.Array]:
 
 @_intrinsic
 def pack(*arrays: jax.Array, parts: Parts, size: int) -> list[jax.Array]:
-    pieces: list[Any] = []
+    pieces: list[jax.Array | np.ndarray] = []
     ends = [*(offset for offset, _ in parts[1:]), size]
     for array, (offset, _), end in zip(arrays, parts, ends, strict=True):
         gap = end - offset - array.size

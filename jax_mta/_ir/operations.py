@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
 from jax_mta._base import windows
 from jax_mta._base.dtypes import DTYPE_CODES
@@ -16,41 +19,49 @@ BOOL = np.dtype(bool)
 INTEGERS = frozenset(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32))
 KERNEL_DTYPES = frozenset({BOOL, *INTEGERS, *DTYPE_CODES})
 
+Function = Callable[..., jax.Array]
+
 
 class Operation(NamedTuple):
-    """The C++ is by the kind of the last operand. `{f}` is the suffix of a float's function."""
+    """Its function in JAX, and its C++ template for each kind of dtype that it takes."""
 
-    evaluate: Callable[..., Any]
+    evaluate: Function
     floats: str | None = None
     integers: str | None = None
     booleans: str | None = None
     exact: bool = False  # Its result fits the operands' dtype without rounding.
-    calls_libm: bool = False
+    libm: str = ""  # The function of the C library that `{libm}` stands for in a template.
+    calls_libm: bool = False  # That function is a real call, not one instruction.
+
+    def template(self, operand: np.dtype) -> str | None:
+        if operand in DTYPE_CODES:
+            return self.floats
+        return self.booleans if operand == BOOL else self.integers
 
 
-def _arithmetic(evaluate: Any, symbol: str) -> Operation:
+def _arithmetic(evaluate: Function, symbol: str) -> Operation:
     wrapping = f"unsigned_bits({{0}}) {symbol} unsigned_bits({{1}})"
     return Operation(evaluate, f"{{0}} {symbol} {{1}}", wrapping)
 
 
-def _any_kind(evaluate: Any, code: str) -> Operation:
+def _any_kind(evaluate: Function, code: str) -> Operation:
     return Operation(evaluate, code, code, code, exact=True)
 
 
-def _bitwise(evaluate: Any, symbol: str) -> Operation:
+def _bitwise(evaluate: Function, symbol: str) -> Operation:
     code = f"{{0}} {symbol} {{1}}"
     return Operation(evaluate, None, code, code)
 
 
-def _extremum(evaluate: Any, name: str, symbol: str) -> Operation:
+def _extremum(evaluate: Function, name: str, symbol: str) -> Operation:
     plain = f"{{0}} {symbol} {{1}} ? {{0}} : {{1}}"
     return Operation(evaluate, name + "({0}, {1})", plain, plain, exact=True)
 
 
-def _function(evaluate: Any, name: str, arity: int = 1, exact: bool = False) -> Operation:
+def _function(evaluate: Function, name: str, *, arity: int = 1, exact: bool = False) -> Operation:
     arguments = ", ".join(f"{{{index}}}" for index in range(arity))
-    code = f"MTA_LIBM({name}{{f}})({arguments})"
-    return Operation(evaluate, code, exact=exact, calls_libm=not exact or arity > 1)
+    code = f"{{libm}}({arguments})"
+    return Operation(evaluate, code, exact=exact, libm=name, calls_libm=not exact or arity > 1)
 
 
 _LIBM = (
@@ -73,15 +84,15 @@ OPERATIONS = {
     "min": _extremum(lax.min, "minimum", "<"),
     "sqrt": Operation(lax.sqrt, "root({0})"),
     "rsqrt": Operation(lax.rsqrt, "1 / root({0})"),
-    "logistic": Operation(lax.logistic, "1 / (1 + MTA_LIBM(exp{f})(-{0}))", calls_libm=True),
+    "logistic": Operation(lax.logistic, "1 / (1 + {libm}(-{0}))", libm="exp", calls_libm=True),
     "is_finite": Operation(lax.is_finite, "magnitude({0}) < infinity()"),
     "floor": _function(lax.floor, "floor", exact=True),
     "ceil": _function(lax.ceil, "ceil", exact=True),
     "round_away": _function(lax.round, "round", exact=True),
     "round_even": _function(jnp.rint, "rint", exact=True),
-    "rem": _function(lax.rem, "fmod", 2, exact=True),
-    "pow": _function(lax.pow, "pow", 2),
-    "atan2": _function(lax.atan2, "atan2", 2),
+    "rem": _function(lax.rem, "fmod", arity=2, exact=True),
+    "pow": _function(lax.pow, "pow", arity=2),
+    "atan2": _function(lax.atan2, "atan2", arity=2),
     "select": _any_kind(jnp.where, "{0} ? {1} : {2}"),
     "and": _bitwise(lax.bitwise_and, "&"),
     "or": _bitwise(lax.bitwise_or, "|"),
@@ -93,9 +104,9 @@ OPERATIONS = {
 }
 
 # These depend on where an element lies. source.py has their C++.
-POSITIONAL = {"position": row_major_index, "run_max": windows.run_max}
+POSITIONAL: dict[str, Function] = {"position": row_major_index, "run_max": windows.run_max}
 
-FOLDS: dict[str, Any] = {"add": jnp.sum, "max": jnp.max, "and": jnp.all, "or": jnp.any}
+FOLDS: dict[str, Function] = {"add": jnp.sum, "max": jnp.max, "and": jnp.all, "or": jnp.any}
 
 CONTROL_FLOW = ("cond", "scan", "while")
 _BARRIERS = {
@@ -104,7 +115,7 @@ _BARRIERS = {
 }
 
 
-def is_barrier(eqn: Any) -> bool:
+def is_barrier(eqn: JaxprEqn) -> bool:
     """Whether XLA writes out its operands and results anyway.
 
     Any other operation XLA can fuse with the elementwise work beside it, which a kernel cannot.
@@ -112,7 +123,7 @@ def is_barrier(eqn: Any) -> bool:
     return eqn.primitive.name in _BARRIERS
 
 
-def evaluate(op: str, dtype: np.dtype, operands: Sequence[Any]) -> Any:
+def evaluate(op: str, dtype: np.dtype, operands: Sequence[ArrayLike]) -> jax.Array:
     """`dtype` is the result's. Operands have one shape, or are scalars."""
     if op == "convert":
         return lax.convert_element_type(operands[0], dtype)
@@ -121,19 +132,12 @@ def evaluate(op: str, dtype: np.dtype, operands: Sequence[Any]) -> Any:
     return (POSITIONAL.get(op) or OPERATIONS[op].evaluate)(*operands)
 
 
-def template(op: str, operand: np.dtype) -> str | None:
-    operation = OPERATIONS[op]
-    if operand in DTYPE_CODES:
-        return operation.floats
-    return operation.booleans if operand == BOOL else operation.integers
-
-
 @functools.cache
 def obstacle(op: str, dtype: np.dtype, operand: np.dtype) -> str | None:
     """Why no kernel can compute this, given the dtypes of its result and its last operand."""
     for each in (dtype, operand):
         if each not in KERNEL_DTYPES:
             return f"no kernel takes {each}"
-    if op in OPERATIONS and template(op, operand) is None:
+    if op in OPERATIONS and OPERATIONS[op].template(operand) is None:
         return f"no kernel has {op} for {operand}"
     return None

@@ -1,24 +1,26 @@
-"""Writes the C++ functors of a generated op. Only numbers and the tables' own words go into it."""
+"""Writes the C++ of an op that is compiled at run time. No text of the user's goes into it."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from jax_mta._base.dtypes import DTYPE_CODES
-from jax_mta._ir import cases, operations
+from jax_mta._base.slots import slot_mask
+from jax_mta._ir import cases
+from jax_mta._ir.expressions import cpp_type, expression
 from jax_mta._ir.kernel import Variant
-from jax_mta._ir.operations import BOOL, INTEGERS
+from jax_mta._ir.operations import BOOL
 
-# A value of a half type is held in a float, and rounded after each operation, as JAX defines it.
-_CODECS = {np.dtype(jnp.bfloat16): "BF16", np.dtype(jnp.float16): "F16"}
 _FLOAT_CODES = ("kF32", "kBF16", "kF16", "kF64")
 PER_RUN = "a byte for each run"
 
+# What a slot holds in memory: a dtype, PER_RUN, or None if the slot is not used.
+Stored = np.dtype | str | None
+
 
 class Shape(NamedTuple):
-    """What all variants of an op have, by padding if need be."""
+    """How many arrays, scalars and reductions an op has. A variant with fewer is padded."""
 
     arrays: int
     scalars: int
@@ -40,43 +42,16 @@ class Shape(NamedTuple):
         return self.scalars + 2 * self.position_words
 
 
-def _type(dtype: np.dtype) -> str:
-    if dtype in DTYPE_CODES:
-        return "double" if dtype.itemsize == 8 else "float"
-    return "bool" if dtype == BOOL else f"{dtype.name}_t"
-
-
 def _carried_type(dtype: np.dtype) -> str:
-    return "CarriedBool" if dtype == BOOL else _type(dtype)
+    return "CarriedBool" if dtype == BOOL else cpp_type(dtype)
 
 
-def _storage(dtype: Any) -> str:
-    if dtype is PER_RUN:
+def _storage(dtype: Stored) -> str:
+    if isinstance(dtype, str):
         return "DType::kBytePerRun"
     if dtype in DTYPE_CODES:
         return "DType::" + _FLOAT_CODES[DTYPE_CODES[dtype]]
     return "DType::kF32" if dtype is None else f"DType::kBits{8 * dtype.itemsize}"
-
-
-def _rounded(code: str, dtype: np.dtype) -> str:
-    return f"rounded<{_CODECS[dtype]}>({code})" if dtype in _CODECS else code
-
-
-def _convert(value: str, source: np.dtype, dtype: np.dtype) -> str:
-    if dtype == BOOL:
-        return f"{value} != 0"
-    if dtype in INTEGERS and source in DTYPE_CODES:
-        limits = np.iinfo(dtype)
-        return f"saturated<{_type(dtype)}>({value}, {limits.min}, {limits.max})"
-    return _rounded(value, dtype)
-
-
-def _bitcast(value: str, source: np.dtype, dtype: np.dtype) -> str:
-    if source in _CODECS:
-        value = f"static_cast<uint16_t>({_CODECS[source]}::encode({value}))"
-    if dtype in _CODECS:
-        return f"{_CODECS[dtype]}::decode(unsigned_bits({value}))"
-    return f"bit_cast<{_type(dtype)}>({value})"
 
 
 def _expression(variant: Variant, number: int, values: Sequence[str], shape: Shape) -> str:
@@ -93,13 +68,7 @@ def _expression(variant: Variant, number: int, values: Sequence[str], shape: Sha
         return f"position<{shape.position_words}>(s.at + {shape.scalars}, span.first + i)"
     if op == "run_max":  # It is taken between two loops.
         return values[0]
-    operand = variant.instructions[args[-1]].dtype
-    if op in ("convert", "bitcast"):
-        return (_convert if op == "convert" else _bitcast)(values[0], operand, dtype)
-    template = operations.template(op, operand)
-    assert template, "the partition lets no such instruction through"
-    code = template.format(*values, f="" if operand.itemsize == 8 else "f")
-    return code if operations.OPERATIONS[op].exact else _rounded(code, dtype)
+    return expression(op, dtype, variant.instructions[args[-1]].dtype, values)
 
 
 def _statements(variant: Variant, shape: Shape) -> list[str]:
@@ -121,8 +90,8 @@ def _statements(variant: Variant, shape: Shape) -> list[str]:
     loops: dict[int | None, list[str]] = {loop: [] for loop in (None, *range(last + 1))}
     for n, instruction in enumerate(instructions):
         code = _expression(variant, n, list(map(value, instruction.args)), shape)
-        declared = value(n) if n in carried else f"const auto v{n}"
-        loops[in_loop[n]].append(f"{declared} = static_cast<{_type(instruction.dtype)}>({code});")
+        code = f"static_cast<{cpp_type(instruction.dtype)}>({code})"
+        loops[in_loop[n]].append(f"{'' if n in carried else 'const auto '}{value(n)} = {code};")
     for array, result in enumerate(variant.results):
         if result is not None:
             form = "{}" if instructions[result].dtype in DTYPE_CODES else "holding<T>({})"
@@ -150,17 +119,14 @@ class Source:
         self._expressions: dict[str, int] = {}
         self._is_positional = False
 
-    def add(self, variant: Variant, stored: Sequence[Any], in_place: Collection[int]) -> int:
-        """Returns the expression's number.
-
-        `stored` has the dtype in memory of each slot, or None where the slot is not used.
-        """
+    def add(self, variant: Variant, stored: Sequence[Stored], in_place: Collection[int]) -> int:
+        """Returns the expression's number. `stored` has an entry for each slot."""
         self._is_positional |= variant.positional
         stored = [*stored, *[None] * (2 * self._shape.arrays - len(stored))]
-        expression = self._choice(cases.split(variant, in_place), stored)
-        return self._expressions.setdefault(expression, len(self._expressions))
+        choice = self._choice(cases.split(variant, in_place), stored)
+        return self._expressions.setdefault(choice, len(self._expressions))
 
-    def _choice(self, case: Variant | cases.Branch, stored: Sequence[Any]) -> str:
+    def _choice(self, case: Variant | cases.Branch, stored: Sequence[Stored]) -> str:
         if isinstance(case, cases.Branch):
             then, otherwise = (self._choice(each, stored) for each in case[1:])
             return f"Branch<Base, {case.scalar}, {then}, {otherwise}>"
@@ -175,16 +141,16 @@ class Source:
         expressions = ", ".join(self._expressions)
         return f"""\
 namespace mta {{
-using Math = {_type(self._math)};
+using Math = {cpp_type(self._math)};
 using Base = Generated<{shape.arrays}, {shape.columns}, {shape.terms}, Fold({shape.fold})>;
 {functors}using GeneratedOp = Combo<Base, {int(self._is_positional)}, {expressions}>;
 }}
 """
 
 
-def _functor_body(variant: Variant, stored: Sequence[Any], shape: Shape) -> str:
-    slots = sum(1 << slot for slot in cases.slots(variant))
-    all_half = all(x is None or x is PER_RUN or x.itemsize <= 2 for x in stored)
+def _functor_body(variant: Variant, stored: Sequence[Stored], shape: Shape) -> str:
+    slots = slot_mask(cases.slots(variant))
+    all_half = all(dtype.itemsize <= 2 for dtype in stored if isinstance(dtype, np.dtype))
     span, facts = (", class Span", "Span span") if variant.positional else ("", "uint32_t, DType")
     statements = "".join(f"    {line}\n" for line in _statements(variant, shape))
     return f"""\

@@ -1,36 +1,8 @@
-"""Optax's own factories, whose `init` is ours.
+"""The wrappers of Optax whose `init` is ours.
 
-They are bound at import, so that a program may set `optax.adamw = jax_mta.adamw`.
+They are bound at import, so that a program may set `optax.MultiSteps = jax_mta.MultiSteps`.
 """
 
-from optax import (
-    MultiSteps,
-    adagrad,
-    adam,
-    adamw,
-    amsgrad,
-    apply_if_finite,
-    clip_by_global_norm,
-    lamb,
-    lars,
-    lion,
-    rmsprop,
-    scale_by_adam,
-    sgd,
-)
+from optax import MultiSteps, apply_if_finite, clip_by_global_norm
 
-__all__ = [
-    "MultiSteps",
-    "adagrad",
-    "adam",
-    "adamw",
-    "amsgrad",
-    "apply_if_finite",
-    "clip_by_global_norm",
-    "lamb",
-    "lars",
-    "lion",
-    "rmsprop",
-    "scale_by_adam",
-    "sgd",
-]
+__all__ = ["MultiSteps", "apply_if_finite", "clip_by_global_norm"]

@@ -1,1 +1,1 @@
-"""Optax's signatures, state and scalars. Import the public names from `jax_mta`."""
+"""The built-in optimizers: each one's rule, and how its hyperparameters become its scalars."""

@@ -1,43 +1,39 @@
-"""Adagrad. Signature, state and values are Optax's."""
+"""Adagrad."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
-import jax
 import jax.numpy as jnp
 import optax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_mta._base.arguments import chained
-from jax_mta._base.dtypes import abs_square, promoted
-from jax_mta._base.trees import FlatTree
-from jax_mta._optax import adapters, stock
-from jax_mta._optax.formats.options import packed_if
-from jax_mta._optax.optimizers import common
-from jax_mta._optax.step import Step, StepOp
-from jax_mta._optax.stepping import step_trees
+from jax_mta._base.dtypes import abs_square
+from jax_mta._optax.builtin import (
+    Options,
+    Recipe,
+    built_in,
+    rule,
+)
 
 
-class _Scalars(NamedTuple):
-    step_size: Any
-    eps: Any
+class Scalars(NamedTuple):
+    step_size: ArrayLike
+    eps: ArrayLike
 
 
-def _rule(s: _Scalars, flags: int, grad: Any, param: Any, total: Any) -> tuple[Any, Any]:
-    total = abs_square(grad) + total
-    return s.step_size * (jnp.where(total > 0, jax.lax.rsqrt(total + s.eps), 0) * grad), total
+@rule("adagrad", Scalars)
+def _rule(s: Scalars, flags: int, grad: Array, param: Array, sum_of_squares: Array) -> tuple:
+    total = abs_square(grad) + sum_of_squares
+    return s.step_size * (jnp.where(total > 0, lax.rsqrt(total + s.eps), 0) * grad), total
 
 
-_OP = StepOp("adagrad", _Scalars, _rule)
-
-
+@built_in(optax.adagrad)
 def adagrad(
     learning_rate: optax.ScalarOrSchedule,
     initial_accumulator_value: ArrayLike = 0.1,
     eps: ArrayLike = 1e-7,
-    *,
-    maximize: bool = False,
-    packed: bool = False,
-) -> optax.GradientTransformationExtraArgs:
+    **options: Unpack[Options],
+) -> Recipe:
     """Adagrad, as `optax.adagrad`.
 
         sum_of_squares += g**2
@@ -50,21 +46,4 @@ def adagrad(
     >>> print(jnp.array_str(updates, precision=3))
     [-0.06   0.071]
     """
-
-    def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        sums, rate_state = chained("adagrad", state, 2)
-        step_size, rate_state = common.step_size(learning_rate, rate_state)
-
-        def result_types(flags: int, grad: Any, param: Any, total: Any) -> tuple[Any, ...]:
-            common.check_eps(optax.scale_by_rss(eps=eps), total)
-            total = promoted(grad, total)
-            return step_size.scale_type(promoted(total, eps)), total
-
-        step = Step(_OP, _Scalars(step_size.value, eps), maximize)
-        grads = FlatTree("adagrad", "updates", updates)
-        moments = {"state.sum_of_squares": sums.sum_of_squares}
-        updates, total = step_trees(step, grads, params, moments, 0, result_types)
-        return updates, (optax.ScaleByRssState(total), rate_state)
-
-    original = stock.adagrad(learning_rate, initial_accumulator_value)
-    return packed_if("adagrad", adapters.transformation(original.init, update), packed)
+    return Recipe(_rule, lambda step: Scalars(step.size, eps))

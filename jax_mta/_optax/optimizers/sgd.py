@@ -1,50 +1,54 @@
-"""Gradient descent, plain and layer-wise. Signatures, state and values are Optax's."""
+"""Gradient descent, plain and layer-wise."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mta._base.arguments import chained
-from jax_mta._base.dtypes import promoted, stored_as
-from jax_mta._base.trees import FlatTree
-from jax_mta._optax import adapters, stock
-from jax_mta._optax.formats.options import Options, packed_if
-from jax_mta._optax.optimizers import common
-from jax_mta._optax.step import COUPLED_DECAY, Step, StepOp
-from jax_mta._optax.stepping import step_trees
-from jax_mta._optax.trust_ratio import TRUSTED, TrustRatio
+from jax_mta._base.types import PyTree
+from jax_mta._optax.builtin import (
+    Options,
+    PrecisionOptions,
+    Recipe,
+    StepInfo,
+    built_in,
+    rule,
+)
+from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY
+from jax_mta._optax.builtin.recipe import extra_option
+from jax_mta._optax.builtin.trust_ratio import TrustRatio
 
-_MOMENTUM = 1
-_NESTEROV = 2
-
-
-class _Scalars(NamedTuple):
-    step_size: Any
-    momentum: Any
-    grad_weight: Any
+MOMENTUM = 1
+NESTEROV = 2
+MOMENTUM_FLAGS = {"momentum": MOMENTUM, "nesterov": NESTEROV}
 
 
-def momentum_flags(momentum: Any, nesterov: bool) -> int:
-    return 0 if momentum is None else _MOMENTUM | (_NESTEROV if nesterov else 0)
+class Scalars(NamedTuple):
+    step_size: ArrayLike
+    momentum: ArrayLike
+    grad_weight: ArrayLike  # SGD's dampening, or LARS's learning rate and trust ratio.
 
 
-def with_momentum(flags: int, momentum: Any, value: Any, trace: Any) -> tuple[Any, Any]:
-    if not flags & _MOMENTUM:
+def momentum_flags(momentum: ArrayLike | None, *, nesterov: bool) -> int:
+    return 0 if momentum is None else MOMENTUM | NESTEROV * nesterov
+
+
+def with_momentum(flags: int, momentum: ArrayLike, value: ArrayLike, trace: ArrayLike) -> tuple:
+    if not flags & MOMENTUM:
         return value, trace
     trace = value + momentum * trace
-    return value + momentum * trace if flags & _NESTEROV else trace, trace
+    return value + momentum * trace if flags & NESTEROV else trace, trace
 
 
-def _rule(s: _Scalars, flags: int, grad: Any, param: Any, trace: Any) -> tuple[Any, Any]:
+@rule("sgd", Scalars, flags=MOMENTUM_FLAGS, has_norms=True)
+def _rule(s: Scalars, flags: int, grad: Array, param: Array, trace: Array) -> tuple:
     direction, trace = with_momentum(flags, s.momentum, s.grad_weight * grad, trace)
     return s.step_size * direction, trace
 
 
-_OP = StepOp("sgd", _Scalars, _rule)
-
-
+@built_in(optax.sgd)
 def sgd(
     learning_rate: optax.ScalarOrSchedule,
     momentum: ArrayLike | None = None,
@@ -53,14 +57,9 @@ def sgd(
     *,
     dampening: ArrayLike | None = None,
     coupled_weight_decay: ArrayLike | None = None,
-    mask: Any = None,
-    maximize: bool = False,
-    master_weights: bool = False,
-    stochastic_rounding: bool = False,
-    seed: ArrayLike | None = None,
-    moments: str | None = None,
-    packed: bool = False,
-) -> optax.GradientTransformationExtraArgs:
+    mask: PyTree = None,
+    **options: Unpack[PrecisionOptions],
+) -> Recipe:
     """Gradient descent with optional momentum, as `optax.sgd`.
 
         update = -learning_rate * g
@@ -84,62 +83,32 @@ def sgd(
     >>> print(jnp.array_str(updates, precision=3))
     [-0.15  0.2 ]
     """
-    has_trace = momentum is not None
-    coupled = common.extra("sgd", "coupled_weight_decay", coupled_weight_decay)
-    dampening = common.extra("sgd", "dampening", dampening) if has_trace else None
-    if dampening is not None and nesterov:
+    flags = momentum_flags(momentum, nesterov=nesterov)
+    decay = 0.0 if momentum is None else momentum
+    if momentum is None or (damping := extra_option("sgd", "dampening", dampening)) is None:
+        return Recipe(_rule, lambda step: Scalars(step.size, decay, 1.0), flags)
+    if nesterov:
         raise ValueError("jax_mta.sgd: dampening cannot be combined with nesterov")
-    adds_count = dampening is not None and not callable(learning_rate)
-    dtypes = {"trace": accumulator_dtype} if has_trace else {}
-    options = Options("sgd", dtypes, master_weights, stochastic_rounding, seed, moments, packed)
-    accumulator_dtype = options.own("trace")
 
-    def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        trace_state, rate_state = chained("sgd", state, 2)
-        grad_weight: Any = 1.0
-        if dampening is not None:
-            if not isinstance(rate_state, optax.ScaleByScheduleState):
-                raise ValueError("jax_mta.sgd: dampening needs a state with a count, as from init")
-            undamped = (rate_state.count == 0) | (momentum == 0)
-            grad_weight = jnp.where(undamped, 1, 1 - common.at_least_f32(dampening))
-        if adds_count:
-            rate_state = optax.ScaleByScheduleState(optax.safe_increment(rate_state.count))
-        step_size, rate_state = common.step_size(learning_rate, rate_state)
+    def of_step(step: StepInfo) -> Scalars:
+        is_undamped = (step.count == 1) | (decay == 0)
+        return Scalars(step.size, decay, jnp.where(is_undamped, 1, 1 - damping))
 
-        def result_types(flags: int, grad: Any, param: Any, trace: Any) -> tuple[Any, ...]:
-            direction = promoted(grad, trace, momentum, dampening, options.least_dtype)
-            trace_type = stored_as(accumulator_dtype, direction) if has_trace else None
-            return step_size.scale_type(direction), trace_type
-
-        grads = FlatTree("sgd", "updates", updates)
-        decays = common.masked_flags(grads, mask, {COUPLED_DECAY: coupled})
-        flags = [decay | momentum_flags(momentum, nesterov) for decay in decays]
-        scalars = _Scalars(step_size.value, momentum if has_trace else 0.0, grad_weight)
-        step = Step(_OP, scalars, maximize, coupled)
-        trees = {"state.trace": trace_state.trace if has_trace else ...}
-        updates, trace = step_trees(
-            step, grads, params, trees, flags, result_types, skips_none=True
-        )
-        return updates, (optax.TraceState(trace) if has_trace else trace_state, rate_state)
-
-    rate = optax.constant_schedule(1.0) if adds_count else learning_rate
-    original = stock.sgd(rate, momentum, nesterov, accumulator_dtype)
-    return options.around(adapters.transformation(original.init, update))
+    return Recipe(_rule, of_step, flags, grad_option="dampening")
 
 
+@built_in(optax.lars)
 def lars(
     learning_rate: optax.ScalarOrSchedule,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    weight_decay_mask: Any = True,
+    weight_decay_mask: PyTree = True,
     trust_coefficient: ArrayLike = 0.001,
     eps: ArrayLike = 0.0,
-    trust_ratio_mask: Any = True,
+    trust_ratio_mask: PyTree = True,
     momentum: ArrayLike = 0.9,
     nesterov: bool = False,
-    *,
-    maximize: bool = False,
-    packed: bool = False,
-) -> optax.GradientTransformationExtraArgs:
+    **options: Unpack[Options],
+) -> Recipe:
     """Momentum on steps that are scaled to each leaf's norm, as `optax.lars`. It takes two passes.
 
         u = g + weight_decay * p
@@ -153,31 +122,9 @@ def lars(
     >>> print(jnp.array_str(updates, precision=3))
     [-0.06  0.08]
     """
-    later_flags = momentum_flags(momentum, nesterov)
-    trust = TrustRatio(trust_coefficient, eps, _Scalars(1.0, 0.0, 1.0), "grad_weight", later_flags)
-
-    def update(updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        decay_state, trust_state, rate_state, trace_state = chained("lars", state, 4)
-        decay, decay_state = common.weight_decay(
-            "lars", weight_decay, weight_decay_mask, decay_state, params
-        )
-        step_size, rate_state = common.step_size(learning_rate, rate_state)
-
-        def result_types(flags: int, grad: Any, param: Any, trace: Any) -> tuple[Any, ...]:
-            if flags & TRUSTED:
-                grad = promoted(grad, param.dtype, trust_coefficient, eps)
-            return (promoted(step_size.scale_type(grad), trace, momentum),) * 2
-
-        grads = FlatTree("lars", "updates", updates)
-        decays = common.masked_flags(grads, weight_decay_mask, {COUPLED_DECAY: decay})
-        trusted = grads.mask(trust_ratio_mask)
-        flags = [later_flags | a | TRUSTED * b for a, b in zip(decays, trusted, strict=True)]
-        step = Step(_OP, _Scalars(1.0, momentum, step_size.value), maximize, decay, trust)
-        trees = {"state.trace": trace_state.trace}
-        updates, trace = step_trees(step, grads, params, trees, flags, result_types)
-        return updates, (decay_state, trust_state, rate_state, optax.TraceState(trace))
-
-    original = stock.lars(
-        learning_rate, weight_decay, weight_decay_mask, trust_ratio_mask=trust_ratio_mask
+    flags = momentum_flags(momentum, nesterov=nesterov)
+    measuring = {"momentum": 0.0, "grad_weight": 1.0}
+    trust = TrustRatio(trust_coefficient, eps, measuring, "grad_weight", later_flags=flags)
+    return Recipe(
+        _rule, lambda step: Scalars(1.0, momentum, step.size), flags, COUPLED_DECAY, trust
     )
-    return packed_if("lars", adapters.transformation(original.init, update), packed)

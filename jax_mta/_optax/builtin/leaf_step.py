@@ -2,48 +2,53 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.typing import ArrayLike
 
 from jax_mta._base import sharding
 from jax_mta._base.dtypes import DTYPE_CODES, ResultType, math_dtype
 from jax_mta._base.eligibility import PLACED_APART, lies_within, reference_reason
 from jax_mta._base.reporting import Name
+from jax_mta._base.types import Axes
+from jax_mta._ir.rule import Rule
 from jax_mta._launch import elementwise
 from jax_mta._launch.elementwise import LeafSpec, Member
-from jax_mta._optax import deferred, trust_ratio
+from jax_mta._optax import deferred
+from jax_mta._optax.builtin import trust_ratio
 from jax_mta._optax.grouping import Group
 
-# As in ffi/core/step.h. The flags below IN_PLACE are the rule's.
+# As in ffi/core/step.h. A step's arrays are the gradient, the parameter, then the moments.
+_PARAM = 1
 COUPLED_DECAY = 1 << 5
 
 
-@dataclasses.dataclass(frozen=True)
-class StepOp:
-    """An optimizer's rule. Its arrays are the gradient, the parameter and the moments."""
+def reads_param(rule: Rule, flags: int) -> bool:
+    return bool(flags & (COUPLED_DECAY | trust_ratio.TRUSTED)) or rule.reads_param(flags)
 
-    name: str
-    # A NamedTuple with the fields of the rule's Scalars.
-    scalars: Any
-    # (scalars, flags, grad, param, *moments) -> (update, *moments), in the math dtype.
-    rule: Callable[..., tuple[Any, ...]]
-    # The rule's flags under which the update depends on the parameter.
-    param_flags: int = 0
-    may_skip: bool = False
-    mostly_skips: bool = False
+
+@dataclasses.dataclass(frozen=True)
+class _StepOp:
+    """The Python twin of `Step` in ffi/core/step.h, which adds to a rule what all of them share."""
+
+    rule: Rule
+    may_skip: bool
+    mostly_skips: bool
 
     is_step = reads_inputs = True
     calls_libm = False
     gradient = 0
 
-    def reads_param(self, flags: int) -> bool:
-        return bool(flags & (self.param_flags | COUPLED_DECAY | trust_ratio.TRUSTED))
+    @property
+    def name(self) -> str:
+        return self.rule.name
 
     def needs(self, spec: LeafSpec, array: int) -> bool:
-        return array != 1 or spec.wanted[1] or self.reads_param(spec.flags)
+        return array != _PARAM or spec.wanted[_PARAM] or reads_param(self.rule, spec.flags)
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
         grad_scale, skip, coupled_decay, *own = scalars
@@ -54,23 +59,21 @@ class StepOp:
         grad = 0 if grad is None else grad * grad_scale
         if spec.flags & COUPLED_DECAY:
             grad += coupled_decay * param
-        update, *new = self.rule(self.scalars(*own), spec.flags, grad, param, *old)
+        update, *new = self.rule.update(self.rule.scalars(*own), spec.flags, grad, param, *old)
         if self.may_skip:
             update = jnp.where(skip != 0, 0, update)
-            new = [
-                a if a is None else jnp.where(skip != 0, a, b)
-                for a, b in zip(old, new, strict=True)
-            ]
-        if not spec.wanted[1]:
+            pairs = zip(old, new, strict=True)
+            new = [b if a is None else jnp.where(skip != 0, a, b) for a, b in pairs]
+        if not spec.wanted[_PARAM]:
             return [update, None, *new]
         return [update, param + spec.types[0].cast(update), *new]
 
 
 class Step(NamedTuple):
-    op: StepOp
-    scalars: Any
+    rule: Rule
+    scalars: Any  # Of the class `rule.scalars`.
     maximize: bool = False
-    coupled_decay: Any = None
+    coupled_decay: ArrayLike | None = None
     trust: trust_ratio.TrustRatio | None = None
 
 
@@ -78,86 +81,89 @@ class Leaf(NamedTuple):
     """One leaf's work. The parameter and the moments are None where there is none."""
 
     grad: jax.Array
-    param: Any
-    moments: tuple[Any, ...]
+    param: jax.Array | None
+    moments: tuple[jax.Array | None, ...]
     flags: int
     update_type: ResultType
     moment_types: tuple[ResultType | None, ...]
     name: Name
 
 
-def run_step(step: Step, leaves: Sequence[Leaf]) -> list[tuple[Any, ...]]:
+def run_step(step: Step, leaves: Sequence[Leaf]) -> list[tuple[jax.Array, ...]]:
     """Returns `(update, *new_moments)` for each leaf."""
     coupled_decay = 0.0 if step.coupled_decay is None else step.coupled_decay
     trust_settings = (step.trust.coefficient, step.trust.eps) if step.trust else ()
     settings = [jnp.asarray(value) for value in (*step.scalars, coupled_decay, *trust_settings)]
-    plain = all(value.ndim == 0 and not jnp.iscomplexobj(value) for value in settings)
+    real_scalars = all(value.ndim == 0 and not jnp.iscomplexobj(value) for value in settings)
     varying = sharding.varying_axes(settings)
 
-    groups = collections.defaultdict(dict)  # type: ignore[var-annotated]
+    groups = collections.defaultdict[Group, dict[int, Member]](dict)
     for position, leaf in enumerate(leaves):
-        group, member = _describe(step.op, leaf, plain, varying)
+        group, member = _describe(step.rule, leaf, varying, real_scalars=real_scalars)
         groups[group][position] = member
 
-    results: list[Any] = [None] * len(leaves)
+    results: list[tuple[jax.Array, ...]] = [()] * len(leaves)
     for group, members in groups.items():
         outputs = _run_group(step._replace(coupled_decay=coupled_decay), group, [*members.values()])
         for position, (update, new_param, *moments) in zip(members, outputs, strict=True):
             leaf = leaves[position]
             if new_param is not None:
-                deferred.note_applied(update, members[position].arrays[1], new_param)
+                deferred.note_applied(update, members[position].arrays[_PARAM], new_param)
             for new, kept in zip((update, *moments), (None, *leaf.moments), strict=True):
                 deferred.note_frozen(new, kept, group.skips)
             results[position] = (update, *moments)
     return results
 
 
-def _run_group(step: Step, group: Group, members: list[Member]) -> list[list[Any]]:
+def _run_group(step: Step, group: Group, members: list[Member]) -> list[list[jax.Array]]:
     grad_scale, skip = group.grad_scale(-1.0 if step.maximize else 1.0), group.skip()
     mostly_skips = any(map(deferred.is_mostly_set, group.skips))
-    op = dataclasses.replace(step.op, may_skip=bool(group.skips), mostly_skips=mostly_skips)
+    op = _StepOp(step.rule, may_skip=bool(group.skips), mostly_skips=mostly_skips)
 
-    def run(scalars: Any, members: Sequence[Member], norms: bool = False) -> Any:
-        scalars = [grad_scale, skip, step.coupled_decay, *scalars]
-        return elementwise.run(op, group.math, scalars, members, group.reference_reason, norms)
+    def run(own: tuple, members: Sequence[Member], *, norms: bool = False) -> trust_ratio.Results:
+        scalars, reason = [grad_scale, skip, step.coupled_decay, *own], group.reference_reason
+        return elementwise.run(op, group.math, scalars, members, reason, norms=norms)
 
     if step.trust:
         return trust_ratio.run_twice(run, step.trust, step.scalars, members, group.math)
     return run(step.scalars, members)[0]
 
 
-def _describe(op: StepOp, leaf: Leaf, plain: bool, varying: frozenset[Any]) -> tuple[Group, Member]:
+def _describe(rule: Rule, leaf: Leaf, varying: Axes, *, real_scalars: bool) -> tuple[Group, Member]:
+    """Finds the arrays behind a leaf's notes, and the group of leaves that can share its call."""
     origin, param_origin = deferred.origin(leaf.grad), deferred.param_origin(leaf.param)
     grad, param = origin.raw, param_origin.raw
     moments = [moment for moment in leaf.moments if moment is not None]
-    param_type = _new_param_type(param, leaf.update_type, [grad, *moments]) if plain else None
-    if not param_type and not op.reads_param(leaf.flags):
+    param_type = _new_param_type(param, leaf.update_type, [grad, *moments])
+    param_type = param_type if real_scalars else None
+    if not param_type and not reads_param(rule, leaf.flags):
         param = None
 
     arrays = [array for array in (grad, param, *moments) if array is not None]
     types = (leaf.update_type, param_type, *leaf.moment_types)
-    told = origin.state_sharding or param_origin.state_sharding or sharding.of_concrete(arrays)
+    declared = origin.state_sharding or param_origin.state_sharding or sharding.of_concrete(arrays)
+    mesh = None if declared is None else declared.mesh
     with_grad = sharding.varying_axes([grad, *origin.factors, *origin.skips])
     varying |= with_grad | sharding.varying_axes(arrays)
     avals = [jax.typeof(array) for array in arrays]
 
-    reason = reference_reason(avals) if plain else "a hyperparameter is not a real scalar"
+    reason = reference_reason(avals) if real_scalars else "a hyperparameter is not a real scalar"
     if not reason and not _keeps_placements(grad, moments, avals, with_grad, varying):
         reason = PLACED_APART
     math = math_dtype([aval.dtype for aval in avals] + [t.dtype for t in types if t])
-    group = Group(math, origin.factors, origin.skips, told and told.mesh, varying, reason)
+    group = Group(math, origin.factors, origin.skips, mesh, varying, reason)
     all_arrays = (grad, param, *leaf.moments)
-    return group, Member.of(leaf.flags, all_arrays, types, sharding=told, name=leaf.name)
+    return group, Member.of(leaf.flags, all_arrays, types, sharding=declared, name=leaf.name)
 
 
 def _keeps_placements(
-    grad: Any,
-    moments: Sequence[Any],
-    avals: Sequence[Any],
-    varying_with_grad: frozenset[Any],
-    varying: frozenset[Any],
+    grad: jax.Array,
+    moments: Sequence[jax.Array],
+    avals: Sequence[ShapedArray],
+    varying_with_grad: Axes,
+    varying: Axes,
 ) -> bool:
-    """A kernel's results all lie alike, while Optax's moments follow the gradient alone."""
+    """A kernel's results share one sharding, while Optax's moments follow the gradient alone."""
     spec = sharding.merged_spec(avals)
     return all(
         sharding.merged_spec([jax.typeof(grad), jax.typeof(moment)]) == spec
@@ -166,7 +172,9 @@ def _keeps_placements(
     )
 
 
-def _new_param_type(param: Any, update: ResultType, others: Sequence[Any]) -> ResultType | None:
+def _new_param_type(
+    param: object, update: ResultType, others: list[jax.Array]
+) -> ResultType | None:
     """The type of `param + update` in the parameter's dtype, if the kernel should offer it."""
     # Nothing would drop an unused new parameter from an eager call.
     if not isinstance(param, jax.core.Tracer):

@@ -1,11 +1,12 @@
 """The two passes of LAMB and LARS: one measures each leaf's step, and one takes it, scaled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_mta._base.dtypes import ResultType, widen
 from jax_mta._launch.elementwise import Member, PerLeaf
@@ -13,12 +14,14 @@ from jax_mta._launch.elementwise import Member, PerLeaf
 # Marks the leaves whose step is scaled. It is above the flags that a kernel sees.
 TRUSTED = 1 << 6
 
+Results = tuple[list[list[jax.Array]], jax.Array]  # Each leaf's, and the squared norms.
+
 
 class TrustRatio(NamedTuple):
-    coefficient: Any
-    eps: Any
-    # The rule's scalars under which its update is the direction that is measured.
-    measuring_scalars: Any
+    coefficient: ArrayLike
+    eps: ArrayLike
+    # With these values for its scalars, the rule's update is the direction that is measured.
+    measuring: Mapping[str, float]
     # The name of the scalar that the ratio multiplies.
     scaled: str
     # The rule's flags that come after the direction. With these, it does not read its moments.
@@ -28,18 +31,18 @@ class TrustRatio(NamedTuple):
 
 
 def run_twice(
-    run: Callable[..., Any],
+    run: Callable[..., Results],
     trust: TrustRatio,
     scalars: Any,
     members: Sequence[Member],
     math: np.dtype,
-) -> list[list[Any]]:
+) -> list[list[jax.Array]]:
     """`run(scalars, members, norms)` is `elementwise.run`. Returns each member's results."""
     trusted = [i for i, member in enumerate(members) if member.spec.flags & TRUSTED]
     if not trusted:
         return run(scalars, members)[0]
     firsts = [_first_pass(members[i], trust, math) for i in trusted]
-    first_results, norms = run(trust.measuring_scalars, firsts, norms=True)
+    first_results, norms = run(scalars._replace(**trust.measuring), firsts, norms=True)
 
     seconds, advanced = list(members), {}
     for scalar_set, (i, (_, _, *moments)) in enumerate(zip(trusted, first_results, strict=True), 1):
@@ -77,8 +80,8 @@ def _first_pass(member: Member, trust: TrustRatio, math: np.dtype) -> Member:
     return first._replace(spec=first.spec._replace(types=(ResultType(math), *first.spec.types[1:])))
 
 
-def _scaled_by_ratios(value: Any, squared_norms: jax.Array, trust: TrustRatio) -> jax.Array:
-    """`value` for the leaves that are not scaled, and then times each leaf's ratio."""
+def _scaled_by_ratios(value: ArrayLike, squared_norms: jax.Array, trust: TrustRatio) -> jax.Array:
+    """A vector: `value` for the leaves that are not scaled, then `value * ratio` for each other."""
     settings = [widen(jnp.asarray(x), squared_norms.dtype) for x in (value, *trust[:2])]
     value, coefficient, eps = settings
     padded = jnp.pad(squared_norms, ((1, 0), (0, 0)))

@@ -1,0 +1,38 @@
+// Written by `make rules` from jax_mta/_optax/optimizers/adabelief.py. Do not edit.
+// clang-format off
+#pragma once
+
+#include "core/step.h"
+
+namespace mta::ops {
+
+struct AdabeliefRule {
+  static constexpr int kMoments = 2;
+  static constexpr int kRequiredMoments = 2;
+  static constexpr uint32_t kDecay = 1;
+
+  template <class T>
+  struct Scalars {
+    T step_size, b1, one_minus_b1, b2, one_minus_b2, eps, eps_root, mu_weight, grad_weight,
+    nu_weight, weight_decay;
+  };
+
+  template <class T>
+  static MTA_INLINE T update(const Scalars<T>& s, [[maybe_unused]] uint32_t flags, T grad,
+                             [[maybe_unused]] T param, T* moments) {
+    const T old_mu = moments[0];
+    const T old_nu = moments[1];
+    const T v0 = (s.one_minus_b1 * grad) + (s.b1 * old_mu);
+    const T v1 = grad - v0;
+    const T v2 = ((s.one_minus_b2 * (v1 * v1)) + (s.b2 * old_nu)) + s.eps_root;
+    const T v3 = ((s.mu_weight * v0) + (s.grad_weight * grad)) / (root(s.nu_weight * v2) + s.eps);
+    const T v4 = v3 + (s.weight_decay * param);
+    moments[0] = v0;
+    moments[1] = v2;
+    return s.step_size * (bool(flags & kDecay) ? v4 : v3);
+  }
+};
+
+using Adabelief = Step<AdabeliefRule>;
+
+}  // namespace mta::ops

@@ -1,0 +1,12 @@
+# Written by `make rules`. Do not edit.
+jax_mta_op(adabelief Adabelief rules/adabelief.h cpu cuda hip)
+jax_mta_op(adagrad Adagrad rules/adagrad.h cpu cuda hip)
+jax_mta_op(adam Adam rules/adam.h cpu cuda hip)
+jax_mta_op(adam_norms AdamNorms rules/adam.h cpu cuda hip)
+jax_mta_op(adamax Adamax rules/adamax.h cpu cuda hip)
+jax_mta_op(amsgrad Amsgrad rules/amsgrad.h cpu cuda hip)
+jax_mta_op(lion Lion rules/lion.h cpu cuda hip)
+jax_mta_op(radam Radam rules/radam.h cpu cuda hip)
+jax_mta_op(rmsprop Rmsprop rules/rmsprop.h cpu cuda hip)
+jax_mta_op(sgd Sgd rules/sgd.h cpu cuda hip)
+jax_mta_op(sgd_norms SgdNorms rules/sgd.h cpu cuda hip)

@@ -1,0 +1,99 @@
+"""Makes an optimizer's public factory, with the options that the optimizers share."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import ParamSpec, TypedDict
+
+import optax
+from jax.typing import ArrayLike, DTypeLike
+from optax import GradientTransformationExtraArgs as Transformation
+
+from jax_mta._optax import adapters
+from jax_mta._optax.builtin.optimizer import MASKS, Optimizer
+from jax_mta._optax.builtin.oracle import Factory
+from jax_mta._optax.builtin.recipe import Recipe, at_least_f32
+
+P = ParamSpec("P")
+
+
+# The docstring of `adam` says what each of these does.
+class Options(TypedDict, total=False):
+    maximize: bool
+    packed: bool
+
+
+class PrecisionOptions(Options, total=False):
+    master_weights: bool
+    stochastic_rounding: bool
+    seed: ArrayLike | None
+    moments: str | None
+
+
+class AdamOptions(PrecisionOptions, total=False):
+    nu_dtype: DTypeLike | None
+
+
+# Signatures list them in this order.
+_ORDER = "maximize nu_dtype master_weights stochastic_rounding seed moments packed"
+
+
+def _public_signature(describe: Callable[..., Recipe]) -> inspect.Signature:
+    """Spells out `**options: Unpack[...]`, as `optax.inject_hyperparams` reads the signature."""
+    parameters = list(inspect.signature(describe).parameters.values())
+    if parameters[-1].kind == inspect.Parameter.VAR_KEYWORD:
+        options = typing.get_args(parameters.pop().annotation)[0].__annotations__
+        for name in sorted(options, key=_ORDER.split().index):
+            default = False if options[name] is bool else None
+            kind = inspect.Parameter.KEYWORD_ONLY
+            parameters += [inspect.Parameter(name, kind, default=default, annotation=options[name])]
+    return inspect.Signature(parameters, return_annotation=Transformation)
+
+
+def built_in(stock: Factory) -> Callable[[Callable[P, Recipe]], Callable[P, Transformation]]:
+    """Decorates a function that takes the arguments of Optax's `stock`, and returns a `Recipe`.
+
+    The result has the state and the dtypes of `stock`. Schedules, masks and the options are handled
+    here, so the function only has to compute the rule's scalars.
+    """
+    stock_names = inspect.signature(stock).parameters
+
+    def decorate(describe: Callable[P, Recipe]) -> Callable[P, Transformation]:
+        caller, signature = describe.__name__, _public_signature(describe)
+        shared = [name for name in signature.parameters if name in stock_names]
+
+        @functools.wraps(describe)
+        def factory(*args: P.args, **kwargs: P.kwargs) -> Transformation:
+            try:
+                bound = signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"jax_mta.{caller}: {error}") from None
+            bound.apply_defaults()
+            arguments = {
+                name: _checked(caller, signature.parameters[name], value, name in shared)
+                for name, value in bound.arguments.items()
+            }
+            widened = {name: at_least_f32(value) for name, value in arguments.items()}
+            recipe = describe(**widened)  # type: ignore[arg-type, call-arg]
+            optimizer = Optimizer(caller, recipe, stock, arguments, shared)
+            return optimizer.format.around(
+                adapters.transformation(optimizer.init, optimizer.update)
+            )
+
+        factory.__signature__ = signature  # type: ignore[attr-defined]
+        factory.__annotations__ = {n: each.annotation for n, each in signature.parameters.items()}
+        factory.__annotations__["return"] = Transformation
+        return factory
+
+    return decorate
+
+
+def _checked(caller: str, parameter: inspect.Parameter, value: object, in_optax: bool) -> object:
+    name, default = parameter.name, parameter.default
+    if not in_optax and parameter.kind != parameter.KEYWORD_ONLY and value is not default:
+        raise TypeError(f"jax_mta.{caller}: {name} needs a newer Optax than {optax.__version__}")
+    # YAML reads 1e-3 as text.
+    if isinstance(value, str) and name not in _ORDER.split() and not name.endswith("dtype"):
+        raise TypeError(f"jax_mta.{caller}: {name} cannot be the text {value!r}")
+    return bool(value) if in_optax and isinstance(default, bool) and name not in MASKS else value

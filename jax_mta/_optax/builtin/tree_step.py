@@ -1,0 +1,92 @@
+"""Takes an optimizer's step on trees: checks their leaves, and types each leaf's results."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from jax_mta._base.arguments import needs_params, warn_if_traced_without_params
+from jax_mta._base.dtypes import ResultType, keeping_state_dtypes, promoted
+from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree
+from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY, Leaf, Step, reads_param, run_step
+
+
+def step_trees(
+    step: Step,
+    grads: FlatTree,
+    params: PyTree,
+    moments: Mapping[str, PyTree],
+    flags: Sequence[int] | int,
+    result_types: Callable[..., tuple],
+    *,
+    expects_params: bool = True,
+) -> list[PyTree]:
+    """Returns the tree of updates, then the new tree for each of `moments`.
+
+    `moments` has those of the rule that the state holds, as "state.mu" and so on.
+    `result_types(flags, grad, param, *moments)` gives the types of a leaf's update and new moments.
+    """
+    flags = [flags] * len(grads.leaves) if isinstance(flags, int) else flags
+    roles = [f"state.{name}" for name in step.rule.moments]
+    reads = {each: reads_param(step.rule, each) for each in set(flags)}
+    param_leaves = _param_leaves(grads, params, required=any(reads.values()))
+    if params is None and expects_params:
+        warn_if_traced_without_params(grads)
+    moment_leaves = {role: grads.flatten_up_to(role, tree) for role, tree in moments.items()}
+
+    leaves = {}
+    known_types: dict[Hashable, tuple] = {}
+    for index, (grad, name) in enumerate(zip(grads.arrays(), grads.names(), strict=True)):
+        if grad is None:
+            own = [moment_leaves[role][index] if role in moments else None for role in roles]
+            if any(each is not None for each in own) and not _allows_none(result_types, own):
+                raise ValueError(f"{grads.describe(index)} has moments, but its gradient is None")
+            continue
+        held = {role: grads.array(index, role, of[index]) for role, of in moment_leaves.items()}
+        param = read_param = None
+        if reads[flags[index]]:
+            param = read_param = grads.array(index, "params", param_leaves[index])
+        elif isinstance(param_leaves[index], jax.Array):
+            param = param_leaves[index]
+        grads.check_shapes(index, updates=grad, params=read_param, **held)
+
+        own_moments = tuple(map(held.get, roles))
+        arrays = (grad, read_param, *own_moments)
+        key = (flags[index], *(None if a is None else (a.dtype, a.weak_type) for a in arrays))
+        if key not in known_types:
+            with grads.naming(index):
+                decay = (step.coupled_decay, param) if flags[index] & COUPLED_DECAY else ()
+                known_types[key] = result_types(flags[index], promoted(grad, *decay), *arrays[1:])
+        update_type, *types = known_types[key]
+        if keeping_state_dtypes.value:
+            types = [None if old is None else ResultType(old.dtype) for old in own_moments]
+        leaves[index] = Leaf(grad, param, own_moments, flags[index], update_type, (*types,), name)
+
+    results = dict(zip(leaves, run_step(step, list(leaves.values())), strict=True))
+    return [
+        grads.structure.unflatten(
+            results[index][part] if index in results else None for index in range(len(flags))
+        )
+        for part in (0, *(1 + roles.index(role) for role in moments))
+    ]
+
+
+def _param_leaves(grads: FlatTree, params: PyTree, *, required: bool) -> list:
+    if required and params is None:
+        raise needs_params(grads.caller)
+    if params is not None:
+        # Optax does not look at parameters that it does not need, so they may be anything.
+        with contextlib.nullcontext() if required else contextlib.suppress(ValueError):
+            return grads.flatten_up_to("params", params)
+    return [None] * len(grads.leaves)
+
+
+def _allows_none(result_types: Callable[..., tuple], moments: Sequence[object]) -> bool:
+    """Some of Optax's optimizers take None for a gradient, and drop that leaf's moments."""
+    stand_ins = [None if moment is None else np.float32(0) for moment in moments]
+    try:
+        return not any(result_types(0, None, None, *stand_ins))
+    except (TypeError, ValueError, AttributeError):
+        return False
