@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +9,24 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base import reporting, sharding
 from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree
 from jax_mta._foreach import table
 from jax_mta._foreach.mapping import is_scalar, map_tree
 from jax_mta._launch import reduction
 from jax_mta._optax import deferred
 from jax_mta._optax import norm as l2
-from jax_mta._optax.norm import norm_dtype
 
 _NORMS = {1: reduction.SUM_ABS, 2: reduction.SUM_SQUARES, jnp.inf: reduction.MAX_ABS}
 
 
-def _norm_op(caller: str, ord: Any) -> reduction.ReductionOp:
+def _norm_op(caller: str, ord: object) -> reduction.ReductionOp:
     if not isinstance(ord, numbers.Real) or ord not in _NORMS:
         raise ValueError(f"jax_mta.foreach.{caller}: ord must be 1, 2 or jnp.inf, not {ord!r}")
     return _NORMS[float(ord)]
 
 
 def _sources(flat: FlatTree) -> dict[int, reduction.Source]:
+    """The leaves that are not None, by index."""
     return {
         index: reduction.Source(leaf, sharding.of_concrete([leaf]), name)
         for index, (leaf, name) in enumerate(zip(flat.arrays(), flat.names(), strict=True))
@@ -34,34 +34,38 @@ def _sources(flat: FlatTree) -> dict[int, reduction.Source]:
     }
 
 
-def _unflatten(flat: FlatTree, results: dict[int, Any]) -> Any:
+def _unflatten(flat: FlatTree, results: dict[int, jax.Array]) -> PyTree:
     return flat.structure.unflatten(map(results.get, range(len(flat.leaves))))
 
 
-def norm(tree: Any, ord: float = 2) -> Any:
-    """A tree with the 1, 2 or `jnp.inf` norm of each leaf's elements. An empty leaf's is 0.
+def norm(tree: PyTree, ord: float = 2) -> PyTree:
+    """Returns a tree with the norm of each leaf's elements.
+
+    Args:
+        tree: A tree of arrays. An empty leaf's norm is 0.
+        ord: 1, 2 or `jnp.inf`.
 
     >>> print(norm({"w": jnp.array([3.0, -4.0])})["w"])
     5.0
     """
     op, flat = _norm_op("norm", ord), FlatTree("foreach.norm", "tree", tree)
     sources = _sources(flat)
-    dtypes = [norm_dtype(source.array) for source in sources.values()]
+    dtypes = [l2.norm_dtype(source.array) for source in sources.values()]
     norms = reduction.of_each(op, list(sources.values()), dtypes)
     return _unflatten(flat, dict(zip(sources, norms, strict=True)))
 
 
-def global_norm(tree: Any, ord: float = 2) -> jax.Array:
-    """The 1, 2 or `jnp.inf` norm of all elements together, in the leaves' promoted dtype."""
+def global_norm(tree: PyTree, ord: float = 2) -> jax.Array:
+    """Returns the `ord`-norm (1, 2 or `jnp.inf`) of all elements, in their promoted dtype."""
     op, flat = _norm_op("global_norm", ord), FlatTree("foreach.global_norm", "tree", tree)
     if op is reduction.SUM_SQUARES:
         return l2.global_norm(flat)
     sources = list(_sources(flat).values())
-    return reduction.over_all(op, sources)[0].astype(norm_dtype(*(s.array for s in sources)))
+    return reduction.over_all(op, sources)[0].astype(l2.norm_dtype(*(s.array for s in sources)))
 
 
 def _split_for_max(flat: FlatTree) -> tuple[dict[int, reduction.Source], dict[int, jax.Array]]:
-    """The leaves that are real floats, and the maxima of the others, which floats would round."""
+    """Returns the float leaves, and the maxima of the others, which the kernel would round."""
     sources, others = _sources(flat), {}
     for index, source in sources.items():
         if source.array.size == 0:
@@ -72,8 +76,8 @@ def _split_for_max(flat: FlatTree) -> tuple[dict[int, reduction.Source], dict[in
     return {index: source for index, source in sources.items() if index not in others}, others
 
 
-def max(tree: Any) -> Any:
-    """A tree with `jnp.max` of each leaf. An empty leaf is an error."""
+def max(tree: PyTree) -> PyTree:
+    """Returns a tree with `jnp.max` of each leaf. An empty leaf is an error."""
     flat = FlatTree("foreach.max", "tree", tree)
     floats, others = _split_for_max(flat)
     dtypes = [source.array.dtype for source in floats.values()]
@@ -81,8 +85,8 @@ def max(tree: Any) -> Any:
     return _unflatten(flat, others | dict(zip(floats, maxima, strict=True)))
 
 
-def global_max(tree: Any) -> jax.Array:
-    """The largest of all elements, in the leaves' promoted dtype. An empty leaf is an error."""
+def global_max(tree: PyTree) -> jax.Array:
+    """Returns the largest of all elements, in their promoted dtype. An empty leaf is an error."""
     floats, others = _split_for_max(FlatTree("foreach.global_max", "tree", tree))
     maxima = list(others.values())
     if floats:
@@ -93,20 +97,23 @@ def global_max(tree: Any) -> jax.Array:
     return functools.reduce(jnp.maximum, maxima)
 
 
-def all_finite(tree: Any) -> jax.Array:
-    """Whether no element is NaN or infinite, as a boolean on the device."""
+def all_finite(tree: PyTree) -> jax.Array:
+    """Returns whether no element of the tree is NaN or infinite, as a boolean on the device."""
     flat = FlatTree("foreach.all_finite", "tree", tree)
     return l2.measure(flat.arrays(), flat.names()).finite
 
 
 def unscale_and_check(
-    tree: Any, scale: ArrayLike, dtype: DTypeLike | None = None
-) -> tuple[Any, jax.Array]:
+    tree: PyTree, scale: ArrayLike, dtype: DTypeLike | None = None
+) -> tuple[PyTree, jax.Array]:
     """Returns `tree * (1 / scale)`, and `all_finite(tree)` from before the scaling.
 
-    Leaves keep their dtypes, unless `dtype` is given. Ask for f32 if they are f16, where small
-    values would underflow. A jax_mta clip or optimizer that comes next does the scaling inside its
-    own pass, unless the result is f16.
+    A jax_mta clip or optimizer that comes next scales in its own pass, unless the result is f16.
+
+    Args:
+        tree: The gradients of a scaled loss.
+        scale: The scalar that the loss was multiplied by.
+        dtype: Of the results; by default each leaf's. Use f32 for f16, which would underflow.
 
     >>> grads, finite = unscale_and_check({"w": jnp.array([512.0, jnp.inf])}, 1024.0)
     >>> print(grads["w"], finite)
@@ -119,7 +126,7 @@ def unscale_and_check(
     flat = FlatTree("foreach.unscale_and_check", "tree", tree)
     leaves = flat.inexact_arrays()
     squared, finite = l2.measure(leaves, flat.names())
-    # A sum of squares is never negative, but now the check has to come first. XLA would otherwise
+    # `squared < 0` is never true, but it makes the scaling wait for the check. XLA would otherwise
     # copy the leaves before they are scaled in place.
     factor = jnp.where(squared < 0, 0, 1 / jnp.asarray(scale, squared.dtype))
     unscaled = map_tree(
@@ -132,5 +139,5 @@ def unscale_and_check(
     for result, leaf in zip(flat.structure.flatten_up_to(unscaled), leaves, strict=True):
         # In f16 the product may overflow, which a later check of the raw leaf would miss.
         if result is not None and result.dtype != jnp.float16:
-            deferred.note_derived(result, leaf, factor=factor)
+            deferred.note(result, deferred.origin(leaf).scaled_by(factor))
     return unscaled, finite

@@ -1,9 +1,8 @@
-"""Adds gradients to their accumulators, and clears those after a step."""
+"""The two kernel calls of MultiSteps: one adds gradients to accumulators, and one clears those."""
 
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,120 +11,118 @@ from jax_mta._base import sharding
 from jax_mta._base.dtypes import ResultType, math_dtype, promoted, widen
 from jax_mta._base.eligibility import reference_reason
 from jax_mta._base.reporting import Name
+from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree
 from jax_mta._launch import elementwise, reduction
 from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec, Member
 from jax_mta._optax import deferred
 from jax_mta._optax.grouping import Group
 
-_MEAN = 1  # As in ffi/ops/accumulate.h.
+Arrays = Sequence[jax.Array]
 
+_MEAN = 1  # A flag, as in ffi/ops/accumulate.h.
+_ROLE = "state.acc_grads"
 _NARROWER = "the accumulator is narrower than the gradient, and the optimizer gets the wider mean"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Accumulate:
-    """Its arrays are the accumulator and the gradient."""
-
-    name = "accumulate"
-    is_step = calls_libm = mostly_skips = False
+class _AccumulatorOp:
+    is_step = calls_libm = False
     reads_inputs = True
-    gradient = 1
 
-    def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
+    def needs(self, spec: LeafSpec, array: int) -> bool:
+        return True
+
+
+class _Accumulate(_AccumulatorOp):
+    name, gradient, mostly_skips = "accumulate", 1, False
+
+    def evaluate(self, scalars: Arrays, spec: LeafSpec, arrays: Arrays) -> list[jax.Array | None]:
         (grad_scale, skip, count), (total, grad) = scalars, arrays
         grad = grad * grad_scale
         new = total + ((grad - total) / count if spec.flags & _MEAN else grad)
         return [jnp.where(skip != 0, total, new), None]
 
-    def needs(self, spec: LeafSpec, array: int) -> bool:
-        return True
 
+class _Clear(_AccumulatorOp):
+    name, gradient, mostly_skips = "clear", 0, True
 
-@dataclasses.dataclass(frozen=True)
-class _Clear:
-    name = "clear"
-    is_step = calls_libm = False
-    reads_inputs = mostly_skips = True
-    gradient = 0
-
-    def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
-        return [jnp.where(scalars[0] != 0, arrays[0], 0)]
-
-    def needs(self, spec: LeafSpec, array: int) -> bool:
-        return True
+    def evaluate(self, scalars: Arrays, spec: LeafSpec, arrays: Arrays) -> Arrays:
+        (skip,), (total,) = scalars, arrays
+        return [jnp.where(skip != 0, total, 0)]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Call(ElementwiseCall):
-    """Its first array is an accumulator, which it replaces."""
+    """A call that replaces each leaf's first array, the accumulator, and may take its norm."""
 
-    @property
-    def frees_gradients(self) -> bool:
-        return True
+    frees_gradients = True
 
     def roles(self, spec: LeafSpec) -> tuple[Sequence[int], Sequence[int]]:
         return [0], range(1, len(spec.given))
 
-    def terms(self, spec: LeafSpec, arrays: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    def terms(self, spec: LeafSpec, arrays: Arrays, results: Arrays) -> list[jax.Array]:
         stored = widen(spec.types[0].cast(results[0]), self.math)
         return [term(stored) for term in reduction.SUM_SQUARES.terms]
 
 
 class Accumulation:
-    """One micro-step's work on the accumulators. The mappings go by the leaves' numbers."""
+    """One micro-step's work on the accumulators: `add`, and then `clear_unless`."""
 
-    def __init__(
-        self, grads: dict[int, jax.Array], totals: dict[int, jax.Array], names: Sequence[Name]
-    ) -> None:
-        self._grads, self._old = grads, totals
+    def __init__(self, grads: FlatTree, totals: PyTree) -> None:
+        self._structure, self._grads = grads.structure, grads.arrays()
+        self._old_totals = grads.flatten_up_to(_ROLE, totals)
+        self._totals: dict[int, jax.Array] = {}  # Here and below, by the leaf's index.
         self._groups: dict[Group, dict[int, Member]] = collections.defaultdict(dict)
-        self._added: dict[int, jax.Array] = {}
-        for index, grad in grads.items():
-            group, member = _describe(grad, totals[index], names[index])
-            self._groups[group][index] = member
+        for index, (grad, name) in enumerate(zip(self._grads, grads.names(), strict=True)):
+            if grad is not None:
+                total = self._old_totals[index] = grads.array(index, _ROLE, self._old_totals[index])
+                grads.check_shapes(index, updates=grad, **{_ROLE: total})
+                group, member = _describe(grad, total, name)
+                self._groups[group][index] = member
+            elif self._old_totals[index] is not None:
+                raise ValueError(
+                    f"{grads.describe(index)} has an accumulator, but its gradient is None"
+                )
 
-    def add(self, count: Any, skip: jax.Array | None) -> dict[int, jax.Array]:
+    def add(self, count: jax.Array | None, skip: jax.Array | None) -> PyTree:
         """Returns the new totals in the gradients' dtypes: means of `count`, or sums if it is None.
 
-        Our optimizers read the accumulators behind them, and their norm comes from this pass.
+        Their notes let our optimizers read the accumulators, and take the norm from this pass.
         """
-        for_optimizer = {}
+        flags = 0 if count is None else _MEAN
+        narrowed: list[jax.Array | None] = [None] * len(self._grads)
         for group, members in self._groups.items():
             scalars = group.grad_scale(), group.skip(skip), 1 if count is None else count
-            flags = 0 if count is None else _MEAN
+            reason = group.reference_reason
             own = [Member(spec._replace(flags=flags), arrays) for spec, arrays in members.values()]
-            results, sums = _run(_Accumulate(), group, scalars, own, norms=True)
+            results, sums = elementwise.run(
+                _Accumulate(), group.math, scalars, own, reason, norms=True, kind=_Call
+            )
             for row, (index, (total, _)) in enumerate(zip(members, results, strict=True)):
-                grad, self._added[index] = self._grads[index], total
-                for_optimizer[index] = jnp.array(total, grad.dtype)
-                deferred.note_accumulated(for_optimizer[index], grad, total, (sums, row))
-        return for_optimizer
+                grad, self._totals[index] = self._grads[index], total
+                narrowed[index] = jnp.array(total, grad.dtype)
+                declared = deferred.origin(grad).state_sharding
+                origin = deferred.Origin(total, skips=group.skips, sums=sums, row=row)
+                origin = origin._replace(sharding=declared, state_sharding=declared)
+                deferred.note(narrowed[index], origin)
+        return self._structure.unflatten(narrowed)
 
-    def clear_unless(self, idle: jax.Array) -> dict[int, jax.Array]:
-        """Returns the accumulators for the next micro-step."""
-        new = {}
+    def clear_unless(self, skip: jax.Array) -> PyTree:
+        """Returns the accumulators for the next micro-step: zeros, unless `skip` is set."""
+        totals = list(self._old_totals)
         for group, members in self._groups.items():
-            own = [
-                Member.of(
-                    0,
-                    [self._added[index]],
-                    [ResultType(self._old[index].dtype)],
-                    sharding=spec.sharding,
-                    name=spec.name,
-                )
-                for index, (spec, _) in members.items()
-            ]
-            results, _ = _run(_Clear(), group, [group.skip(idle)], own)
+            own = []
+            for index, (spec, _) in members.items():
+                arrays, types = [self._totals[index]], [ResultType(totals[index].dtype)]
+                own.append(Member.of(0, arrays, types, sharding=spec.sharding, name=spec.name))
+            results, _ = elementwise.run(
+                _Clear(), group.math, [group.skip(skip)], own, group.reference_reason, kind=_Call
+            )
             for index, (total,) in zip(members, results, strict=True):
-                deferred.note_frozen(total, self._old[index], group.skips)
-                new[index] = total
-        return new
-
-
-def _run(
-    op: Any, group: Group, scalars: Sequence[Any], members: Sequence[Member], norms: bool = False
-) -> tuple[list[list[Any]], Any]:
-    return elementwise.run(op, group.math, scalars, members, group.reference_reason, norms, _Call)
+                deferred.note_frozen(total, self._old_totals[index], group.skips)
+                totals[index] = total
+        return self._structure.unflatten(totals)
 
 
 def _describe(grad: jax.Array, total: jax.Array, name: Name) -> tuple[Group, Member]:
@@ -135,8 +132,9 @@ def _describe(grad: jax.Array, total: jax.Array, name: Name) -> tuple[Group, Mem
         result = ResultType(promoted(total, grad).dtype)
     reason = reference_reason(list(map(jax.typeof, arrays)))
     reason = reason or (_NARROWER if result.dtype != total.dtype else None)
-    told = origin.state_sharding or sharding.of_concrete(arrays)
+    declared = origin.state_sharding or sharding.of_concrete(arrays)
+    mesh = declared.mesh if declared else None
     varying = sharding.varying_axes([*arrays, *origin.factors, *origin.skips])
     math = math_dtype([result.dtype, origin.raw.dtype])
-    group = Group(math, origin.factors, origin.skips, told and told.mesh, varying, reason)
-    return group, Member.of(0, arrays, [result, None], sharding=told, name=name)
+    group = Group(math, origin.factors, origin.skips, mesh, varying, reason)
+    return group, Member.of(0, arrays, [result, None], sharding=declared, name=name)

@@ -1,16 +1,25 @@
 """Gives `init` and `update` the form of an Optax transformation."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable
 
 import optax
 
 from jax_mta._base.arguments import check_slots
+from jax_mta._base.types import PyTree
 from jax_mta._optax.formats.packed import is_packed
 
 
-def transformation(init: Any, update: Any) -> optax.GradientTransformationExtraArgs:
-    def update_ignoring_extras(updates: Any, state: Any, params: Any = None, **_: Any) -> Any:
+def is_transformation(tx: object) -> bool:
+    return all(callable(getattr(tx, name, None)) for name in ("init", "update"))
+
+
+def transformation(
+    init: optax.TransformInitFn, update: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
+) -> optax.GradientTransformationExtraArgs:
+    """Ignores extra arguments, and explains an error that comes from another optimizer's state."""
+
+    def checked(updates: PyTree, state: PyTree, params: PyTree = None, **_: object) -> PyTree:
         try:
             return update(updates, state, params)
         except (AttributeError, TypeError) as error:
@@ -18,18 +27,18 @@ def transformation(init: Any, update: Any) -> optax.GradientTransformationExtraA
                 check_slots(init, state, updates if params is None else params)
             raise
 
-    return optax.GradientTransformationExtraArgs(init, update_ignoring_extras)
+    return optax.GradientTransformationExtraArgs(init, checked)
 
 
-def taking_extras(tx: Any) -> optax.GradientTransformationExtraArgs:
-    """Ignores only the keywords that `tx` cannot take.
+def taking_extras(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Accepts any extra arguments, and passes on those that `tx.update` takes.
 
-    Optax's own adapter drops all of them, also for one that passes them on, as MultiSteps does.
+    Optax's own adapter drops all of them, even if `tx` would forward them, as MultiSteps does.
     """
     if isinstance(tx, optax.GradientTransformationExtraArgs):
         return tx
 
-    def update(updates: Any, state: Any, params: Any = None, **extras: Any) -> Any:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: object) -> PyTree:
         known = dict(inspect.signature(tx.update).parameters) if extras else {}
         if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
             extras = {name: value for name, value in extras.items() if name in known}
@@ -38,20 +47,22 @@ def taking_extras(tx: Any) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
-def with_methods_of(original: Any, wrapped: Any) -> optax.GradientTransformationExtraArgs:
-    """Gives a wrapper what else the original has, such as `has_updated` of MultiSteps."""
+def with_methods_of(
+    original: object, wrapped: optax.GradientTransformationExtraArgs
+) -> optax.GradientTransformationExtraArgs:
+    """Gives a wrapper the original's other attributes, such as `has_updated` of MultiSteps."""
     if type(original) in (optax.GradientTransformation, optax.GradientTransformationExtraArgs):
         return wrapped
 
-    # A class of its own, so that it keeps the original when it is rebuilt as a pytree.
+    # The class holds the original, as an instance would lose it when it is rebuilt as a pytree.
     class Wrapped(optax.GradientTransformationExtraArgs):
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             if name.startswith("_"):
                 raise AttributeError(name)
             found = getattr(original, name)
             if name == "gradient_transformation":
                 return lambda: wrapped
-            if name == "has_updated":  # Packing leaves the counts that it reads where they are.
+            if name == "has_updated":  # It reads only counts, which stay unpacked in `inner_state`.
                 return lambda state: found(state.inner_state if is_packed(state) else state)
             return found
 

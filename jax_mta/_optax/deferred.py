@@ -1,176 +1,145 @@
-"""Deferred leaves: what lets stock Optax code compile to one pass.
+"""Notes on tracers, which let an ordinary Optax training step compile to one pass over memory.
 
-A transformation returns ordinary tracers, and notes here what it knows about them:
-
-- an update, added to that very parameter, is an output that the kernel already has;
-- a gradient is a raw one times some factors, is void on a skipped step, or has a known sharding;
-- a result of the kernel already honours the flag that skips a step.
-
-Whoever reads a note uses its values instead, and dead-code elimination drops the noted tracer.
-A note that is missed, or could not be made, costs a pass and nothing else.
+A transformation returns plain tracers, and notes here what else it knows about them. Code that
+finds a note uses the arrays in it instead, and dead-code elimination drops the noted tracer.
+A note that is missed, or could not be made, costs an extra pass and changes no result.
 """
 
 import contextlib
 import functools
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
+
+T = TypeVar("T")
 
 
-class Scalars(tuple[jax.Array, ...]):
-    """Arrays that compare by identity, so that leaves can be grouped by them."""
+class IdentityTuple(tuple[jax.Array, ...]):
+    """Arrays that are hashed and compared by identity, so that leaves can be grouped by them."""
 
     def __hash__(self) -> int:
         return hash(tuple(map(id, self)))
 
-    def __eq__(self, other: Any) -> bool:
-        return list(map(id, self)) == list(map(id, other))
-
-    def plus(self, scalar: jax.Array | None) -> "Scalars":
-        return self if scalar is None else Scalars((*self, scalar))
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, tuple) and list(map(id, self)) == list(map(id, other))
 
 
-class Origin(NamedTuple):
-    """A leaf is `raw` times the factors. If any of the skips is set, its value does not matter."""
+class Origin(NamedTuple, Generic[T]):
+    """Notes that a leaf is `raw` times the factors, and is ignored if any skip flag is set."""
 
-    raw: Any
-    factors: Scalars = Scalars()
-    skips: Scalars = Scalars()
+    raw: T
+    factors: IdentityTuple = IdentityTuple()
+    skips: IdentityTuple = IdentityTuple()
     sharding: NamedSharding | None = None
     state_sharding: NamedSharding | None = None  # Of the leaf's moments, and so of its step.
-    # If the norm kernel's sums of `raw` are known already: a table of such, and the leaf's row.
-    sums: tuple[jax.Array, int] | None = None
+    # If an earlier pass has taken the norm kernel's sums of `raw`, they are `sums[row]`.
+    sums: jax.Array | None = None
+    row: int = 0
+
+    def scaled_by(self, factor: jax.Array) -> "Origin[T]":
+        return self._replace(factors=IdentityTuple((*self.factors, factor)))
+
+    def skipped_if(self, skip: jax.Array) -> "Origin[T]":
+        return self._replace(skips=IdentityTuple((*self.skips, skip)))
 
 
-class _Applied(NamedTuple):
-    param: jax.Array
+class Applied(NamedTuple):
+    """Notes on an update that `new_param` is `param + update` in the parameter's dtype."""
+
+    param: jax.Array | None
     new_param: jax.Array
-    lands: bool
+    # The update was computed as `new_param - param`, so `new_param` is the sum in any dtype.
+    is_difference: bool
 
 
-class _Frozen(NamedTuple):
-    kept: jax.Array | None
-    skips: Scalars
+class Frozen(NamedTuple):
+    """Notes that a result equals `old`, or zero if that is None, whenever a skip flag is set."""
+
+    old: object
+    skips: IdentityTuple
 
 
-class _MostlySet:
-    """Of a flag that skips most steps."""
+class MostlySet:
+    """Notes that a skip flag is set in most steps, as between the steps of MultiSteps."""
 
 
-# By kind and identity, as tracers are not hashable. An entry goes when its tracer does.
-_notes: dict[tuple[type, int], Any] = {}
+# Keyed by the note's class and the tracer's id, as tracers are not hashable.
+_notes: dict[tuple[type, int], object] = {}
 
 
-def _note(leaf: Any, note: Any) -> bool:
-    if not isinstance(leaf, jax.core.Tracer):  # Eagerly, a note would only keep arrays in memory.
-        return False
-    key = type(note), id(leaf)
-    _notes[key] = note
-    weakref.finalize(leaf, _notes.pop, key, None)
-    return True
+def note(leaf: object, fact: Origin | Applied | Frozen | MostlySet) -> None:
+    """Attaches a note to a tracer for as long as the tracer lives."""
+    if isinstance(leaf, jax.core.Tracer):  # Eagerly, a note would only keep arrays in memory.
+        key = type(fact), id(leaf)
+        _notes[key] = fact
+        weakref.finalize(leaf, _notes.pop, key, None)
 
 
-def note_derived(
-    result: Any,
-    source: Any,
-    factor: jax.Array | None = None,
-    skip: jax.Array | None = None,
-    **shardings: Any,
-) -> None:
-    """Notes that `result`, a new array, is `source` with these added to its origin."""
-    old = origin(source)
-    new = old._replace(factors=old.factors.plus(factor), skips=old.skips.plus(skip), **shardings)
-    _note(result, new)
+def find(kind: type[T], leaf: object) -> T | None:
+    fact = _notes.get((kind, id(leaf)))
+    return fact if isinstance(fact, kind) else None
 
 
-def note_accumulated(result: Any, grad: Any, total: jax.Array, sums: tuple[jax.Array, int]) -> None:
-    """Notes that `result` is `total`, perhaps narrowed, to which `grad` has been added."""
-    old = origin(grad)
-    _note(
-        result, old._replace(raw=total, factors=Scalars(), sharding=old.state_sharding, sums=sums)
-    )
+def origin(leaf: T) -> Origin[T]:
+    return find(Origin, leaf) or Origin(leaf)
 
 
-def origin(leaf: Any) -> Origin:
-    return _notes.get((Origin, id(leaf))) or Origin(leaf)
-
-
-def param_origin(param: Any) -> Origin:
-    """A parameter's note counts only for its shardings, as a step applies no factors to it."""
+def param_origin(param: T) -> Origin[T]:
+    """Ignores a note with factors or skip flags, as a step applies those only to gradients."""
     noted = origin(param)
     return Origin(param) if noted.factors or noted.skips else noted
 
 
-def plain(param: Any) -> Any:
-    """The caller's own parameter, behind one that only carries a sharding."""
-    return param_origin(param).raw
-
-
-def note_mostly_set(skip: jax.Array) -> None:
-    _note(skip, _MostlySet())
-
-
 def is_mostly_set(skip: jax.Array) -> bool:
-    return (_MostlySet, id(skip)) in _notes
+    return find(MostlySet, skip) is not None
 
 
-def note_frozen(result: Any, kept: jax.Array | None, skips: Scalars) -> None:
-    """Notes that if any of `skips` is set, `result` is `kept`, or zero if that is None."""
+def note_frozen(result: object, old: object, skips: IdentityTuple) -> None:
     if skips:
-        _note(result, _Frozen(kept, skips))
-
-
-def note_same(result: Any, source: Any) -> None:
-    """Notes that `result` has the values of `source`, and so honours the same flags."""
-    if note := _notes.get((_Frozen, id(source))):
-        _note(result, note)
-
-
-def is_frozen(result: Any, kept: Any, skip: jax.Array) -> bool:
-    note = _notes.get((_Frozen, id(result)))
-    return note is not None and note.kept is kept and any(flag is skip for flag in note.skips)
+        note(result, Frozen(old, skips))
 
 
 def note_applied(
-    update: jax.Array, param: jax.Array, new_param: jax.Array, lands: bool = False
+    update: jax.Array, param: jax.Array | None, new_param: jax.Array, *, is_difference: bool = False
 ) -> None:
-    """Notes that `new_param` is `param + update`, cast to the parameter's dtype.
-
-    An update that `lands` is the way to `new_param`, so that stands for a wider sum too.
-    """
-    if _note(update, _Applied(param, new_param, lands)):
+    """Makes `param + update`, as in `optax.apply_updates`, return `new_param`."""
+    if isinstance(update, jax.core.Tracer):
+        note(update, Applied(param, new_param, is_difference))
         with contextlib.suppress(TypeError, AttributeError):
-            tracer_class: Any = type(update)
+            tracer_class: type = type(update)
             update.__class__ = _deferring_subclass(tracer_class)
 
 
-def applied(param: Any, update: Any) -> jax.Array | None:
-    """Returns the kernel's new parameter for this pair, if there is one."""
-    note = _notes.get((_Applied, id(update)))
-    return note.new_param if note is not None and note.param is param else None
+def new_param_of(param: object, update: object) -> jax.Array | None:
+    """Returns `param + update` in the parameter's dtype, if that has been computed already."""
+    applied = find(Applied, update)
+    return applied.new_param if applied and applied.param is param else None
 
 
-def lands(update: Any) -> bool:
-    note = _notes.get((_Applied, id(update)))
-    return note is not None and note.lands
+def is_difference(update: object) -> bool:
+    applied = find(Applied, update)
+    return applied is not None and applied.is_difference
 
 
 @functools.cache
-def _deferring_subclass(tracer_class: Any) -> Any:
-    # For `param + update`, Python asks a subclass's __radd__ before the left operand's __add__.
-    def deferring(plain_add: Any) -> Any:
-        def add(update: jax.Array, other: Any) -> Any:
-            new_param = applied(other, update)
-            if new_param is not None and lands(update):
+def _deferring_subclass(tracer_class: Any) -> type:
+    """A subclass is needed as Python then tries its `__radd__` before the parameter's `__add__`."""
+
+    def deferring(name: str) -> Callable[[jax.Array, ArrayLike], jax.Array]:
+        def add(update: jax.Array, other: ArrayLike) -> jax.Array:
+            new_param = new_param_of(other, update)
+            if new_param is not None and is_difference(update):
                 return new_param.astype(update.dtype)
             if new_param is not None and jnp.result_type(other, update) == new_param.dtype:
                 return new_param
-            return plain_add(update, other)
+            return getattr(tracer_class, name)(update, other)
 
         return add
 
-    members = {name: deferring(getattr(tracer_class, name)) for name in ("__add__", "__radd__")}
+    members = {name: deferring(name) for name in ("__add__", "__radd__")}
     return type(tracer_class)(tracer_class.__name__, (tracer_class,), {"__slots__": (), **members})

@@ -1,66 +1,60 @@
-"""Keeps the old values on a skipped step, wherever a kernel has not already done so."""
+"""Freezes results on a skipped step: the state keeps its old values, and the updates are zero."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jax_mta._base.dtypes import ResultType
 from jax_mta._base.trees import has_values
 from jax_mta._optax import deferred
 
+T = TypeVar("T")
+
 
 @functools.partial(jax.jit, inline=True)
-def _select(skip: jax.Array, kept: Sequence[Any], new: Sequence[Any]) -> list[Any]:
-    """Zero stands in for a kept leaf that is None."""
+def _select(skip: jax.Array, olds: list[jax.Array | None], new: list[jax.Array]) -> list[jax.Array]:
+    def select(old: jax.Array | None, new: jax.Array) -> jax.Array:
+        old = jnp.zeros_like(new) if old is None else old
+        if jax.typeof(old).sharding.spec != jax.typeof(new).sharding.spec:  # As in ZeRO-1.
+            old = jax.sharding.reshard(old, jax.typeof(new).sharding)
+        return jnp.where(skip, old if old.dtype == new.dtype else old.astype(new.dtype), new)
 
-    def select(kept: Any, new: Any) -> Any:
-        if kept is None:
-            kept = jnp.zeros_like(new)
-        if jax.typeof(kept).sharding.spec != jax.typeof(new).sharding.spec:  # As in ZeRO-1.
-            kept = jax.sharding.reshard(kept, jax.typeof(new).sharding)
-        return jnp.where(skip, kept if kept.dtype == new.dtype else kept.astype(new.dtype), new)
-
-    return list(map(select, kept, new))
+    return list(map(select, olds, new))
 
 
-def frozen(skip: jax.Array, kept: Sequence[Any], new: list[Any]) -> list[Any]:
-    """A `where` around a kernel's result would copy it, so it is only for all the others."""
-    others = [
-        index
-        for index, (a, b) in enumerate(zip(kept, new, strict=True))
-        if a is not b and has_values(b) and not deferred.is_frozen(b, a, skip)
-    ]
-    selected = _select(skip, [kept[i] for i in others], [new[i] for i in others])
-    replaced = dict(zip(others, selected, strict=True))
-    return [replaced.get(index, leaf) for index, leaf in enumerate(new)]
+def _needs_select(skip: jax.Array, leaf: object, old: object) -> bool:
+    frozen = deferred.find(deferred.Frozen, leaf)
+    is_frozen = frozen and frozen.old is old and any(flag is skip for flag in frozen.skips)
+    return leaf is not old and has_values(leaf) and not is_frozen
 
 
-def typed_like(new: Any, old: Any) -> Any:
-    """A `cond` gives a leaf the weak type that it had. Any other would make jit trace again."""
-    if not (isinstance(new, jax.Array) and isinstance(old, jax.Array)):
-        return new
-    ours, theirs = jax.typeof(new), jax.typeof(old)
-    if ours.dtype != theirs.dtype or ours.weak_type == theirs.weak_type:
-        return new
-    result = ResultType(theirs.dtype, theirs.weak_type).cast(new)
-    deferred.note_same(result, new)
-    return result
+def freeze(skip: jax.Array, leaves: list[T], olds: Sequence[object] = ()) -> list[T]:
+    """Returns the leaves, or if `skip` is set, their old values. Those are zero by default.
+
+    A leaf that a kernel has frozen already is returned as it is, as a `where` would copy it.
+    """
+    olds = olds or [None] * len(leaves)
+    todo = [index for index, leaf in enumerate(leaves) if _needs_select(skip, leaf, olds[index])]
+    selected = _select(skip, [olds[i] for i in todo], [leaves[i] for i in todo])
+    replaced = dict(zip(todo, selected, strict=True))
+    return [replaced.get(index, leaf) for index, leaf in enumerate(leaves)]
 
 
-def shared_skips(grads: Sequence[Any]) -> deferred.Scalars:
-    """The flags under which a wrapper is going to skip the step of all these gradients."""
+def shared_skips(grads: Sequence[object]) -> deferred.IdentityTuple:
+    """The flags under which an outer wrapper will skip the step of all these gradients."""
     skips = {deferred.origin(leaf).skips for leaf in grads if isinstance(leaf, jax.Array)}
-    return skips.pop() if len(skips) == 1 else deferred.Scalars()
+    return skips.pop() if len(skips) == 1 else deferred.IdentityTuple()
 
 
-def honouring(skips: deferred.Scalars, kept: Sequence[Any], new: list[Any]) -> list[Any]:
-    """Does that wrapper's selecting for it, and notes so."""
+def freeze_and_note(
+    skips: deferred.IdentityTuple, leaves: list[T], olds: Sequence[object]
+) -> list[T]:
+    """Freezes the leaves here, where it can be fused, and tells the wrapper that it need not."""
     for skip in skips:
-        new = frozen(skip, kept, new)
-    for result, old in zip(new, kept, strict=True):
-        if result is not old:
-            deferred.note_frozen(result, old, skips)
-    return new
+        leaves = freeze(skip, leaves, olds)
+    for leaf, old in zip(leaves, olds, strict=True):
+        if leaf is not old:
+            deferred.note_frozen(leaf, old, skips)
+    return leaves

@@ -3,10 +3,11 @@
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_mta._base import sharding
 from jax_mta._base.dtypes import math_dtype
@@ -21,7 +22,7 @@ class Measure(NamedTuple):
     finite: jax.Array
 
 
-def norm_dtype(*leaves: jax.Array) -> Any:
+def norm_dtype(*leaves: jax.Array) -> np.dtype:
     return jnp.finfo(jnp.result_type(1.0, *leaves)).dtype
 
 
@@ -31,50 +32,39 @@ def global_norm(flat: FlatTree) -> jax.Array:
     return jnp.sqrt(measure(leaves, flat.names()).squared_norm).astype(dtype)
 
 
-def measure(leaves: Sequence[Any], names: Sequence[Name]) -> Measure:
-    """Reads the raw gradients behind scaled ones. A leaf may be None."""
-    groups = collections.defaultdict(list)
+def measure(leaves: Sequence[jax.Array | None], names: Sequence[Name]) -> Measure:
+    """Reads the raw gradients behind scaled ones, so that the scaled ones need not be stored."""
+    groups, dtypes = collections.defaultdict(list), []
     for leaf, name in zip(leaves, names, strict=True):
-        if has_values(leaf):
+        if leaf is not None and has_values(leaf):
             origin = deferred.origin(leaf)
-            told = origin.sharding or sharding.of_concrete([leaf])
-            table, row = origin.sums or (None, None)
-            key = origin.factors, origin.skips, deferred.Scalars().plus(table)
-            groups[key].append(reduction.Source(origin.raw, told, name) if row is None else row)
+            declared = origin.sharding or sharding.of_concrete([leaf])
+            source = reduction.Source(origin.raw, declared, name)
+            groups[origin.factors, origin.skips, id(origin.sums)].append((origin, source))
+            dtypes.append(leaf.dtype)
 
-    math = math_dtype(leaf.dtype for leaf in leaves if has_values(leaf))
-    parts = [
-        _measure_scaled(*_sums(members, *table), factors, skips, math)
-        for (factors, skips, table), members in groups.items()
-    ]
-    if not parts:
+    math = math_dtype(dtypes)
+    if not groups:
         return Measure(jnp.zeros((), math), jnp.array(True))
-    squares, flags = zip(*parts, strict=True)
+    squares, flags = zip(*(_measure_group(group, math) for group in groups.values()), strict=True)
     return Measure(functools.reduce(jnp.add, squares), functools.reduce(jnp.logical_and, flags))
 
 
-def _sums(members: Sequence[Any], table: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
-    """Of these rows of the table, or without one, of these sources."""
-    if table is None:
-        squared, shrunk = reduction.over_all(reduction.SUM_SQUARES, members)
-    else:
-        squared, shrunk = reduction.over_rows(table, members)
-    return squared, shrunk
-
-
-def _measure_scaled(
-    squared: jax.Array,
-    shrunk: jax.Array,
-    factors: deferred.Scalars,
-    skips: deferred.Scalars,
-    math: Any,
+def _measure_group(
+    group: list[tuple[deferred.Origin, reduction.Source]], math: np.dtype
 ) -> Measure:
-    for skip in skips:  # The leaves stand for zeros then.
+    """The kernel's second sum is of shrunk elements, and so is finite exactly if they all are."""
+    shared, _ = group[0]
+    if shared.sums is None:
+        squared, shrunk = reduction.over_all(reduction.SUM_SQUARES, [source for _, source in group])
+    else:
+        squared, shrunk = reduction.over_rows(shared.sums, [origin.row for origin, _ in group])
+    for skip in shared.skips:  # Skipped gradients count as zeros.
         squared, shrunk = jnp.where(skip, 0, squared), jnp.where(skip, 0, shrunk)
     finite = jnp.isfinite(shrunk)
-    if factors:
-        factor = functools.reduce(jnp.multiply, (f.astype(squared.dtype) for f in factors))
-        # The raw squares may overflow where the scaled ones would not.
+    if shared.factors:
+        factor = functools.reduce(jnp.multiply, (f.astype(squared.dtype) for f in shared.factors))
+        # The raw squares may overflow where the scaled ones would not. The shrunk sum serves then.
         restored = factor / reduction.shrinkage(shrunk.dtype)
         overflowed = jnp.isinf(squared)
         squared = jnp.where(overflowed, shrunk, squared)

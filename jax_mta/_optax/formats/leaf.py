@@ -68,7 +68,7 @@ class Leaf:
         moments: Sequence[Any],
         key: tuple[jax.Array, Any],
         stochastic: bool,
-        skips: deferred.Scalars,
+        skips: deferred.IdentityTuple,
     ) -> Closed:
         """Takes the optimizer's results. The key is in two parts, which are added."""
         if step is None:
@@ -81,7 +81,7 @@ class Leaf:
         flat, structure = jax.tree.flatten(
             _encode(self.grad, target, moments, olds, key, stochastic)
         )
-        flat = freezing.honouring(skips, jax.tree.leaves(olds), flat)
+        flat = freezing.freeze_and_note(skips, flat, jax.tree.leaves(olds))
         param, master, stored = structure.unflatten(flat)
 
         if lands:  # An infinite parameter has to stay so.
@@ -89,9 +89,9 @@ class Leaf:
         else:
             dtype = dtype_of(self.grad if self.param is None else self.param)
             update = step.astype(dtype) if dtype in HALF_DTYPES else step
-        (update,) = freezing.honouring(skips, [None], [update])
+        (update,) = freezing.freeze_and_note(skips, [update], [None])
         if lands:
-            deferred.note_applied(update, self.param, param, lands=True)
+            deferred.note_applied(update, self.param, param, is_difference=True)
 
         scales = list(self.scales)
         for index, moment in enumerate(stored):

@@ -159,7 +159,7 @@ def packing(caller: str, tx: Any) -> optax.GradientTransformationExtraArgs:
         _check_kept(old, new, grads, updates)
 
         skips = freezing.shared_skips(grads.leaves)
-        new = freezing.honouring(skips, old.leaves, new)
+        new = freezing.freeze_and_note(skips, new, old.leaves)
         buffers = _join(layout, new)
         for buffer, kept in zip(buffers, state.buffers, strict=True):
             deferred.note_frozen(buffer, kept, skips)

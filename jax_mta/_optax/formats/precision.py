@@ -162,7 +162,7 @@ class Precision:
         leaves = []
         for index, (grad, param, master) in enumerate(zip(*columns, strict=True)):
             own = ([column[index] for column in each] for each in (moments, scales))
-            leaves.append(Leaf(grad, deferred.plain(param), master, *own))
+            leaves.append(Leaf(grad, deferred.param_origin(param).raw, master, *own))
             if grad is not None and not self._fits(leaves[-1]):
                 raise ValueError(
                     f"{grads.describe(index)} does not fit its state, which was made for another "

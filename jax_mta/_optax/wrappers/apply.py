@@ -1,16 +1,20 @@
 """Adds updates to parameters."""
 
-from typing import Any
+import optax
 
 from jax_mta._base.trees import FlatTree
 from jax_mta._optax import deferred
 
 
-def apply_updates(params: Any, updates: Any) -> Any:
+def apply_updates(params: optax.Params, updates: optax.Updates) -> optax.Params:
     """Returns `params + updates` in the parameters' dtypes, as `optax.apply_updates`.
 
-    Optax's own is already one pass with a jax_mta optimizer, unless the updates are wider than the
-    parameters, as with bf16 parameters and f32 gradients. This one is one pass then too.
+    With a jax_mta optimizer this costs no pass of its own. Nor does Optax's function, unless the
+    updates are wider than the parameters, as with bf16 parameters and f32 gradients.
+
+    Args:
+        params: A tree of arrays. A leaf that is None stays None.
+        updates: A tree like `params`, from an optimizer's `update`.
 
     >>> import jax.numpy as jnp
     >>> params = apply_updates(jnp.ones(2, jnp.bfloat16), jnp.array([0.5, -0.25]))
@@ -18,16 +22,13 @@ def apply_updates(params: Any, updates: Any) -> Any:
     [1.5 0.75] bfloat16
     """
     flat = FlatTree("apply_updates", "params", params)
-    pairs = zip(flat.arrays(), flat.flatten_up_to("updates", updates), strict=True)
-
-    def apply(index: int, param: Any, update: Any) -> Any:
-        if param is None:
-            return None
-        new_param = deferred.applied(param, update)
-        if new_param is None:
-            update = flat.array(index, "updates", update)
-            flat.check_shapes(index, params=param, updates=update)
-            new_param = param + update
-        return new_param.astype(param.dtype)
-
-    return flat.structure.unflatten(apply(index, *pair) for index, pair in enumerate(pairs))
+    leaves, update_leaves = flat.arrays(), flat.flatten_up_to("updates", updates)
+    for index, (param, update) in enumerate(zip(leaves, update_leaves, strict=True)):
+        if param is not None:
+            new_param = deferred.new_param_of(param, update)
+            if new_param is None:
+                update = flat.array(index, "updates", update)
+                flat.check_shapes(index, params=param, updates=update)
+                new_param = param + update
+            leaves[index] = new_param.astype(param.dtype)
+    return flat.structure.unflatten(leaves)

@@ -31,9 +31,13 @@ def fuse(tx: Any, *, packed: bool = False) -> Any:
     Elementwise work on all leaves becomes one kernel for each stage between reductions. What is not
     elementwise stays with XLA. `explain` shows which.
 
-    Around a function, under `jax.jit`, it finds the optimizer's part itself, and leaves the model
-    as it is. Logged norms, an average of the parameters and a guard against bad steps all join the
-    optimizer's pass. The function may be a whole training step, or only apply the gradients.
+    Args:
+        tx: A transformation, or a function to be called under `jax.jit`. The function may be a
+            whole training step, or only apply the gradients.
+        packed: Whether a transformation's state is stored in a few flat buffers.
+
+    In a function, it finds the optimizer's part itself, and leaves the model as it is. Logged
+    norms, an average of the parameters and a guard against bad steps all join the optimizer's pass.
 
     >>> import jax, jax.numpy as jnp
     >>> tx = optax.sgd(0.5)
@@ -47,8 +51,7 @@ def fuse(tx: Any, *, packed: bool = False) -> Any:
     >>> print(params, norm)
     [-3. -4.] 5.0
 
-    Around a transformation, it takes the update and the `apply_updates` that follows. The state is
-    the same, unless it is `packed`: then its arrays lie in a few flat buffers.
+    Of a transformation, it fuses the update with the `apply_updates` that follows.
 
     >>> tx = fuse(optax.chain(optax.clip_by_global_norm(1.0), optax.adabelief(0.1)))
     >>> params = {"w": jnp.ones(3)}
@@ -56,14 +59,12 @@ def fuse(tx: Any, *, packed: bool = False) -> Any:
     >>> round(float(updates["w"][0]), 3)
     -0.111
     """
-    is_transformation = all(callable(getattr(tx, name, None)) for name in ("init", "update"))
-    if is_transformation and not isinstance(tx, type):
-        return adapters.with_methods_of(
-            tx, options.fused("fuse", adapters.taking_extras(tx), packed)
-        )
+    if adapters.is_transformation(tx) and not isinstance(tx, type):
+        fused = options.fused("fuse", adapters.taking_extras(tx), packed=packed)
+        return adapters.with_methods_of(tx, fused)
     if not callable(tx):
         raise TypeError(f"jax_mta.fuse: tx is {type(tx)}, neither a function nor a transformation")
-    if is_transformation or _makes_a_transformation(tx):
+    if adapters.is_transformation(tx) or _makes_a_transformation(tx):
         raise TypeError(
             f"jax_mta.fuse: tx is {type(tx)}, which makes a transformation. Call it first, as in "
             "fuse(optax.adam(1e-3))."
@@ -73,7 +74,7 @@ def fuse(tx: Any, *, packed: bool = False) -> Any:
     return fuse_function(tx)
 
 
-def _makes_a_transformation(function: Callable[..., Any]) -> bool:
+def _makes_a_transformation(function: Callable[..., object]) -> bool:
     with contextlib.suppress(ValueError):  # Some callables have no signature.
         return "GradientTransformation" in str(inspect.signature(function).return_annotation)
     return False

@@ -1,20 +1,22 @@
 """Dynamic loss scaling, for gradients that are computed in f16."""
 
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from jax_mta._base.arguments import chained
 from jax_mta._base.trees import FlatTree, has_values, nodes_of
+from jax_mta._base.types import PyTree
 from jax_mta._optax import adapters, norm, scaling
 from jax_mta._optax.formats.precision import PrecisionState
 from jax_mta._optax.wrappers import skipping
 
-# Its reciprocal is multiplied by a clip's factor in f32, and the product must not underflow.
+# The scale's inverse is multiplied by a clip's factor in f32, and the product must not underflow.
 _MAX_SCALE = 2.0**64
 
 
@@ -22,9 +24,9 @@ class LossScaleState(NamedTuple):
     """The state of `with_loss_scaling`."""
 
     scale: jax.Array  # f32
-    finite_steps: jax.Array  # int32: in a row, since the scale last grew or backed off.
+    finite_steps: jax.Array  # int32: how many there have been since the scale last grew or shrank.
     last_finite: jax.Array  # bool
-    inner_state: Any
+    inner_state: optax.OptState
 
 
 def with_loss_scaling(
@@ -36,11 +38,15 @@ def with_loss_scaling(
     growth_interval: ArrayLike = 2000,
     min_scale: ArrayLike = 1.0,
 ) -> optax.GradientTransformationExtraArgs:
-    """Takes the gradients of `loss * loss_scale(state)`, and gives `inner` those of `loss`.
+    """Returns a transformation that takes the gradients of `loss * loss_scale(state)`.
 
-    If any is NaN or infinite, the step is skipped, and the scale is multiplied by `backoff_factor`,
-    down to `min_scale`. After `growth_interval` finite steps in a row it is multiplied by
-    `growth_factor`, up to 2**64. Put a clip inside, so that it sees the unscaled gradients.
+    Args:
+        inner: Gets the unscaled gradients, so put a clip in here.
+        initial_scale: The scale of the first step.
+        growth_factor: Multiplies the scale, up to 2**64, after each `growth_interval`.
+        backoff_factor: Multiplies the scale if a gradient is NaN or infinite. That step is skipped.
+        growth_interval: How many finite steps in a row make the scale grow.
+        min_scale: The least that the scale backs off to.
 
     >>> tx = with_loss_scaling(optax.sgd(1.0), 1024.0)
     >>> state = tx.init(jnp.zeros(1))
@@ -56,11 +62,11 @@ def with_loss_scaling(
     _check("backoff_factor", backoff_factor, 1 / _MAX_SCALE, 1)
     _check("growth_interval", growth_interval, 1, jnp.iinfo(jnp.int32).max)
 
-    def init(params: Any) -> LossScaleState:
+    def init(params: optax.Params) -> LossScaleState:
         scale = jnp.array(initial_scale, jnp.float32)
         return LossScaleState(scale, jnp.zeros((), jnp.int32), jnp.array(True), inner.init(params))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: object) -> PyTree:
         scale, steps, _, inner_state = chained("with_loss_scaling", state, 4)
         grads = FlatTree("with_loss_scaling", "updates", updates)
         leaves = grads.inexact_arrays()
@@ -69,9 +75,9 @@ def with_loss_scaling(
             dtypes = [jnp.dtype("f4") if dtype == jnp.float16 else dtype for dtype in dtypes]
         unscaled = scaling.scale(leaves, 1 / jnp.asarray(scale), dtypes)
         finite = norm.measure(unscaled, grads.names()).finite
-        grads = FlatTree(grads.caller, "updates", grads.structure.unflatten(unscaled))
+        updates = grads.structure.unflatten(unscaled)
         updates, inner_state = skipping.update_unless(
-            ~finite, inner, grads, inner_state, params, extra_args
+            ~finite, grads.caller, inner, updates, inner_state, params, extras
         )
 
         steps = jnp.where(finite, optax.safe_increment(steps), 0)
@@ -84,8 +90,8 @@ def with_loss_scaling(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def loss_scale(state: Any) -> jax.Array:
-    """The current scale, from any optimizer state that has one `with_loss_scaling` in it.
+def loss_scale(state: optax.OptState) -> jax.Array:
+    """Returns the current scale, from any optimizer `state` that has one `with_loss_scaling` in it.
 
     >>> tx = optax.chain(with_loss_scaling(optax.sgd(0.1), 1024.0), optax.ema(0.9))
     >>> print(loss_scale(tx.init(jnp.zeros(1))))
@@ -99,7 +105,7 @@ def loss_scale(state: Any) -> jax.Array:
     return found[0].scale
 
 
-def _check(name: str, value: Any, least: Any, most: Any) -> None:
+def _check(name: str, value: ArrayLike, least: float | numbers.Real, most: float) -> None:
     if callable(value) or jnp.ndim(value) != 0:
         raise TypeError(f"jax_mta.with_loss_scaling: {name} must be a scalar")
     if isinstance(value, numbers.Real) and not least <= value <= most:
@@ -108,15 +114,10 @@ def _check(name: str, value: Any, least: Any, most: Any) -> None:
         )
 
 
-def _unscaled_dtypes(grads: FlatTree, params: Any) -> list[Any]:
-    """As wide as the parameters, or without them as f32: in f16, unscaling would underflow."""
-    param_leaves = (
-        [None] * len(grads.leaves) if params is None else grads.flatten_up_to("params", params)
-    )
+def _unscaled_dtypes(grads: FlatTree, params: optax.Params | None) -> list[np.dtype | None]:
+    """Widens to the parameters' dtypes, or to f32 without them: in f16, unscaling underflows."""
+    leaves = [None] * len(grads.leaves) if params is None else grads.flatten_up_to("params", params)
+    least = (getattr(param, "dtype", jnp.float32) for param in leaves)
     with jax.numpy_dtype_promotion("standard"):
-        return [
-            jnp.result_type(grad, getattr(param, "dtype", jnp.float32))
-            if has_values(grad)
-            else None
-            for grad, param in zip(grads.arrays(), param_leaves, strict=True)
-        ]
+        pairs = zip(grads.arrays(), least, strict=True)
+        return [jnp.result_type(grad, dtype) if has_values(grad) else None for grad, dtype in pairs]

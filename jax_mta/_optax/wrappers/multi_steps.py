@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mta._base.arguments import chained
 from jax_mta._base.dtypes import cast_like, float_dtype, keeping_state_dtypes
 from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree
 from jax_mta._optax import adapters, deferred, fused_update, stock
 from jax_mta._optax.accumulation import Accumulation
 from jax_mta._optax.wrappers import skipping
@@ -24,6 +24,13 @@ class MultiSteps(stock.MultiSteps):
 
     A micro-step that only accumulates touches only the gradients and the accumulators. Those start
     again from zero after each step, so an infinite gradient that a guard skips costs one step.
+
+    Args:
+        opt: The optimizer.
+        every_k_schedule: k, or a function from the number of steps taken to k.
+        use_grad_mean: Whether `opt` gets the mean of the gradients, or their sum.
+        should_skip_update_fn: Says whether to leave a micro-step's gradients out.
+        accumulator_dtype: The dtype that the gradients are accumulated in.
 
     >>> tx = MultiSteps(optax.sgd(1.0), 2)
     >>> params = jnp.zeros(1)
@@ -42,7 +49,7 @@ class MultiSteps(stock.MultiSteps):
         accumulator_dtype: DTypeLike = jnp.float32,
     ) -> None:
         self._schedule = _schedule(every_k_schedule)
-        if not all(callable(getattr(opt, name, None)) for name in ("init", "update")):
+        if not adapters.is_transformation(opt):
             raise TypeError(f"jax_mta.{_CALLER}: opt is {type(opt)}, not a transformation")
         if isinstance(use_grad_mean, str):
             raise TypeError(f"jax_mta.{_CALLER}: use_grad_mean is text, not True or False")
@@ -53,62 +60,53 @@ class MultiSteps(stock.MultiSteps):
         super().__init__(adapters.taking_extras(opt), self._schedule, *options)
 
     def update(
-        self, updates: Any, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, optax.MultiStepsState]:
+        self, updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object
+    ) -> tuple[optax.Updates, optax.MultiStepsState]:
         """Accumulates the gradients. The updates are zero, except at every k-th call."""
-        # As a program, so that an optimizer that is not ours also skips its arrays in between.
+        # Fused, so that even a plain Optax optimizer leaves its arrays untouched between steps.
         plain = optax.GradientTransformationExtraArgs(self.init, self._micro_step)
         return fused_update.update(_CALLER, plain, updates, state, params, **extra_args)
 
     def _micro_step(
-        self, updates: Any, state: Any, params: Any = None, /, **extra_args: Any
-    ) -> tuple[Any, optax.MultiStepsState]:
+        self, updates: PyTree, state: PyTree, params: PyTree = None, /, **extras: object
+    ) -> tuple[optax.Updates, optax.MultiStepsState]:
         mini_step, gradient_step, old_inner, totals, _ = chained(_CALLER, state, 5)
         k = self._schedule(gradient_step)
-        skip, skip_state = self._skip(updates, gradient_step, params)
-        idle = jnp.not_equal(mini_step, k - 1)
+        skip, skip_state = None, ()
+        if self._should_skip is not None:
+            skip, skip_state = self._should_skip(updates, gradient_step, params)
+            skip = _checked_flag(skip)
+        idle = jnp.not_equal(mini_step, k - 1)  # The optimizer takes no step in this micro-step.
         next_mini_step = optax.safe_increment(mini_step) % k
         if skip is not None:
             idle, next_mini_step = idle | skip, jnp.where(skip, mini_step, next_mini_step)
-        deferred.note_mostly_set(idle)
+        deferred.note(idle, deferred.MostlySet())
 
-        grads = FlatTree(_CALLER, "updates", updates)
-        accumulation = _accumulation(grads, totals)
-
-        def tree(leaves: dict[int, Any]) -> Any:
-            return grads.structure.unflatten(map(leaves.get, range(len(grads.leaves))))
-
-        added = tree(accumulation.add(mini_step + 1 if self._takes_mean else None, skip))
+        accumulation = Accumulation(FlatTree(_CALLER, "updates", updates), totals)
+        added = accumulation.add(mini_step + 1 if self._takes_mean else None, skip)
         with keeping_state_dtypes(True):
             updates, inner = skipping.update_unless(
-                idle,
-                self.inner_opt,
-                FlatTree(_CALLER, "updates", added),
-                old_inner,
-                params,
-                extra_args,
+                idle, _CALLER, self.inner_opt, added, old_inner, params, extras
             )
         return updates, optax.MultiStepsState(
             next_mini_step,
             jnp.where(idle, gradient_step, optax.safe_increment(gradient_step)),
             jax.tree.map(cast_like, inner, old_inner),
-            tree(accumulation.clear_unless(idle)),
+            accumulation.clear_unless(idle),
             skip_state,
         )
 
-    def _skip(self, updates: Any, gradient_step: jax.Array, params: Any) -> tuple[Any, Any]:
-        if self._should_skip is None:
-            return None, ()
-        skip, skip_state = self._should_skip(updates, gradient_step, params)
-        if (jnp.result_type(skip), jnp.shape(skip)) != (jnp.bool_, ()):
-            raise ValueError(
-                f"jax_mta.{_CALLER}: should_skip_update_fn must return a boolean scalar, not "
-                f"{jax.typeof(skip)}"
-            )
-        return jnp.asarray(skip), skip_state
+
+def _checked_flag(skip: ArrayLike) -> jax.Array:
+    if (jnp.result_type(skip), jnp.shape(skip)) != (jnp.bool_, ()):
+        raise ValueError(
+            f"jax_mta.{_CALLER}: should_skip_update_fn must return a boolean scalar, not "
+            f"{jax.typeof(skip)}"
+        )
+    return jnp.asarray(skip)
 
 
-def _schedule(every_k: Any) -> Callable[[Any], Any]:
+def _schedule(every_k: object) -> Callable[[jax.Array], ArrayLike]:
     if callable(every_k):
         return every_k
     if not isinstance(every_k, numbers.Integral):
@@ -118,19 +116,3 @@ def _schedule(every_k: Any) -> Callable[[Any], Any]:
     if not 0 < int(every_k) < 2**31:
         raise ValueError(f"jax_mta.{_CALLER}: every_k_schedule must be at least 1, and fit int32")
     return lambda _: int(every_k)
-
-
-def _accumulation(grads: FlatTree, totals: Any) -> Accumulation:
-    role, arrays, accumulators = "state.acc_grads", {}, {}
-    for index, pair in enumerate(
-        zip(grads.arrays(), grads.flatten_up_to(role, totals), strict=True)
-    ):
-        grad, total = pair
-        if grad is None and total is not None:
-            raise ValueError(
-                f"{grads.describe(index)} has an accumulator, but its gradient is None"
-            )
-        if grad is not None:
-            arrays[index], accumulators[index] = grad, grads.array(index, role, total)
-            grads.check_shapes(index, updates=grad, **{role: accumulators[index]})
-    return Accumulation(arrays, accumulators, grads.names())

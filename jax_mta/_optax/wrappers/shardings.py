@@ -1,29 +1,29 @@
 """Tells the kernels how leaves are split on a mesh whose axes are left to XLA."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
 from jax_mta._base.declared_shardings import declared_shardings
 from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree
 from jax_mta._optax import adapters, deferred
 
 
 def with_shardings(
-    tx: optax.GradientTransformation, shardings: Any, *, grad_shardings: Any = None
+    tx: optax.GradientTransformation, shardings: PyTree, *, grad_shardings: PyTree = None
 ) -> optax.GradientTransformationExtraArgs:
-    """Tells the jax_mta transformations in `tx` how the leaves are split on a mesh with Auto axes.
+    """Returns `tx`, with its kernels told how the leaves are split on a mesh with Auto axes.
 
-    Without it, XLA splits their kernels itself. A warning says so in the few cases where it cannot.
+    Without this, XLA splits the kernels itself. A warning says so in the few cases where it cannot.
 
-    `shardings` is a tree like the parameters, or a prefix of one, of `NamedSharding`s, or of
-    `PartitionSpec`s for the mesh of `jax.set_mesh`. Where the optimizer state is split further than
-    the parameters, give the state's. If gradients are then bound to lie otherwise, as arguments of
-    the step do, `grad_shardings` says how, and their norm is taken there.
-
-    The state and the values are those of `tx`.
+    Args:
+        tx: Any transformation. Its state and values stay the same.
+        shardings: A tree like the parameters, or a prefix of one, of `NamedSharding`s, or of
+            `PartitionSpec`s for the mesh of `jax.set_mesh`. Where the optimizer state is split
+            further than the parameters, give the state's.
+        grad_shardings: The same for the gradients, if they must be split otherwise, as when they
+            are arguments of the step. Their norm is then taken on those shards.
 
     >>> import jax_mta
     >>> mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
@@ -34,27 +34,25 @@ def with_shardings(
     -0.5
     """
     inner = adapters.taking_extras(tx)
-    both = shardings, shardings if grad_shardings is None else grad_shardings
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        # The parameters carry the note too, past transformations that are not ours.
-        if params is not None:
-            params = noted(FlatTree("with_shardings", "params", params), *both)
-        updates = noted(FlatTree("with_shardings", "updates", updates), *both)
-        return inner.update(updates, state, params, **extra_args)
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: object) -> PyTree:
+        both = shardings, grad_shardings
+        if params is not None:  # Their notes outlast transformations that are not ours.
+            params = with_noted_shardings(FlatTree("with_shardings", "params", params), *both)
+        updates = with_noted_shardings(FlatTree("with_shardings", "updates", updates), *both)
+        return inner.update(updates, state, params, **extras)
 
     return adapters.with_methods_of(tx, optax.GradientTransformationExtraArgs(tx.init, update))
 
 
-def noted(flat: FlatTree, shardings: Any, grad_shardings: Any) -> Any:
-    """The tree, with leaves that tell a jax_mta function how they lie."""
+def with_noted_shardings(flat: FlatTree, shardings: PyTree, of_grads: PyTree = None) -> PyTree:
+    """Returns the tree with each leaf's declared shardings in its note."""
     leaves = list(flat.leaves)
-    columns = (
-        declared_shardings(flat, "shardings", shardings),
-        declared_shardings(flat, "grad_shardings", grad_shardings),
-    )
-    for index, (leaf, of_state, own) in enumerate(zip(flat.leaves, *columns, strict=True)):
-        if (own or of_state) and isinstance(leaf, jax.core.Tracer):
+    states = declared_shardings(flat, "shardings", shardings)
+    grads = states if of_grads is None else declared_shardings(flat, "grad_shardings", of_grads)
+    for index, (leaf, state, grad) in enumerate(zip(flat.leaves, states, grads, strict=True)):
+        if (grad or state) and isinstance(leaf, jax.core.Tracer):
             leaves[index] = jnp.copy(leaf)  # A note goes by identity, and the caller keeps `leaf`.
-            deferred.note_derived(leaves[index], leaf, sharding=own, state_sharding=of_state)
+            origin = deferred.origin(leaf)._replace(sharding=grad, state_sharding=state)
+            deferred.note(leaves[index], origin)
     return flat.structure.unflatten(leaves)

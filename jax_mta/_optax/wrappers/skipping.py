@@ -1,53 +1,53 @@
 """Skips steps whose gradients are not finite, with no branch: the kernel does the skipping."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jax_mta._base.arguments import chained
+from jax_mta._base.dtypes import ResultType
 from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree
 from jax_mta._optax import deferred, norm, stock
-from jax_mta._optax.freezing import frozen, typed_like
+from jax_mta._optax.freezing import freeze
 
 
 def update_unless(
     skip: jax.Array,
+    caller: str,
     inner: optax.GradientTransformationExtraArgs,
-    grads: FlatTree,
-    state: Any,
-    params: Any,
-    extra_args: Mapping[str, Any],
-) -> tuple[Any, Any]:
+    updates: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params | None,
+    extras: Mapping[str, object],
+) -> tuple[optax.Updates, optax.OptState]:
     """Runs `inner`. If `skip` is set, the updates are zero and the state stays as it is."""
-    # Our optimizers look through this. Others see zeros, and so never meet a NaN.
+    # Our optimizers find the raw gradients in the notes. Others get zeros, and so never a NaN.
+    grads = FlatTree(caller, "updates", updates)
     leaves = grads.arrays()
-    guarded = frozen(skip, [None] * len(leaves), leaves)
-    for result, leaf in zip(guarded, leaves, strict=True):
+    zeroed = freeze(skip, leaves)
+    for result, leaf in zip(zeroed, leaves, strict=True):
         if result is not leaf:
-            deferred.note_derived(result, leaf, skip=skip)
-    updates, new_state = inner.update(
-        grads.structure.unflatten(guarded), state, params, **extra_args
-    )
+            deferred.note(result, deferred.origin(leaf).skipped_if(skip))
+    updates, new_state = inner.update(grads.structure.unflatten(zeroed), state, params, **extras)
 
-    flat = FlatTree(grads.caller, "updates", updates)
-    updates = flat.structure.unflatten(frozen(skip, [None] * len(flat.leaves), flat.leaves))
-    flat = FlatTree(grads.caller, "the new inner state", new_state)
-    new_state = flat.structure.unflatten(
-        frozen(skip, flat.flatten_up_to("the old", state), flat.leaves)
-    )
-    return updates, new_state
+    flat = FlatTree(caller, "updates", updates)
+    updates = flat.structure.unflatten(freeze(skip, flat.leaves))
+    flat = FlatTree(caller, "the new inner state", new_state)
+    frozen = freeze(skip, flat.leaves, flat.flatten_up_to("the old", state))
+    return updates, flat.structure.unflatten(frozen)
 
 
 def apply_if_finite(
     inner: optax.GradientTransformation, max_consecutive_errors: int
 ) -> optax.GradientTransformationExtraArgs:
-    """Skips a step if any gradient is NaN or infinite, as `optax.apply_if_finite`.
+    """Returns `inner`, skipping steps with NaN or infinite gradients, as `optax.apply_if_finite`.
 
-    A skipped step gives updates of zero and leaves the inner state alone. After more than
-    `max_consecutive_errors` such steps in a row it gives up, and takes the step anyway.
+    Args:
+        inner: Any transformation. A skipped step leaves its state alone, and gives updates of zero.
+        max_consecutive_errors: After skipping this many steps in a row, it takes the next anyway.
 
     >>> tx = apply_if_finite(optax.sgd(0.1), 3)
     >>> updates, state = tx.update(jnp.array([1.0, jnp.inf]), tx.init(jnp.zeros(2)))
@@ -56,18 +56,30 @@ def apply_if_finite(
     """
     inner = optax.with_extra_args_support(inner)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        errors, _, total, inner_state = chained("apply_if_finite", state, 4)
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: object) -> PyTree:
+        errors, _, total, old = chained("apply_if_finite", state, 4)
         grads = FlatTree("apply_if_finite", "updates", updates)
         finite = norm.measure(grads.arrays(), grads.names()).finite
         errors = jnp.where(finite, jnp.zeros((), jnp.int32), optax.safe_increment(errors))
         total = jnp.where(finite, total, optax.safe_increment(total))
         skip = ~(finite | (errors > max_consecutive_errors))
-        updates, new = update_unless(skip, inner, grads, inner_state, params, extra_args)
-        flat = FlatTree("apply_if_finite", "the new inner state", new)
-        leaves = map(typed_like, flat.leaves, flat.flatten_up_to("the old", inner_state))
-        new = flat.structure.unflatten(leaves)
+        updates, new = update_unless(skip, grads.caller, inner, updates, old, params, extras)
+        flat = FlatTree(grads.caller, "the new inner state", new)
+        olds = flat.flatten_up_to("the old", old)
+        new = flat.structure.unflatten(map(_keep_weak_type, flat.leaves, olds))
         return updates, optax.ApplyIfFiniteState(errors, finite, total, new)
 
     original = stock.apply_if_finite(inner, max_consecutive_errors)
     return optax.GradientTransformationExtraArgs(original.init, update)
+
+
+def _keep_weak_type(new: object, old: object) -> object:
+    """Optax's `cond` keeps each leaf's weak type. Changing it would make jit trace again."""
+    if not (isinstance(new, jax.Array) and isinstance(old, jax.Array)):
+        return new
+    if new.dtype != old.dtype or jax.typeof(new).weak_type == jax.typeof(old).weak_type:
+        return new
+    result = ResultType(old.dtype, jax.typeof(old).weak_type).cast(new)
+    if frozen := deferred.find(deferred.Frozen, new):
+        deferred.note(result, frozen)
+    return result
