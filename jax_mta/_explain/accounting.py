@@ -1,7 +1,7 @@
-"""For `explain`: the part of a step's update that XLA does, and what that costs.
+"""Estimates the bytes that XLA moves for its part of a step's update, and finds that code.
 
-The update is what the decorator would take. XLA's bytes are an estimate, which assumes that it
-fuses all of a leaf's elementwise work between two reductions or two of our calls.
+The update is what the decorator would fuse. The estimate assumes that XLA fuses all of a leaf's
+elementwise work between two reductions or two of our calls.
 """
 
 import pathlib
@@ -12,22 +12,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jax_mta._fuse import graph, jaxprs, opening, reading
-from jax_mta._fuse.interface import Input, Output, Role
-from jax_mta._fuse.plan.partition import plan_passes
-from jax_mta._fuse.plan.passes import bytes_per_element
+from jax_mta._base.types import PyTree, Shape
+from jax_mta._fuse import builtin_calls, graph, jaxprs, reading
+from jax_mta._fuse.interface import Output, Role
+from jax_mta._fuse.plan.passes import bytes_per_element, plan_passes
 from jax_mta._fuse.plan.regions import Region, find_regions
 from jax_mta._fuse.program import Program, program_p
 from jax_mta._fuse.steps import decorator, equations, rewriting
-from jax_mta._fuse.steps.finding import Argument, Scope, variables
+from jax_mta._fuse.steps.scope import Argument, Scope
 from jax_mta._launch.reduction import ReductionCall
-
-Shape = tuple[int, ...]
 
 OPTAX_CLIP = "Optax's clip_by_global_norm"
 
+_Traced = tuple[ClosedJaxpr, list[Argument]]
 _JIT = type(jax.jit(abs))
 _OPTAX = pathlib.Path(optax.__file__).parent
 _LIBRARIES = [pathlib.Path(jax.__file__).parent, pathlib.Path(__file__).parents[1]]
@@ -36,20 +35,20 @@ _LIBRARIES = [pathlib.Path(jax.__file__).parent, pathlib.Path(__file__).parents[
 class Kernels(NamedTuple):
     """What the lowering has made of our elementwise calls."""
 
-    sizes: Collection[int]  # Of the leaves that take a kernel.
-    scale_for_optax_clip: bool
+    sizes: Collection[int]  # The sizes of the leaves that take a kernel.
+    apply_optax_clip: bool  # They do the scaling of Optax's clip_by_global_norm.
 
 
 class Account(NamedTuple):
     bytes_moved: int  # By XLA.
-    least_bytes: int  # Of the whole update, our kernels' part included.
-    places: tuple[str, ...]  # In the source, of the work that is outside our calls.
+    least_bytes: int  # For the whole update if it were fused, our kernels' part included.
+    places: tuple[str, ...]  # Where the work outside our calls is in the source code.
 
 
 def account(
-    step: Callable[..., Any], args: Any, kwargs: Any, kernels: Kernels, shards: Mapping[Shape, int]
+    step: Callable, args: PyTree, kwargs: PyTree, kernels: Kernels, shards: Mapping[Shape, int]
 ) -> Account:
-    """`shards` has the elements on one device, for the shapes of the arrays that are split."""
+    """`shards` maps the shape of each sharded array to the number of elements on one device."""
 
     def total(regions: Sequence[Region]) -> int:
         return sum(
@@ -59,22 +58,22 @@ def account(
 
     scope = _scope(step, args, kwargs)
     rewritten, places = rewriting.rewrite(scope), list[str]()
-    arrays = (var.aval for jaxpr in jaxprs.nested(rewritten) for var in _around_other_work(jaxpr))
+    arrays = jaxprs.avals(*map(_between_programs, jaxprs.walk(rewritten)))
     moved = least = sum(each.dtype.itemsize * shards.get(each.shape, each.size) for each in arrays)
-    already = _programs(scope.jaxpr)
-    for program in (each for each in _programs(rewritten) if each not in already):
-        outside = _Reader(program, lambda call: False, kernels)
+    existing = _programs(scope.jaxpr)
+    for program in (each for each in _programs(rewritten) if each not in existing):
+        outside = _XlaReader(program, kernels, kept=(object,))
         # Where a leaf takes the reference, XLA fuses that with the work around it.
-        whole = _Reader(program, lambda call: not isinstance(call, ReductionCall), kernels)
+        whole = _XlaReader(program, kernels, kept=(ReductionCall,))
         regions = [each for each in outside.regions if each.nodes[0].size in kernels.sizes]
         regions += [each for each in whole.regions if each.nodes[0].size not in kernels.sizes]
         moved += total(regions)
-        least += total(_Reader(program, lambda call: True, kernels).regions)
+        least += total(_XlaReader(program, kernels, kept=()).regions)
         places += outside.places()
     return Account(moved, least, tuple(dict.fromkeys(places)))
 
 
-def _scope(step: Any, args: Any, kwargs: Any) -> Scope:
+def _scope(step: Callable, args: PyTree, kwargs: PyTree) -> Scope:
     trace = _trace_jit if type(step) is _JIT else _trace_wrapper
     closed, arguments = trace(step, args, kwargs)
     jaxpr = jaxprs.without_dead_code(closed.jaxpr)
@@ -83,24 +82,23 @@ def _scope(step: Any, args: Any, kwargs: Any) -> Scope:
     return Scope(jaxpr, known, {}, equations.has_backward_pass(jaxpr))
 
 
-def _trace_jit(step: Any, args: Any, kwargs: Any) -> tuple[Any, list[Argument]]:
-    """It may have compiler options, and then cannot be called inside another trace."""
+def _trace_jit(step: Any, args: PyTree, kwargs: PyTree) -> _Traced:
+    """Uses the jit's own trace, as one with compiler options cannot be called inside another."""
     closed = step.trace(*args, **kwargs).jaxpr
     names = closed.jaxpr.debug_info.arg_names or [""] * len(closed.jaxpr.invars)
     return closed, [Argument(name, re.split(r"(?<!args)[.[]", name)[0]) for name in names]
 
 
-def _trace_wrapper(step: Any, args: Any, kwargs: Any) -> tuple[Any, list[Argument]]:
+def _trace_wrapper(step: Callable, args: PyTree, kwargs: PyTree) -> _Traced:
     """For pmap, Flax and Equinox. Only the arrays are traced, as the rest may be static."""
-    structure: Any
     leaves, structure = jax.tree.flatten((args, kwargs))
     kinds = jax.Array, jax.ShapeDtypeStruct, np.ndarray
     arrays = {number: leaf for number, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
     arguments: list[Argument] = []
 
-    def results(traced: dict[int, Any]) -> list[Any]:
-        args, kwargs = structure.unflatten(traced.get(*pair) for pair in enumerate(leaves))
-        named = dict(decorator.named_leaves(step, args, kwargs))
+    def results(traced: dict[int, jax.Array]) -> list[jax.core.Tracer]:
+        args, kwargs = jax.tree.unflatten(structure, map(traced.get, range(len(leaves)), leaves))
+        named = decorator.describe_leaves(step, args, kwargs)
         arguments.extend(named.get(id(array), Argument()) for array in traced.values())
         # A step of Flax NNX leaves its results in its arguments.
         outcome = step(*args, **kwargs), args, kwargs
@@ -110,22 +108,21 @@ def _trace_wrapper(step: Any, args: Any, kwargs: Any) -> tuple[Any, list[Argumen
 
 
 def _programs(jaxpr: Jaxpr) -> dict[Program, None]:
-    eqns = (eqn for each in jaxprs.nested(jaxpr) for eqn in each.eqns)
+    eqns = jaxprs.all_eqns(jaxpr)
     return dict.fromkeys(eqn.params["call"] for eqn in eqns if eqn.primitive is program_p)
 
 
-def _around_other_work(jaxpr: Jaxpr) -> list[Any]:
+def _between_programs(jaxpr: Jaxpr) -> list[Var]:
     """The arrays that go into and out of work between two programs, such as Muon's products."""
-    later: set[Any] = set()
-    before_a_program = []
+    later, before_a_program = set[Var](), []
     for eqn in reversed(jaxpr.eqns):
         is_model = equations.is_model(eqn) or equations.is_backward(eqn)
         if eqn.primitive is program_p or not (is_model or later.isdisjoint(eqn.outvars)):
-            later.update(filter(equations.is_array, variables(eqn.invars)))
+            later.update(filter(equations.is_array, jaxprs.variables(eqn.invars)))
             before_a_program.append(eqn)
-    earlier, made, edge = set[Any](), set[Any](), dict[Any, None]()
+    earlier, made, edge = set[Var](), set[Var](), dict[Var, None]()
     for eqn in reversed(before_a_program):
-        arrays = list(filter(equations.is_array, variables(eqn.invars)))
+        arrays = list(filter(equations.is_array, jaxprs.variables(eqn.invars)))
         if eqn.primitive is program_p:
             edge |= dict.fromkeys(var for var in arrays if var in made)
             earlier.update(eqn.outvars)
@@ -136,30 +133,28 @@ def _around_other_work(jaxpr: Jaxpr) -> list[Any]:
     return list(edge)
 
 
-class _Reader(reading.Reader):
-    """Reads a program as XLA would run it. `opens` picks those of our calls that XLA does too."""
+class _XlaReader(reading.Reader):
+    """Finds the regions of a program that XLA runs. Our calls of the types `kept` stay kernels."""
 
-    def __init__(self, program: Program, opens: Callable[[Any], bool], kernels: Kernels) -> None:
-        super().__init__([var.aval for var in program.jaxpr.invars], opens=True)
-        self._is_open, self._kernels = opens, kernels
+    def __init__(self, program: Program, kernels: Kernels, kept: tuple[type, ...]) -> None:
+        super().__init__(jaxprs.avals(program.jaxpr.invars), opens=True)
+        self._kept, self._kernels = kept, kernels
         self._equations: dict[graph.Node, JaxprEqn] = {}
         self._predicates: list[graph.Node] = []
-        inputs = list(self.inputs)
-        results, outputs = self.storage.expanded(self.read(program.jaxpr, inputs), program.outputs)
-        results = [*results, *self._predicates]
-        outputs = [*outputs, *[Output(Role.RESULT)] * len(self._predicates)]
+        nodes = self.read(program.jaxpr, list(self.inputs))
+        results, inputs, outputs = self.storage.expand(nodes, program.inputs, program.outputs)
+        results += self._predicates
+        outputs += [Output(Role.RESULT)] * len(self._predicates)
         graph.merge_totals(results)
-        described = dict(zip(inputs, program.inputs, strict=True))
-        described |= {node: Input(window=window) for node, window in self.storage.windows.items()}
-        regions = dict.fromkeys(find_regions(results, described, outputs).values())
-        for region in regions:
-            region.sinks = {k: v for k, v in region.sinks.items() if not self._is_free(k, region)}
-        with_work = (region for region in regions if region.sinks or region.reductions)
-        self.regions = [region for region in with_work if any(map(_is_a_leafs, region.nodes))]
+        regions = dict.fromkeys(find_regions(results, inputs, outputs).values())
+        for each in regions:
+            each.outputs = {k: v for k, v in each.outputs.items() if not self._is_free(k, each)}
+        with_work = (region for region in regions if region.outputs or region.reductions)
+        self.regions = [region for region in with_work if any(map(_is_leaf_source, region.nodes))]
 
     def equation(self, eqn: JaxprEqn, args: list[graph.Node]) -> list[graph.Node]:
         call = eqn.params.get("call")
-        if call and not self._is_open(call):
+        if call and isinstance(call, self._kept):
             return self.opaque(eqn, args)
         if eqn.primitive.name == "cond" and args[0].op != "constant":
             self._predicates.append(args[0])
@@ -167,14 +162,14 @@ class _Reader(reading.Reader):
             return self.read(longest, args[1:])
         first = self.graph.size
         results = super().equation(eqn, args)
-        # An outer equation comes last. Its place is right even if its body was traced elsewhere.
+        # The outermost equation wins: its source line is right even if JAX has cached its body.
         if len(results) == 1 or eqn.primitive.name != "jit":
             self._equations |= {node: eqn for node in results if node.number >= first}
         return results
 
     def places(self) -> Iterator[str]:
         for region in self.regions:
-            for node in (*region.sinks, *region.reductions):
+            for node in (*region.outputs, *region.reductions):
                 pending = [node]
                 while pending:
                     node = pending.pop()
@@ -184,13 +179,13 @@ class _Reader(reading.Reader):
                         pending += (arg for arg in node.args if arg.shape and not arg.is_source)
 
     def _is_free(self, node: graph.Node, region: Region) -> bool:
-        """Whether XLA drops the array's work, or the kernel that reads it does that on the way."""
+        """Whether XLA drops the array's work, or the kernel that reads it does it in passing."""
         eqn = self._equations.get(node)
         if node.op == "convert" and self._is_upcast(node.args[0]):
             return node.dtype == node.args[0].args[0].dtype
-        if not eqn or node not in region.due or node.size not in self._kernels.sizes:
+        if not eqn or node not in region.read_by_xla or node.size not in self._kernels.sizes:
             return False
-        if self._kernels.scale_for_optax_clip and _place(eqn) == OPTAX_CLIP:
+        if self._kernels.apply_optax_clip and _place(eqn) == OPTAX_CLIP:
             return any(arg.is_source and arg.shape for arg in node.args)
         return self._is_upcast(node)
 
@@ -199,17 +194,16 @@ class _Reader(reading.Reader):
         return bool(eqn and equations.is_upcast(eqn) and node.args[0].is_source)
 
 
-def _is_a_leafs(node: graph.Node) -> bool:
-    """As against a vector with a sum for each leaf, and what is made of that."""
+def _is_leaf_source(node: graph.Node) -> bool:
+    """Whether it loads a leaf's array, and not a vector with one sum for each leaf."""
     if node.op != "result":
         return node.op == "input"
-    eqn = node.args[0].detail
-    return eqn.primitive is program_p or opening.is_leaf_result(node)
+    return node.eqn.primitive is program_p or builtin_calls.is_leaf_result(node)
 
 
 def _place(eqn: JaxprEqn) -> str:
-    """The function of Optax's that has made an equation, or else the line of the user's code."""
-    traceback: Any = eqn.source_info.traceback
+    """The Optax function that an equation comes from, or else the line of the user's code."""
+    traceback = eqn.source_info.traceback
     in_optax: str | None = None
     for frame in traceback.frames if traceback else ():
         path = pathlib.Path(frame.file_name)

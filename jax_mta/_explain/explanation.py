@@ -10,21 +10,22 @@ import jax
 
 from jax_mta._base import reporting
 from jax_mta._base.reporting import KernelCall, Record, ReferenceCall
+from jax_mta._base.types import Shape
 from jax_mta._explain import accounting, hlo
 from jax_mta._fuse.steps import decorator
 from jax_mta._native.backends import BACKENDS
 
-# Copies below this share of the kernels' bytes are XLA's way with small arrays, and not a fault.
+# XLA copies some small arrays in any case. Copies get advice only above this share of the bytes.
 _NOTABLE_COPIES = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """The leaves that take one op for one function, by its kernel or by its reference."""
+    """The leaves that one function runs through one op, as a kernel or as plain jax.numpy."""
 
     function: str  # The one that you called, such as "adamw".
     op: str
-    reason: str | None  # Why they take the reference. None if they take the kernel.
+    reason: str | None  # Why they take the jax.numpy reference. None if they take the kernel.
     leaves: tuple[str, ...] = dataclasses.field(repr=False)  # Their paths.
     # The rest is 0 for the reference, which XLA is free to fuse into other work.
     calls: int = 0
@@ -81,12 +82,16 @@ class Explanation:
         return "\n".join(lines + ([f"* {line}" for line in self.advice] or ["Nothing to change."]))
 
 
-def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(step: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
     """Compiles `step` for these arguments, prints what its update became, and returns that.
 
-    Nothing runs and nothing is donated, so the arguments may also be `jax.ShapeDtypeStruct`s. Pass
-    the jitted function, so that its donations and shardings count. Bytes are those of one device.
-    The body of a loop, of a branch or of an inner `jit` counts once, however often it runs.
+    Args:
+        step: The jitted function, so that its donations and shardings count.
+        *args, **kwargs: Arrays or `jax.ShapeDtypeStruct`s. Nothing runs, and nothing is donated.
+
+    Returns:
+        The figures, with the bytes of one device. The body of a loop, of a branch or of an inner
+        `jit` counts once, however often it runs.
 
     >>> import jax_mta
     >>> tx, params = jax_mta.sgd(0.1), jax.numpy.ones(1000)
@@ -105,10 +110,10 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
         lowered = jitted.lower(*args, **kwargs)
     lowered = getattr(lowered, "lowered", lowered)  # Equinox and Flax wrap JAX's.
     compiled = lowered.compile()
-    program = hlo.Program(compiled.as_text())
+    module = hlo.CompiledModule(compiled.as_text())
 
-    groups, shards = collections.defaultdict(list), _shards(lowered, compiled)
-    for call in _surviving(record, lowered.as_text(debug_info=True), program.calls()):
+    groups, shards = collections.defaultdict(list), _shard_sizes(lowered, compiled)
+    for call in _surviving(record, lowered.as_text(debug_info=True), module.call_counts()):
         own = _on_one_device(call, shards) if isinstance(call, KernelCall) else call
         groups[call.names[0].caller, call.op, getattr(call, "reason", None)].append(own)
     routes = tuple(_route(*key, calls) for key, calls in groups.items())
@@ -116,9 +121,9 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     if getattr(step, "is_above_a_jit", False) and step is not jitted:
         record.advice[:] = [decorator.JIT_GOES_ABOVE + " The figures are for that order."]
     kernels = accounting.Kernels(record.kernel_sizes, record.has_optax_clip)
-    with reporting.recording(Record()):  # It takes the warnings, which the first one has too.
+    with reporting.recording(Record()):  # This one swallows the warnings of the second trace.
         xla = accounting.account(jitted, args, kwargs, kernels, shards)
-    found = Explanation(routes, 2 * program.copied_bytes(), (), xla.bytes_moved)
+    found = Explanation(routes, 2 * module.copied_bytes(), (), xla.bytes_moved)
     is_donated = any(each.donated for each in jax.tree.leaves(lowered.args_info))
     explanation = dataclasses.replace(
         found,
@@ -130,11 +135,11 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
 
 
 def _advice(found: Explanation, places: Sequence[str], is_donated: bool) -> Iterator[str]:
-    cure = "Put @jax_mta.fuse on the step, under its jit"
+    remedy = "Put @jax_mta.fuse on the step, under its jit"
     copies = f"XLA copies {_size(found.copied_bytes // 2)} around the kernels"
     has_copies = found.copied_bytes > _NOTABLE_COPIES * found.least_bytes
     if not found.routes and places:
-        yield f"no jax_mta call is in this step, so XLA runs the update leaf by leaf. {cure}."
+        yield f"no jax_mta call is in this step, so XLA runs the update leaf by leaf. {remedy}."
     elif not found.routes:
         yield "no jax_mta call and no update is left in this step. Are its results returned?"
     elif list(places) == [accounting.OPTAX_CLIP]:
@@ -143,10 +148,10 @@ def _advice(found: Explanation, places: Sequence[str], is_donated: bool) -> Iter
         yield (
             f"XLA runs a part of the update, from {_first(places, 5)}, and {copies}. The optimizer "
             "cannot know that later code, such as a `where`, reads the values that it replaces, "
-            f"and so may be slower than Optax's. {cure}, to fuse all of it."
+            f"and so may be slower than Optax's. {remedy}, to fuse all of it."
         )
     elif places:
-        yield f"XLA runs a part of the update, from {_first(places, 5)}. {cure}, to fuse it."
+        yield f"XLA runs a part of the update, from {_first(places, 5)}. {remedy}, to fuse it."
     elif has_copies:
         yield (
             f"{copies}. Return the parameters and the state in the order in which they were given, "
@@ -156,16 +161,16 @@ def _advice(found: Explanation, places: Sequence[str], is_donated: bool) -> Iter
         )
 
 
-def _shards(lowered: Any, compiled: Any) -> dict[tuple[int, ...], int]:
+def _shard_sizes(lowered: jax.stages.Lowered, compiled: jax.stages.Compiled) -> dict[Shape, int]:
     """For each shape among the arguments, how many of its elements one device has."""
     structure: Any
     arguments, structure = jax.tree.flatten(lowered.args_info)
     pairs = zip(arguments, structure.flatten_up_to(compiled.input_shardings), strict=True)
     sizes = [(x.shape, math.prod(split.shard_shape(x.shape))) for x, split in pairs if split]
-    return dict(sorted(sizes, reverse=True))  # The step runs where its arrays are split furthest.
+    return dict(sorted(sizes, reverse=True))  # Among arrays of one shape, the smallest shard wins.
 
 
-def _on_one_device(call: KernelCall, shards: dict[tuple[int, ...], int]) -> KernelCall:
+def _on_one_device(call: KernelCall, shards: dict[Shape, int]) -> KernelCall:
     if not (whole := sum(map(math.prod, call.unsplit_shapes))):
         return call
     own = sum(shards.get(shape, math.prod(shape)) for shape in call.unsplit_shapes)
@@ -176,7 +181,7 @@ def _on_one_device(call: KernelCall, shards: dict[tuple[int, ...], int]) -> Kern
 def _surviving(
     record: Record, lowered_text: str, compiled: collections.Counter[str]
 ) -> Iterator[KernelCall | ReferenceCall]:
-    """JAX drops dead references, and XLA drops dead calls and merges equal ones."""
+    """Yields the recorded calls that still run. JAX and XLA drop dead ones, and merge equal ones."""
     seen = set()
     for call in record.calls:
         if isinstance(call, ReferenceCall):

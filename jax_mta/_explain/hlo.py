@@ -16,10 +16,10 @@ class _Instruction(NamedTuple):
     shape: str
     opcode: str
     operands: list[str]
-    op: str | None  # If it is one of our calls.
+    op: str | None  # Our op's name, if it is one of our custom calls.
 
 
-class Program:
+class CompiledModule:
     def __init__(self, text: str) -> None:
         self._instructions = {}
         for name, shape, opcode, operands, rest in _INSTRUCTION.findall(text):
@@ -30,21 +30,21 @@ class Program:
                 shape,
                 "copy" if is_copy else opcode,
                 re.findall(r"%([^\s,]+)", operands),
-                target and target[1],
+                target[1] if target else None,
             )
 
-    def calls(self) -> collections.Counter[str]:
+    def call_counts(self) -> collections.Counter[str]:
         return collections.Counter(each.op for each in self._instructions.values() if each.op)
 
     def copied_bytes(self) -> int:
         """The size of the leaves that are copied on their way into our calls or out of them."""
-        everything = self._instructions
-        calls = (each for each in everything.values() if each.op)
+        by_name = self._instructions
+        calls = (each for each in by_name.values() if each.op)
         into = {self._source(name) for call in calls for name in call.operands}
         total = 0
-        for name, each in everything.items():
+        for name, each in by_name.items():
             array = each.opcode == "copy" and _FLOAT_ARRAY.match(each.shape)
-            sources = (everything[self._source(operand)] for operand in each.operands)
+            sources = (by_name[self._source(operand)] for operand in each.operands)
             if array and (name in into or any(source.op for source in sources)):
                 total += int(array[1]) // 8 * math.prod(map(int, array[2].split(",")))
         return total

@@ -1,28 +1,28 @@
-"""A program as a graph of values, in which equal expressions are one node.
+"""A program as a dataflow graph, with constants folded and equal expressions merged into one node.
 
-A value with one element, or with all elements alike, is a scalar here, whatever its shape was.
+A value with one element, or with all elements equal, is a scalar here, whatever its shape was.
 """
 
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike, DTypeLike
 
+from jax_mta._base.types import Axes, Shape
 from jax_mta._ir.operations import FOLDS
 
-# Arithmetic that NumPy does exactly as XLA would.
-_FOLDED: dict[str, Any] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
-}
-_FOLDED_LOGIC: dict[str, Any] = {
+Spec = tuple[str | tuple[str, ...] | None, ...]  # The entries of a PartitionSpec.
+
+# The operations that NumPy computes exactly as XLA does, so that constants can be folded.
+_EXACT_ON_FLOATS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}
+_EXACT_ON_INTEGERS = {
     "eq": np.equal,
     "ne": np.not_equal,
     "gt": np.greater,
@@ -37,31 +37,32 @@ _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """`op` is an elementwise operation, or else one of these, with its `detail`:
+    """One value. `op` names an elementwise operation, or is one of these, which have a `detail`:
 
-    input     the program's operand of that number
-    constant  that NumPy scalar
-    reduce    that fold of one array
-    total     that fold of many scalars
-    opaque    that equation, which stays with XLA. It has no value of its own.
-    result    that output of an opaque node
+    input     an operand of the program; `detail` is its index
+    constant  `detail` is the NumPy scalar
+    reduce    a reduction of one whole array; `detail` is "add" or "max"
+    total     a reduction of many scalars; `detail` is a key of `FOLDS`
+    opaque    an equation that stays with XLA, and has no value itself; `detail` is the equation
+    result    an output of an opaque node; `detail` is its index
     """
 
     op: str
     args: tuple["Node", ...]
-    dtype: Any
+    dtype: np.dtype
     detail: Any = None
-    shape: tuple[int, ...] = ()
-    spec: tuple[Any, ...] = ()  # How it is split on an Explicit mesh.
-    varying: frozenset[Any] = frozenset()
-    # How many reductions and opaque nodes come one after another before it. It is the first stage
-    # in which a kernel can have the value.
+    shape: Shape = ()
+    spec: Spec = ()  # Its sharding on an Explicit mesh.
+    varying: Axes = frozenset()  # Inside shard_map, the axes over which it varies.
+    # The first stage in which a kernel can have it. A stage ends at each reduction, and at each
+    # opaque node that reads an array.
     level: int = 0
     depth: int = 0  # The longest path to it within its level.
-    number: int = 0  # Its arguments have lower ones.
+    number: int = 0  # Its place in topological order.
 
     @property
     def is_source(self) -> bool:
+        """Whether the value comes from XLA, so that a kernel has to load it."""
         return self.op in ("input", "result")
 
     @property
@@ -72,23 +73,30 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def eqn(self) -> JaxprEqn:
+        """The equation of an opaque node, or the one that a result comes from."""
+        return self.args[0].detail if self.op == "result" else self.detail
+
     def equals(self, number: float) -> bool:
         return self.op == "constant" and bool(self.detail == number)
 
 
 class Graph:
+    """Makes nodes. For an expression that it has seen before, it returns the same node."""
+
     def __init__(self) -> None:
-        self._known: dict[Any, Node] = {}
+        self._known: dict[Hashable, Node] = {}
         self.size = 0
 
-    def _add(self, node: Node, after_barrier: bool = False) -> Node:
+    def _add(self, node: Node, *, ends_stage: bool = False) -> Node:
         node.number, self.size = self.size, self.size + 1
         for arg in node.args:
             if (arg.level, arg.depth + 1) > (node.level, node.depth):
                 node.level, node.depth = arg.level, arg.depth + 1
             if arg.varying and not node.is_source:
                 node.varying |= arg.varying
-        if after_barrier:
+        if ends_stage:
             node.level, node.depth = node.level + 1, 0
         return node
 
@@ -100,36 +108,34 @@ class Graph:
             node.shape, node.spec = aval.shape, tuple(aval.sharding.spec.partitions)
         return self._add(node)
 
-    def opaque(self, equation: Any, args: Sequence[Node]) -> Node:
-        node = Node("opaque", tuple(args), None, equation)
-        return self._add(node, after_barrier=any(arg.shape for arg in args))
+    def opaque(self, equation: JaxprEqn, args: Sequence[Node]) -> Node:
+        node = Node("opaque", tuple(args), np.dtype(np.void), equation)
+        return self._add(node, ends_stage=any(arg.shape for arg in args))
 
-    def constant(self, value: Any, dtype: Any) -> Node:
+    def constant(self, value: ArrayLike, dtype: DTypeLike) -> Node:
         with np.errstate(all="ignore"):
-            value = np.asarray(value).astype(dtype)[()]
-        key = "constant", value.dtype, value.tobytes()
-        if key not in self._known:
-            self._known[key] = self._add(Node("constant", (), value.dtype, value))
+            scalar = np.asarray(value).astype(dtype)[()]
+        if (key := ("constant", scalar.dtype, scalar.tobytes())) not in self._known:
+            self._known[key] = self._add(Node("constant", (), scalar.dtype, scalar))
         return self._known[key]
 
-    def apply(self, op: str, *args: Node, dtype: Any = None) -> Node:
-        """By default the result has the dtype of the last argument."""
-        dtype = args[-1].dtype if dtype is None else np.dtype(dtype)
-        key = op, args, dtype
+    def apply(self, op: str, *args: Node, dtype: DTypeLike | None = None) -> Node:
+        """An elementwise operation. By default the result has the dtype of the last argument."""
+        key = op, args, args[-1].dtype if dtype is None else np.dtype(dtype)
         if key not in self._known:
-            self._known[key] = self._simplified(*key) or self._new(*key)
+            self._known[key] = self._simplify(*key) or self._add_elementwise(*key)
         return self._known[key]
 
-    def split(self, arg: Node, spec: tuple[Any, ...]) -> Node | None:
-        """The array, split further. None if a device would need more than it has."""
+    def split(self, arg: Node, spec: Spec) -> Node | None:
+        """Shards an array further. Returns None if that would move data between devices."""
         if any(had not in (None, new) for had, new in zip(arg.spec, spec, strict=True)):
             return None
-        key = "split", arg, spec
-        if spec != arg.spec and key not in self._known:
-            self._known[key] = self._add(Node("split", (arg,), arg.dtype, None, arg.shape, spec))
-        return self._known.get(key, arg)
+        if spec != arg.spec and ("split", arg, spec) not in self._known:
+            node = Node("split", (arg,), arg.dtype, shape=arg.shape, spec=spec)
+            self._known["split", arg, spec] = self._add(node)
+        return self._known.get(("split", arg, spec), arg)
 
-    def _new(self, op: str, args: tuple[Node, ...], dtype: np.dtype) -> Node:
+    def _add_elementwise(self, op: str, args: tuple[Node, ...], dtype: np.dtype) -> Node:
         node = Node(op, args, dtype)
         for arg in args:
             if arg.shape and not node.shape:
@@ -138,21 +144,21 @@ class Graph:
                 node.spec = tuple(a or b for a, b in zip(node.spec, arg.spec, strict=True))
         return self._add(node)
 
-    def _simplified(self, op: str, args: tuple[Node, ...], dtype: np.dtype) -> Node | None:
+    def _simplify(self, op: str, args: tuple[Node, ...], dtype: np.dtype) -> Node | None:
         first, last = args[0], args[-1]
         if op in ("convert", "bitcast") and first.dtype == dtype:
             return first
         if op == "select" and (first.op == "constant" or args[1] is last):
             return last if first.equals(0) else args[1]
-        # These two give a condition one node, however often it is negated or cast to a number.
+        # The next two rules keep a predicate one node, however often it is negated or cast.
         if op == "select" and first.op == "not":
             return self.apply(op, first.args[0], last, args[1])
         is_cast_flag = first.op == "convert" and first.args[0].dtype == bool
         if op in ("gt", "ne") and is_cast_flag and last.equals(0):
             return first.args[0]
-        if all(arg.op == "constant" for arg in args) and (fold := _folding(op, first.dtype, dtype)):
+        if all(arg.op == "constant" for arg in args) and (f := _in_numpy(op, first.dtype, dtype)):
             with np.errstate(all="ignore"):
-                return self.constant(fold(*(arg.detail for arg in args)), dtype)
+                return self.constant(f(*(arg.detail for arg in args)), dtype)
         if op in _RIGHT_IDENTITY and last.equals(_RIGHT_IDENTITY[op]):
             return first
         if op in ("add", "mul") and first.equals(_RIGHT_IDENTITY[op]):
@@ -160,18 +166,17 @@ class Graph:
         return None
 
     def reduce(self, fold: str, arg: Node, size: int) -> Node:
-        """`fold` is add or max, over all `size` elements."""
+        """Reduces all `size` elements of `arg`. `fold` is "add" or "max"."""
         if not arg.shape:
             return arg if fold == "max" else self.apply("mul", self.constant(size, arg.dtype), arg)
-        key = "reduce", fold, arg
-        if key not in self._known:
-            self._known[key] = self._reduce_by_cases(fold, arg, size) or self._add(
-                Node("reduce", (arg,), arg.dtype, fold), after_barrier=True
+        if (key := ("reduce", fold, arg)) not in self._known:
+            self._known[key] = self._hoist_select(fold, arg, size) or self._add(
+                Node("reduce", (arg,), arg.dtype, fold), ends_stage=True
             )
         return self._known[key]
 
-    def _reduce_by_cases(self, fold: str, arg: Node, size: int) -> Node | None:
-        """Takes a scalar's choice out of a reduction, if neither case then needs a new pass.
+    def _hoist_select(self, fold: str, arg: Node, size: int) -> Node | None:
+        """Moves a select on a scalar out of a reduction, if neither case then needs a new pass.
 
         Code that wants a finite derivative reduces an array, and then a guarded form of it again.
         """
@@ -195,18 +200,18 @@ class Graph:
         return self.apply("select", condition, *(self.reduce(fold, case, size) for case in cases))
 
 
-def _folding(op: str, operand: np.dtype, result: np.dtype) -> Any:
-    """The function for an operation on constants, where NumPy's result is surely XLA's."""
+def _in_numpy(op: str, operand: np.dtype, result: np.dtype) -> Callable[..., ArrayLike] | None:
+    """NumPy's function for an operation, if it surely gives XLA's result for these dtypes."""
     is_float = jnp.issubdtype(result, jnp.floating)
     if op == "convert":
         return np.asarray if operand.kind == "b" or (is_float and operand.kind != "c") else None
     if is_float:
-        return _FOLDED.get(op)
-    return _FOLDED_LOGIC.get(op) if operand.kind in "biu" else None
+        return _EXACT_ON_FLOATS.get(op)
+    return _EXACT_ON_INTEGERS.get(op) if operand.kind in "biu" else None
 
 
 def ancestors(roots: Iterable[Node], first: int = 0) -> list[Node]:
-    """The roots and all that they need, each after its arguments, from number `first` on."""
+    """The roots and all that they depend on, in topological order, from node number `first` on."""
     seen, pending = set(), list(roots)
     while pending:
         if (node := pending.pop()) not in seen and node.number >= first:
@@ -220,7 +225,7 @@ def use_counts(nodes: Iterable[Node], outputs: Iterable[Node]) -> collections.Co
 
 
 def postpone(nodes: Sequence[Node], stages: Mapping[Node, int]) -> None:
-    """Moves reductions to these stages, and with them all of `nodes` that depend on them."""
+    """Moves each reduction in `stages` to its stage, and delays the `nodes` that depend on it."""
     moved = {node for node, stage in stages.items() if stage >= node.level}
     for node in nodes:
         if node in stages and node in moved:
@@ -231,7 +236,7 @@ def postpone(nodes: Sequence[Node], stages: Mapping[Node, int]) -> None:
 
 
 def merge_totals(outputs: Sequence[Node]) -> None:
-    """Makes one node of each chain of additions, or other folds, over the leaves' reductions."""
+    """Turns each chain like `a + b + c + ...` over the leaves' reductions into one "total" node."""
     nodes = ancestors(outputs)
     uses, absorbed = use_counts(nodes, outputs), set()
     for node in reversed(nodes):

@@ -1,4 +1,4 @@
-"""What is known of a program's operands and results, beyond its jaxpr."""
+"""What the caller knows about a program's operands and results, and its jaxpr does not say."""
 
 import enum
 from typing import NamedTuple
@@ -11,13 +11,13 @@ from jax_mta._base.windows import Window
 
 class Input(NamedTuple):
     name: Name = Name()
-    is_leaf: bool = False  # Of the first tree: it stands for the leaf in reports.
-    is_spare: bool = False  # If it is donated, any result may take its buffer.
-    # On a mesh where types do not tell: how the leaf's work is split, and how this array is.
+    is_leaf: bool = False  # Of a leaf's arrays, this is the one that reports count and name.
+    is_spare: bool = False  # Nothing reads it later, so if it is donated a result may overwrite it.
+    # On Auto axes, where types carry no sharding: that of the leaf's work, and this array's own.
     sharding: NamedSharding | None = None
     own_sharding: NamedSharding | None = None
-    window: Window | None = None  # If it is no operand of its own.
-    is_spread: bool = False  # XLA makes it by broadcasting, and could do so inside its readers.
+    window: Window | None = None  # Where it lies in another operand, if it is not one itself.
+    is_broadcast: bool = False  # It comes from a broadcast, which XLA could fuse into its readers.
 
 
 class Role(enum.Enum):
@@ -29,4 +29,4 @@ class Role(enum.Enum):
 
 class Output(NamedTuple):
     role: Role
-    old: int | None = None  # The input whose buffer it would best take.
+    alias: int | None = None  # The index of the input whose buffer it should reuse.

@@ -1,52 +1,61 @@
-"""Rearranges and compares jaxprs."""
+"""Helpers that inspect, rearrange and compare jaxprs."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
+from typing import TypeAlias, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
+
+Atom: TypeAlias = Var | Literal
 
 _WIDE_DTYPES = {*map(np.dtype, ("float64", "complex128", "int64", "uint64"))}
 
 
-def rebuilt(like: Jaxpr, invars: Any, outvars: Any, eqns: Sequence[Any]) -> Jaxpr:
+def avals(*atoms: Iterable[Atom]) -> list[ShapedArray]:
+    """The types of all these atoms, which the caller knows or checks to be arrays."""
+    return cast("list[ShapedArray]", [atom.aval for each in atoms for atom in each])
+
+
+def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
+    return (atom for atom in atoms if isinstance(atom, Var))
+
+
+def build(
+    like: Jaxpr, invars: Iterable[Var], outvars: Iterable[Atom], eqns: list[JaxprEqn]
+) -> Jaxpr:
     effects = frozenset().union(*(eqn.effects for eqn in eqns))
-    return Jaxpr(
-        [], list(invars), list(outvars), eqns, effects, like.debug_info.with_unknown_names()
-    )
+    debug_info = like.debug_info.with_unknown_names()
+    return Jaxpr([], list(invars), list(outvars), eqns, effects, debug_info)
 
 
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
-    """It keeps all of its inputs."""
+    """Drops the equations that no output needs, but none of the inputs."""
     return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def split_effects(jaxpr: Jaxpr) -> tuple[Jaxpr, Jaxpr]:
-    """Splits a jaxpr that has only constants in two, the second of which has no effects.
+    """Splits a jaxpr whose only inputs are constants into an effectful part and a pure one.
 
-    Collectives and callbacks have to be seen by the transformations around them. The first part
+    Collectives and callbacks must stay visible to the transformations around them. The first part
     has them, with all that they need. The second takes the constants and the first's results.
     """
-    needed: set[Any] = set()
-    early, late = [], []
+    needed, effectful, pure = set[Var](), [], []
     for eqn in reversed(jaxpr.eqns):
         if eqn.effects or (needed and not needed.isdisjoint(eqn.outvars)):
-            needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
-            early.append(eqn)
+            needed.update(variables(eqn.invars))
+            effectful.append(eqn)
         else:
-            late.append(eqn)
-    early, late = early[::-1], late[::-1]
-    handed = [var for eqn in early for var in eqn.outvars if type(var) is Var]
-    return (
-        rebuilt(jaxpr, jaxpr.constvars, handed, early),
-        rebuilt(jaxpr, [*jaxpr.constvars, *handed], jaxpr.outvars, late),
-    )
+            pure.append(eqn)
+    results = [var for eqn in reversed(effectful) for var in eqn.outvars if type(var) is Var]
+    first = build(jaxpr, jaxpr.constvars, results, effectful[::-1])
+    return first, build(jaxpr, [*jaxpr.constvars, *results], jaxpr.outvars, pure[::-1])
 
 
-def nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
-    """The jaxpr and all that are inside it, each once."""
+def walk(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
+    """Yields the jaxpr and every jaxpr nested in it, each once."""
     seen, pending = {jaxpr}, [jaxpr]
     while pending:
         yield (current := pending.pop())
@@ -55,50 +64,53 @@ def nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
         pending += inner
 
 
+def all_eqns(*jaxprs: Jaxpr) -> Iterator[JaxprEqn]:
+    return (eqn for jaxpr in jaxprs for each in walk(jaxpr) for eqn in each.eqns)
+
+
 def needs_x64(jaxpr: Jaxpr) -> bool:
-    eqns = (eqn for each in nested(jaxpr) for eqn in each.eqns)
-    avals = (atom.aval for eqn in eqns for atom in (*eqn.invars, *eqn.outvars))
-    return not _WIDE_DTYPES.isdisjoint(getattr(aval, "dtype", None) for aval in avals)
+    atoms = (atom for eqn in all_eqns(jaxpr) for atom in (*eqn.invars, *eqn.outvars))
+    return not _WIDE_DTYPES.isdisjoint(getattr(atom.aval, "dtype", None) for atom in atoms)
 
 
-def lift_floats(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
-    """Makes further operands of float literals, but for those that simplify a program."""
-    lifted: dict[Any, tuple[Var, Any]] = {}
+def hoist_floats(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
+    """Turns float literals into extra inputs. 0, 1 and -1 stay, as they simplify a program."""
+    hoisted: dict[Hashable, tuple[Var, np.ndarray]] = {}
 
-    def lift(atom: Any) -> Any:
-        aval = atom.aval
+    def hoist(atom: Atom, aval: ShapedArray) -> Atom:
         if type(atom) is not Literal or aval.shape or not jnp.issubdtype(aval.dtype, jnp.floating):
             return atom
         value = np.asarray(atom.val, aval.dtype)
         if value == 0 or abs(value) == 1:
             return atom
-        return lifted.setdefault((aval, value.tobytes()), (Var(aval), value))[0]
+        return hoisted.setdefault((aval, value.tobytes()), (Var(aval), value))[0]
 
-    eqns = [eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in jaxpr.eqns]
-    invars = [*jaxpr.invars, *(var for var, _ in lifted.values())]
-    return rebuilt(jaxpr, invars, jaxpr.outvars, eqns), [value for _, value in lifted.values()]
+    eqns = [e.replace(invars=list(map(hoist, e.invars, avals(e.invars)))) for e in jaxpr.eqns]
+    invars = [*jaxpr.invars, *(var for var, _ in hoisted.values())]
+    return build(jaxpr, invars, jaxpr.outvars, eqns), [value for _, value in hoisted.values()]
 
 
-def form(item: Any) -> Hashable:
-    """A key that is equal for two jaxprs, or two parameters of one, that compute the same."""
-    if type(item) in (tuple, list):
-        return tuple(map(form, item))
+def structural_key(item: object) -> Hashable:
+    """A key that is equal for two jaxprs, or two equation parameters, of the same structure."""
+    if type(item) is tuple or type(item) is list:
+        return tuple(map(structural_key, item))
     if not isinstance(item, Jaxpr | ClosedJaxpr) or getattr(item, "consts", None):
         return item if isinstance(item, Hashable) else object()
-    jaxpr: Any = getattr(item, "jaxpr", item)
-    numbers = {var: number for number, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    jaxpr = unclosed(item)
+    names: dict[Var, Hashable] = {v: n for n, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
-    def atoms(each: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(
-            (atom.aval, np.asarray(atom.val).tobytes()) if type(atom) is Literal else numbers[atom]
-            for atom in each
-        )
+    def key(atom: Atom) -> Hashable:
+        return names[atom] if isinstance(atom, Var) else (atom.aval, np.asarray(atom.val).tobytes())
 
     eqns = []
     for index, eqn in enumerate(jaxpr.eqns):
-        # A derivative's rule is a new function in each trace, and an eager call does not need it.
+        # A custom derivative is a new function in each trace, and an eager call does not need it.
         has_rule = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
-        params = [(k, form(v)) for k, v in eqn.params.items() if not has_rule or k == "call_jaxpr"]
-        eqns.append((eqn.primitive, atoms(eqn.invars), *params))
-        numbers.update((var, (index, place)) for place, var in enumerate(eqn.outvars))  # type: ignore[misc]
-    return tuple(var.aval for var in jaxpr.invars), tuple(eqns), atoms(jaxpr.outvars)
+        params = {"call_jaxpr": eqn.params["call_jaxpr"]} if has_rule else eqn.params
+        eqns.append((eqn.primitive, *map(key, eqn.invars), structural_key(list(params.items()))))
+        names.update((var, (index, place)) for place, var in enumerate(eqn.outvars))
+    return tuple(avals(jaxpr.invars)), tuple(eqns), tuple(map(key, jaxpr.outvars))
+
+
+def unclosed(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))

@@ -2,28 +2,33 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from jax_mta._base.declared_shardings import declared_shardings
 from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree
 from jax_mta._fuse.interface import Input, Role
 from jax_mta._fuse.tracing import Result, run_fused
 
 
 def tree_map(
-    f: Callable[..., Any],
-    tree: Any,
-    *rest: Any,
-    is_leaf: Callable[[Any], bool] | None = None,
-    shardings: Any = None,
-) -> Any:
+    f: Callable[..., PyTree],
+    tree: PyTree,
+    *rest: PyTree,
+    is_leaf: Callable[[PyTree], bool] | None = None,
+    shardings: PyTree = None,
+) -> PyTree:
     """Returns `jax.tree.map(f, tree, *rest)`, with the work on all leaves in one kernel.
 
-    Where `f` returns several arrays, each leaf becomes what `f` returns, as in `jax.tree.map`. The
-    n-th of them takes the buffer of the n-th tree, if that is donated. `shardings` is as for
-    `with_shardings`, and is seldom needed.
+    Args:
+        f: Takes one leaf of each tree. If it returns several arrays, the n-th reuses the buffer of
+            the n-th tree, if that is donated.
+        tree, *rest, is_leaf: As for `jax.tree.map`.
+        shardings: As for `with_shardings`. It is seldom needed.
+
+    Returns:
+        A tree like `tree`, in which each leaf is what `f` returns for it.
 
     >>> import jax.numpy as jnp
     >>> ema = tree_map(lambda e, p: e + 0.25 * (p - e), [jnp.zeros(2)], [jnp.ones(2)])
@@ -33,19 +38,15 @@ def tree_map(
     flat = FlatTree("tree_map", "tree", tree, is_leaf or (lambda _: False))
     columns = [flat.flatten_up_to(f"tree {number}", other) for number, other in enumerate(rest, 2)]
     rows = list(zip(flat.leaves, *columns, strict=True))
-    told = (
-        [None] * len(rows)
-        if shardings is None
-        else declared_shardings(flat, "shardings", shardings)
-    )
+    declared = () if shardings is None else declared_shardings(flat, "shardings", shardings)
     described = [
-        (leaf, Input(name, leaf is row[0], True, own, own))
-        for row, name, own in zip(rows, flat.names(), told, strict=True)
+        (leaf, Input(name, is_leaf=leaf is row[0], is_spare=True, sharding=own, own_sharding=own))
+        for row, name, own in itertools.zip_longest(rows, flat.names(), declared)
         for leaf in row
     ]
-    structures: list[Any] = []
+    structures: list[jax.tree_util.PyTreeDef] = []
 
-    def apply(index: int) -> Any:
+    def apply(index: int) -> PyTree:
         with flat.naming(index):
             return f(*rows[index])
 

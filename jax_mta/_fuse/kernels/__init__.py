@@ -1,1 +1,1 @@
-"""Traces a plan as calls of generated kernels."""
+"""Emits a plan: traces the calls of its generated kernels, and the scalar work between them."""

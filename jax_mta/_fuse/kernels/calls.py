@@ -1,46 +1,51 @@
-"""Traces a group of pieces as one call of a generated op."""
+"""Traces a group of passes as one call of a generated kernel."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_mta._base import sharding
 from jax_mta._base.dtypes import ResultType
+from jax_mta._base.slots import array_of, input_slot, is_output, output_slot
+from jax_mta._base.types import Axes
+from jax_mta._base.windows import Window
 from jax_mta._fuse.graph import Graph, Node
+from jax_mta._fuse.kernels.buffers import Buffers
 from jax_mta._fuse.kernels.generated import GeneratedCall, GeneratedOp
-from jax_mta._fuse.plan.passes import Piece
+from jax_mta._fuse.plan.passes import Pass
+from jax_mta._fuse.plan.regions import Region
 from jax_mta._fuse.plan.variants import Group, GroupMember
-from jax_mta._fuse.storage import Buffers
-from jax_mta._fuse.values import Lane, Values
+from jax_mta._fuse.storage import Write
+from jax_mta._fuse.values import Element, Values
 from jax_mta._ir import source
 from jax_mta._launch import elementwise, primitive
 from jax_mta._launch.elementwise import LeafSpec
 
 
-def _set_of(member: GroupMember) -> tuple[Any, ...]:
-    """Leaves with the same scalars share a set, unless each needs room for its shard's place."""
-    return member.scalars, member.variant.positional and member.piece.region
+def _scalar_set(member: GroupMember) -> tuple[tuple[Node, ...], Region | None]:
+    """Leaves with equal scalars share a row of the table, unless it also holds a shard's offset."""
+    return member.scalars, member.piece.region if member.variant.positional else None
 
 
 class GroupCall:
     def __init__(self, group: Group, values: Values, buffers: Buffers) -> None:
         self._group, self._values, self._buffers = group, values, buffers
-        self._arrays: list[Any] = []
+        self._operands: list[jax.Array] = []
         self._results: list[Node] = []
-        self._shared: dict[Node, tuple[int, Any]] = {}  # Each buffer's number and operand.
-        self._window_writes: list[tuple[Node, Node, int]] = []  # New, old, and the buffer.
+        self._shared: dict[Node, tuple[int, jax.Array]] = {}  # Each buffer's index and operand.
+        self._window_writes: dict[Write, int] = {}  # With the index of the buffer.
 
-    def run(self, graph: Graph, in_a_step: bool) -> None:
+    def run(self, graph: Graph, *, in_a_step: bool) -> None:
+        """Binds the call, and enters its results in the values."""
         group, members = self._group, self._group.members
-        numbers = {v: n for n, v in enumerate(dict.fromkeys(m.variant for m in members))}
-        sets = {s: n for n, s in enumerate(dict.fromkeys(map(_set_of, members)))}
+        variants = {v: n for n, v in enumerate(dict.fromkeys(m.variant for m in members))}
+        sets = {s: n for n, s in enumerate(dict.fromkeys(map(_scalar_set, members)))}
         shape = source.Shape(
-            arrays=max(len(variant.results) for variant in numbers),
+            arrays=max(len(variant.results) for variant in variants),
             scalars=max(1, *(len(own) for own, _ in sets)),
-            sums=max(len(variant.sums) for variant in numbers),
-            maxima=max(len(variant.maxima) for variant in numbers),
+            sums=max(len(variant.sums) for variant in variants),
+            maxima=max(len(variant.maxima) for variant in variants),
         )
         zero = graph.constant(0, group.math)
         padded = [node for own, _ in sets for node in (*own, *[zero] * (shape.scalars - len(own)))]
@@ -48,76 +53,80 @@ class GroupCall:
         table = sharding.on_current_mesh(table)
         varying = sharding.varying_axes([table])
         specs = tuple(
-            self._add(m.piece, numbers[m.variant], sets[_set_of(m)], shape.arrays, varying)
+            self._add(m.piece, variants[m.variant], sets[_scalar_set(m)], shape.arrays, varying)
             for m in members
         )
 
-        written = sorted({number for *_, number in self._window_writes})
+        written = sorted(set(self._window_writes.values()))
         shared = [operand for _, operand in self._shared.values()]
         call = GeneratedCall(
-            GeneratedOp(tuple(numbers), shape, in_a_step),
+            GeneratedOp(tuple(variants), shape, in_a_step),
             group.math,
             specs,
             per_leaf=(True,) * (1 + len(shared)),
             norms=shape.terms > 0,
             buffers=tuple(map(set(written).__contains__, range(len(shared)))),
         )
-        self._record(primitive.bind(call, table, *shared, *self._arrays), written, shape)
+        self._record(primitive.bind(call, table, *shared, *self._operands), written, shape)
 
-    def _add(self, piece: Piece, flags: int, scalar_set: int, width: int, varying: Any) -> LeafSpec:
-        pairs, region, buffers = piece.arrays(), piece.region, self._buffers
-        pairs += [(None, None)] * (width - len(pairs))
-        windows: dict[int, Any] = {}
+    def _add(self, pass_: Pass, flags: int, scalar_set: int, width: int, varying: Axes) -> LeafSpec:
+        """Adds one leaf with `width` arrays. Each slot is an operand, a result, or a window."""
+        pairs, region = pass_.arrays(), pass_.region
+        reads, writes = map(list, zip(*pairs, *[(None, None)] * (width - len(pairs)), strict=True))
+        windows: dict[int, tuple[Node, Window]] = {}
         for array, (read, new) in enumerate(pairs):
-            windows[2 * array] = buffers.to_read(read)
-            windows[2 * array + 1] = new and buffers.to_write(
-                new, region.sinks[new], region.replaced
-            )
-        reads = [array for array, (read, _) in enumerate(pairs) if read]
-        if all(windows[2 * array] for array in reads):  # An operand has to give the leaf's shape.
-            windows[2 * reads[0]] = None
+            if read in self._buffers.readable:
+                windows[input_slot(array)], reads[array] = (
+                    (read, self._buffers.readable[read]),
+                    None,
+                )
+            if new and (window := self._buffers.writable(new, region)):
+                windows[output_slot(array)], writes[array] = (new, window), None
+        if not any(reads):  # The kernel takes the leaf's shape from an operand, so it needs one.
+            slot = next(slot for slot in windows if not is_output(slot))
+            reads[array_of(slot)], _ = windows.pop(slot)
 
-        owns = [None if windows[2 * a] else read for a, (read, _) in enumerate(pairs)]
-        news = [None if windows[2 * a + 1] else new for a, (_, new) in enumerate(pairs)]
         spec, arrays = elementwise.Member.of(
             flags,
-            [node and self._values.of(node) for node in owns],
-            [node and ResultType(node.dtype) for node in news],
+            [self._values.get(node) if node else None for node in reads],
+            [ResultType(node.dtype) if node else None for node in writes],
             scalar_set=scalar_set,
             sharding=region.sharding,
             name=region.name,
         )
         first, *others = (array for array in arrays if array is not None)
-        if piece.writes and any(node.op == "split" for node in region.nodes):
-            entries = zip(jax.typeof(first).sharding.spec, piece.writes[0].spec, strict=True)
+        if pass_.writes and any(node.op == "split" for node in region.nodes):
+            entries = zip(jax.typeof(first).sharding.spec, pass_.writes[0].spec, strict=True)
             first = jax.sharding.reshard(first, jax.P(*(a or b for a, b in entries)))
-        self._arrays += sharding.align([first, *others], varying)
-        self._results += filter(None, news)
+        self._operands += sharding.align([first, *others], varying)
+        self._results += filter(None, writes)
 
         numbered = []
-        for slot, window in windows.items():
-            if window:
-                if window.buffer not in self._shared:
-                    operand = buffers.operand(window, like=self._arrays[-1])
-                    self._shared[window.buffer] = len(self._shared), operand
-                number = self._shared[window.buffer][0]
-                numbered.append((slot, window._replace(buffer=number)))
-                if slot % 2 and (new := pairs[slot // 2][1]) and (old := region.sinks[new]):
-                    self._window_writes.append((new, old, number))
+        for slot, (node, window) in windows.items():
+            if window.buffer not in self._shared:
+                operand = self._buffers.operand(window, like=self._operands[-1])
+                self._shared[window.buffer] = len(self._shared), operand
+            index = self._shared[window.buffer][0]
+            numbered.append((slot, window._replace(buffer=index)))
+            if is_output(slot) and (old := region.outputs[node]):
+                self._window_writes[Write(node, old)] = index
         return spec._replace(windows=tuple(numbered))
 
-    def _record(self, results: Sequence[Any], written: Sequence[int], shape: source.Shape) -> None:
+    def _record(
+        self, results: Sequence[jax.Array], written: list[int], shape: source.Shape
+    ) -> None:
+        """The results are the leaves' arrays, then the `written` buffers, then any sums."""
         values = self._values
         for node, value in zip(self._results, results, strict=False):
             (values.copies if node.is_source else values.known)[node] = value
         buffers = dict(zip(written, results[len(self._results) :], strict=False))
-        for new, old, number in self._window_writes:
-            self._buffers.wrote(new, old, buffers[number])
+        for write, index in self._window_writes.items():
+            self._buffers.record(write, buffers[index])
 
-        sums: dict[Any, Any] = {}
+        sums = {}
         for row, member in enumerate(self._group.members):
             added, maxima = map(member.piece.folded_by, ("add", "max"))
             for column, node in (*enumerate(added), *enumerate(maxima, shape.sums)):
                 if node.dtype not in sums:
                     sums[node.dtype] = results[-1].reshape(-1).astype(node.dtype)
-                values.lanes[node] = Lane(sums[node.dtype], row * shape.terms + column)
+                values.elements[node] = Element(sums[node.dtype], row * shape.terms + column)

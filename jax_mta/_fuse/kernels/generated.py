@@ -1,4 +1,4 @@
-"""A generated op as a call of the multi-tensor primitive. Its scalars are one table."""
+"""A generated kernel as a call of the multi-tensor primitive, which compiles it when lowered."""
 
 import dataclasses
 import math
@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.mlir import ir
 
 from jax_mta._base import reporting
+from jax_mta._base.slots import array_of, input_slot, is_output, output_slot
 from jax_mta._ir import source
 from jax_mta._ir.kernel import Variant
-from jax_mta._launch import elementwise_lowering, positions, targets
+from jax_mta._launch import elementwise_lowering, positions, primitive, targets
 from jax_mta._launch.custom_call import Operand, Target, emit_reference
 from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec
 from jax_mta._launch.kernel_call import PlacedLeaf
@@ -24,16 +26,16 @@ _ORIGINAL_RUNS = "no kernel is generated, and XLA runs the original"
 
 
 class _TooManyMixes(Exception):
-    """Unlike a compiler's fault, this is the same on every host."""
+    """Unlike a CompilerError, this happens on every host alike, so all can fall back together."""
 
 
 @dataclasses.dataclass(frozen=True)
 class GeneratedOp:
-    """A leaf's flags are the number of its variant."""
+    """A leaf's flags are the index of its variant. The call's one scalar operand is the table."""
 
     variants: tuple[Variant, ...]
     shape: source.Shape
-    in_a_step: bool
+    in_a_step: bool  # Otherwise it is from tree_map.
 
     name = GENERATED
     is_step = calls_libm = mostly_skips = False
@@ -41,7 +43,7 @@ class GeneratedOp:
     gradient = None
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
-        """After the results come the terms of the sums and of the maxima, None for padding."""
+        """Returns the results, the sums' terms and the maxima's terms, each padded with None."""
         groups = self.variants[spec.flags].evaluate(scalars[0], arrays)
         counts = self.shape.arrays, self.shape.sums, self.shape.maxima
         padded = (own + [None] * (n - len(own)) for own, n in zip(groups, counts, strict=True))
@@ -82,12 +84,13 @@ class GeneratedCall(ElementwiseCall):
         results, sums = [], []
         for spec, arrays in zip(self.leaves, leaves, strict=True):
             like = jax.typeof(next(array for array in arrays if array is not None))
-            for slot, window in (each for each in spec.windows if each[0] % 2 == 0):
+            for slot, window in (each for each in spec.windows if not is_output(each[0])):
                 buffer = buffers[window.buffer]
-                arrays[slot // 2] = window.read(buffer, like.shape, like.sharding.spec)
+                arrays[array_of(slot)] = window.read(buffer, like.shape, like.sharding.spec)
             values, own = self._leaf_reference([table], spec, arrays)
-            for slot, window in (each for each in spec.windows if each[0] % 2):
-                buffers[window.buffer] = window.write(buffers[window.buffer], values[slot // 2])
+            for slot, window in (each for each in spec.windows if is_output(each[0])):
+                buffer = buffers[window.buffer]
+                buffers[window.buffer] = window.write(buffer, values[array_of(slot)])
             results += [value for value, wanted in zip(values, spec.wanted, strict=True) if wanted]
             sums.append(own)
         results += [each for each, written in zip(buffers, self.buffers, strict=True) if written]
@@ -114,11 +117,11 @@ class GeneratedCall(ElementwiseCall):
     def attributes(
         self, target: Target, batches: Sequence[Sequence[PlacedLeaf]]
     ) -> Callable[[Sequence[PlacedLeaf]], dict[str, Any]]:
-        """Compiles the op. Only now is it known in which dtypes its operands are read."""
+        """Compiles the kernel. Only now are the operands' stored dtypes and aliases known."""
         numbered = (leaf for batch in batches for leaf in batch if self.is_numbered(leaf.spec))
         words = positions.word_count(x.splittable(target)[self.batch_rank :] for x in numbered)
         shape = self.op.shape._replace(position_words=words)
-        code, numbers = source.Source(shape, self.math), dict[Any, int]()
+        code, numbers = source.Source(shape, self.math), dict[object, int]()
 
         def number_of(leaf: PlacedLeaf) -> int:
             key = leaf.spec.flags, _stored_dtypes(leaf), _in_place(leaf)
@@ -144,7 +147,7 @@ class GeneratedCall(ElementwiseCall):
         }
         return lambda leaves: {"flags": list(map(number_of, leaves)), **common}
 
-    def lower(self, target: Target, operands: Sequence[Operand]) -> list[Any]:
+    def lower(self, target: Target, operands: Sequence[Operand]) -> list[ir.Value]:
         try:
             return super().lower(target, operands)
         except CompilerError as error:
@@ -155,9 +158,10 @@ class GeneratedCall(ElementwiseCall):
 
 
 def _stored_dtypes(leaf: PlacedLeaf) -> tuple[Any, ...]:
+    """The dtype in memory of each slot, or None where the leaf does not use it."""
     pairs = zip(leaf.operands, leaf.result_avals, strict=True)
-    avals = [aval for operand, result in pairs for aval in (operand and operand.aval, result)]
-    dtypes = [aval and aval.dtype for aval in avals]
+    avals = [aval for x, result in pairs for aval in (x.aval if x else None, result)]
+    dtypes = [aval.dtype if aval else None for aval in avals]
     for slot, window in leaf.spec.windows:
         dtypes[slot] = source.PER_RUN if window.per_run else window.dtype
     return tuple(dtypes)
@@ -165,15 +169,18 @@ def _stored_dtypes(leaf: PlacedLeaf) -> tuple[Any, ...]:
 
 def _in_place(leaf: PlacedLeaf) -> frozenset[int]:
     windows = dict(leaf.spec.windows)
+
+    def rewrites_its_window(array: int) -> bool:
+        read = windows.get(input_slot(array))
+        return read is not None and read == windows.get(output_slot(array))
+
     return frozenset(
-        array
-        for array, home in enumerate(leaf.homes)
-        if home == array or windows.get(2 * array, "read") == windows.get(2 * array + 1, "written")
+        a for a, alias in enumerate(leaf.homes) if alias == a or rewrites_its_window(a)
     )
 
 
 def without_compiler(
-    call: Any, target: Target, operands: Sequence[Operand], error: CompilerError
-) -> list[Any]:
+    call: primitive.Call, target: Target, operands: Sequence[Operand], error: CompilerError
+) -> list[ir.Value]:
     hosts.fall_back(_ORIGINAL_RUNS, str(error), is_generated=True)
     return emit_reference(target.ctx, call, operands, str(error))

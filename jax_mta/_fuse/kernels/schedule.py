@@ -1,66 +1,67 @@
-"""Traces a partitioned graph, stage by stage: its kernels, and the scalars between them."""
+"""Traces a plan stage by stage: its kernels, and the scalars between them."""
 
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jax_mta._fuse.graph import Graph, Node, ancestors
+from jax_mta._fuse.kernels.buffers import Buffers
 from jax_mta._fuse.kernels.calls import GroupCall
 from jax_mta._fuse.plan import variants
-from jax_mta._fuse.plan.partition import Partition
-from jax_mta._fuse.storage import Buffers, Storage
-from jax_mta._fuse.values import Lane, Values
+from jax_mta._fuse.plan.partition import Plan
+from jax_mta._fuse.storage import Storage
+from jax_mta._fuse.values import Element, Values
 from jax_mta._ir import operations
 from jax_mta._launch import reduction
 
-# From here on, alike scalar operations become one on a vector, though they read no kernel's sums.
+# This many alike scalar operations are vectorized even if their operands must first be stacked.
 _MIN_VECTOR = 8
 
 
 class Schedule:
-    def __init__(self, graph: Graph, plan: Partition, results: Sequence[Node], in_a_step: bool):
+    def __init__(self, graph: Graph, plan: Plan, results: Sequence[Node], *, in_a_step: bool):
         self._graph, self._plan, self._results, self._in_a_step = graph, plan, results, in_a_step
-        self.groups = list(variants.group_pieces(graph, plan.pieces))
+        self._groups = list(variants.group_pieces(graph, plan.pieces))
 
-    def run(self, values: Values, storage: Storage, count: int) -> list[Any]:
-        """Returns the first `count` results. The others go into the windows of those."""
-        scalars = [node for group in self.groups for m in group.members for node in m.scalars]
+    def run(self, values: Values, storage: Storage, count: int) -> list[jax.Array]:
+        """Returns the first `count` results. The rest are written into their windows."""
+        scalars = [node for group in self._groups for m in group.members for node in m.scalars]
         nodes = ancestors([*self._results, *scalars])
         buffers = Buffers(storage, values, set(nodes))
         batches = self._scalar_batches(nodes)
         for stage in range(max(node.level for node in nodes) + 1):
             for batch in batches[stage]:
                 self._run_scalars(values, batch)
-            for group in self.groups:
+            for group in self._groups:
                 if group.stage == stage:
-                    GroupCall(group, values, buffers).run(self._graph, self._in_a_step)
+                    GroupCall(group, values, buffers).run(self._graph, in_a_step=self._in_a_step)
         return [
-            buffers.finished(place) if place in storage.writes else values.of(node)
-            for place, node in enumerate(self._results[:count])
+            buffers.finish(index) if index in storage.writes else values.get(node)
+            for index, node in enumerate(self._results[:count])
         ]
 
     def _scalar_batches(self, nodes: Sequence[Node]) -> dict[int, list[list[Node]]]:
-        """By level, and in an order to run them in. A batch's nodes differ only in their values.
+        """Groups alike scalar operations, each batch to run as one. They come by level, in order.
 
-        Left as they are, the scalars of a thousand leaves would be thousands of XLA's kernels.
+        One by one, the scalars of a thousand leaves would be thousands of XLA's kernels.
         """
-        by_kernel = {node for piece in self._plan.pieces for node in piece.reductions}
-        # What follows from XLA's own work on a leaf stays beside it.
-        tied = {n for n in nodes if n.op == "result" or (n.op == "reduce" and n not in by_kernel)}
-        alike: dict[tuple[Any, ...], list[Node]] = collections.defaultdict(list)
+        by_kernel = {node for each in self._plan.pieces for node in each.reductions}
+        # Scalars that follow from XLA's own work on a leaf stay apart, so that it can fuse them.
+        with_xla = {
+            n for n in nodes if n.op == "result" or (n.op == "reduce" and n not in by_kernel)
+        }
+        alike: dict[tuple[int, int, object], list[Node]] = collections.defaultdict(list)
         for node in nodes:
             if node.op == "total":
                 alike[node.level, node.depth, node].append(node)
-            elif any(arg in tied for arg in node.args if not arg.shape):
-                tied.add(node)
+            elif any(arg in with_xla for arg in node.args if not arg.shape):
+                with_xla.add(node)
             elif node.is_elementwise and not node.shape:
-                dtypes = tuple(arg.dtype for arg in node.args)
-                alike[node.level, node.depth, node.op, node.dtype, dtypes, node.varying].append(
-                    node
-                )
+                kind = node.op, node.dtype, node.varying, *(arg.dtype for arg in node.args)
+                alike[node.level, node.depth, kind].append(node)
         batches = collections.defaultdict(list)
         for key in sorted(alike, key=lambda key: key[:2]):
             batches[key[0]].append(alike[key])
@@ -71,22 +72,22 @@ class Schedule:
         if first.op == "total":
             self._run_total(values, first)
             return
-        reads_lanes = any(arg in values.lanes for node in batch for arg in node.args)
-        if len(batch) >= (2 if reads_lanes else _MIN_VECTOR):
+        reads_a_vector = any(arg in values.elements for node in batch for arg in node.args)
+        if len(batch) >= (2 if reads_a_vector else _MIN_VECTOR):
             columns = zip(*(node.args for node in batch), strict=True)
-            operands = [values.of(c[0]) if len(set(c)) == 1 else values.vector(c) for c in columns]
+            operands = [values.vector(c) if len(set(c)) > 1 else values.get(c[0]) for c in columns]
             vector = operations.evaluate(first.op, first.dtype, operands)
-            values.lanes.update((node, Lane(vector, place)) for place, node in enumerate(batch))
+            values.elements.update((node, Element(vector, i)) for i, node in enumerate(batch))
 
     def _run_total(self, values: Values, total: Node) -> None:
-        squares = [self._plan.squares[term] for term in total.args if term in self._plan.squares]
-        if not squares:
-            return
-        parts = []
-        for term in sorted({square.term for square in squares}):
-            own = [square for square in squares if square.term == term]
-            sources = [reduction.Source(values.of(s.array), s.sharding, s.name) for s in own]
-            parts.append(reduction.over_all(reduction.SUM_SQUARES, sources)[term])
-        if others := [term for term in total.args if term not in self._plan.squares]:
+        """Calls the built-in norm kernel, if the plan gives it any of the total's terms."""
+        norm_terms, parts = self._plan.norm_terms, []
+        terms = [norm_terms[node] for node in total.args if node in norm_terms]
+        for is_shrunk in sorted({term.is_shrunk for term in terms}):
+            own = [term for term in terms if term.is_shrunk == is_shrunk]
+            sources = [reduction.Source(values.get(t.array), t.sharding, t.name) for t in own]
+            parts.append(reduction.over_all(reduction.SUM_SQUARES, sources)[int(is_shrunk)])
+        if parts and (others := [node for node in total.args if node not in norm_terms]):
             parts.append(jnp.sum(values.vector(others)))
-        values.known[total] = functools.reduce(jnp.add, parts)
+        if parts:
+            values.known[total] = functools.reduce(jnp.add, parts)

@@ -1,7 +1,7 @@
-"""Finds the scalars under which a value is needed at all.
+"""Finds the scalar flags that decide whether a value is used at all.
 
 In `where(apply, new, old)`, the norm that goes into `new` matters only if `apply` is set. So a step
-that only accumulates need not take it.
+that only accumulates gradients need not compute it.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Condition(NamedTuple):
 def conditions_of_use(
     nodes: Sequence[Node], outputs: Sequence[Node]
 ) -> dict[Node, frozenset[Condition]]:
-    """For each node, the conditions that hold on every way from it to an output."""
+    """For each node, the conditions that hold on every path from it to an output."""
     found: dict[Node, frozenset[Condition]] = dict.fromkeys(outputs, frozenset())
     for node in reversed(nodes):
         for position, arg in enumerate(node.args):

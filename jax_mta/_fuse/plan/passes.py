@@ -1,94 +1,105 @@
-"""Cuts a region's work into the passes that move the fewest bytes. Each is a *piece*."""
+"""Divides a region's work into the passes over its arrays that move the fewest bytes."""
 
 import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax_mta._fuse.graph import Node
+from jax_mta._fuse.graph import Node, ancestors
 from jax_mta._fuse.plan.conditions import Condition
 from jax_mta._fuse.plan.regions import Region
 
+Stages = Mapping[Node, int]  # The stage in which each output is written, or each reduction taken.
 
-class Piece(NamedTuple):
+
+class Pass(NamedTuple):
+    """What one kernel does for one region."""
+
     region: Region
     stage: int
     reads: list[Node]
     writes: list[Node]
     reductions: list[Node]
-    spare: set[Node]  # The reads that nothing later needs.
-    # For some reductions: unless all of these hold, nothing looks at the result.
-    conditions: dict[Node, list[Condition]]
+    spare: set[Node]  # The reads that nothing needs afterwards.
+    conditions: dict[Node, list[Condition]]  # A reduction is unused unless all of its own hold.
 
     def folded_by(self, fold: str) -> list[Node]:
         return [node for node in self.reductions if node.detail == fold]
 
     def arrays(self) -> list[tuple[Node | None, Node | None]]:
-        """What is read and what is written as each of the kernel's arrays."""
-        unpaired, pairs = dict.fromkeys(self.reads), []
+        """The input and the output of each of the kernel's arrays, which may share a buffer."""
+        unpaired, pairs = dict[Node | None, None].fromkeys(self.reads), []
         for node in self.writes:
-            old = self.region.sinks[node]
+            old = self.region.outputs[node]
             pairs.append((old if old in unpaired else None, node))
-            unpaired.pop(old, None)  # type: ignore[arg-type]
+            unpaired.pop(old, None)
         return [*pairs, *((node, None) for node in unpaired)]
 
 
-def cheapest_pieces(region: Region, awaited: Collection[Node], final_stage: int) -> list[Piece]:
-    """Writing early lets a later pass start from the results. Writing late saves reading them.
+def plan_passes(regions: Sequence[Region]) -> dict[Region, list[Pass]]:
+    outputs = [node for region in regions for node in region.outputs]
+    terms = [node.args[0] for region in regions for node in region.reductions]
+    awaited = set(ancestors([*outputs, *terms]))
+    final_stage = max((node.level for node in outputs), default=0)
+    return {region: _cheapest_passes(region, awaited, final_stage) for region in regions}
 
-    A reduction that no kernel awaits, such as a logged norm, joins the pass that suits it best. If
-    the region has none, it waits for the `final_stage`, and shares a launch with other leaves.
-    """
-    earliest = {node: node.level for node in region.sinks}
-    last = max([*earliest.values(), *(node.level - 1 for node in region.reductions)])
-    late = {node: node.level if node in region.due else last for node in region.sinks}
+
+def _cheapest_passes(region: Region, awaited: Collection[Node], final_stage: int) -> list[Pass]:
+    """Compares writing the outputs early, for later passes to start from, with writing them last."""
+    early = {node: node.level for node in region.outputs}
+    last = max([*early.values(), *(node.level - 1 for node in region.reductions)])
+    late = {node: node.level if node in region.read_by_xla else last for node in region.outputs}
     plans = (
-        _pieces(region, writes, _reduction_stages(region, writes, awaited, final_stage))
-        for writes in ([late] if late == earliest else [late, earliest])
+        _passes(region, writes, _reduction_stages(region, writes, awaited, final_stage))
+        for writes in ([late] if late == early else [late, early])
     )
     return min(plans, key=bytes_per_element)
 
 
 def _reduction_stages(
-    region: Region, writes: Mapping[Node, int], awaited: Collection[Node], final_stage: int
-) -> dict[Node, int]:
+    region: Region, writes: Stages, awaited: Collection[Node], final_stage: int
+) -> Stages:
+    """A reduction that a kernel awaits runs at once. Another, like a logged norm, can wait.
+
+    It joins the pass where it costs least, or else shares the launch of the `final_stage`.
+    """
     stages = {node: node.level - 1 for node in region.reductions if node in awaited}
     for node in (node for node in region.reductions if node not in awaited):
         choices = {s for s in (*writes.values(), *stages.values()) if s >= node.level - 1}
         if len(choices) > 1:
-            plans = {s: _pieces(region, writes, stages | {node: s}) for s in choices}
+            plans = {s: _passes(region, writes, stages | {node: s}) for s in choices}
             choices = {min(plans, key=lambda stage: (bytes_per_element(plans[stage]), -stage))}
         stages[node] = choices.pop() if choices else max(node.level - 1, final_stage)
     return stages
 
 
-def _pieces(
-    region: Region, write_stages: Mapping[Node, int], reduction_stages: Mapping[Node, int]
-) -> list[Piece]:
-    # In shard_map, a kernel's results all vary over the same axes, so a stage may need two passes.
-    work: dict[Any, tuple[list[Node], list[Node]]] = collections.defaultdict(lambda: ([], []))
+def _passes(region: Region, write_stages: Stages, reduction_stages: Stages) -> list[Pass]:
+    # In shard_map, a kernel's results all vary over the same axes. So a reduction that varies
+    # otherwise than its stage's writes gets a pass of its own, which runs before theirs.
+    work: dict[tuple[int, bool, *tuple[str, ...]], list[Node]] = collections.defaultdict(list)
     varying = {stage: node.varying for node, stage in write_stages.items()}
     for node, stage in reduction_stages.items():
         own = node.args[0].varying
-        work[stage, own == varying.setdefault(stage, own), *sorted(map(str, own))][1].append(node)
+        work[stage, own == varying.setdefault(stage, own), *sorted(map(str, own))].append(node)
     for node, stage in write_stages.items():
-        work[stage, True, *sorted(map(str, varying[stage]))][0].append(node)
+        work[stage, True, *sorted(map(str, varying[stage]))].append(node)
 
-    pieces = []
-    for (stage, *_), (writes, reductions) in sorted(work.items()):
+    passes = []
+    for (stage, *_), nodes in sorted(work.items()):
+        writes, reductions = [n for n in nodes if n.shape], [n for n in nodes if not n.shape]
         written = {node for node, when in write_stages.items() if when < stage}
         reads = _reads([*writes, *(node.args[0] for node in reductions)], written)
-        pieces.append(Piece(region, stage, reads, writes, reductions, set(), {}))
-    for index, piece in enumerate(pieces):
-        needed = region.kept.union(*(later.reads for later in pieces[index + 1 :]))
-        piece.spare.update(node for node in piece.reads if node not in needed)
-    return pieces
+        passes.append(Pass(region, stage, reads, writes, reductions, spare=set(), conditions={}))
+    for index, each in enumerate(passes):
+        needed = region.preserved.union(*(later.reads for later in passes[index + 1 :]))
+        each.spare.update(node for node in each.reads if node not in needed)
+    return passes
 
 
 def _reads(targets: Iterable[Node], written: Collection[Node]) -> list[Node]:
+    """The arrays to load for the targets: sources, and those that earlier passes have written."""
     reads, seen, pending = [], set(), list(targets)
     while pending:
-        node = pending.pop()
-        if node.shape and node not in seen:
+        if (node := pending.pop()).shape and node not in seen:
             seen.add(node)
             if node.is_source or node in written:
                 reads.append(node)
@@ -97,12 +108,12 @@ def _reads(targets: Iterable[Node], written: Collection[Node]) -> list[Node]:
     return reads
 
 
-def bytes_per_element(pieces: Sequence[Piece]) -> int:
+def bytes_per_element(passes: Sequence[Pass]) -> int:
     total = 0
-    for piece in pieces:
-        total += sum(node.dtype.itemsize for node in (*piece.reads, *piece.writes))
-        # XLA keeps a copy of a replaced array for its later readers.
-        olds = (piece.region.sinks[node] for node in piece.writes)
-        later = {node for other in pieces if other.stage > piece.stage for node in other.reads}
+    for each in passes:
+        total += sum(node.dtype.itemsize for node in (*each.reads, *each.writes))
+        # If a later pass reads an array that this one overwrites, XLA copies it first.
+        olds = (each.region.outputs[node] for node in each.writes)
+        later = {node for other in passes if other.stage > each.stage for node in other.reads}
         total += sum(2 * old.dtype.itemsize for old in olds if old and old in later)
     return total

@@ -1,47 +1,48 @@
-"""A piece's expression without its arrays and scalars, so that leaves can share it."""
+"""Turns each pass into a variant, which is code that leaves can share, and groups the passes."""
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jax_mta._base.dtypes import math_dtype
 from jax_mta._fuse.graph import Graph, Node
-from jax_mta._fuse.plan.passes import Piece
+from jax_mta._fuse.plan.passes import Pass
 from jax_mta._ir import operations
 from jax_mta._ir.kernel import Instruction, Variant
 
-# Each one lengthens a kernel's compilation, and the most demanding sets the registers of all.
+# Each variant lengthens the compilation, and the most demanding one sets the registers for all.
 MAX_VARIANTS_PER_KERNEL = 16
 
 _WORD = np.dtype(np.uint32)
+_GroupKey = tuple[int, np.dtype, object, object]  # The stage, math dtype, mesh and varying axes.
 
 
 class GroupMember(NamedTuple):
-    """A piece, as a variant and the scalars that it is run with."""
+    """A pass, with its code and the scalars that the code reads."""
 
-    piece: Piece
+    piece: Pass
     variant: Variant
     scalars: tuple[Node, ...]
 
 
 class Group(NamedTuple):
-    """The pieces that share a generated op. It is never empty."""
+    """The passes that share a generated kernel. There is at least one."""
 
     stage: int
     math: np.dtype
     members: list[GroupMember]
 
 
-def group_pieces(graph: Graph, pieces: Sequence[Piece]) -> Iterator[Group]:
-    alike: dict[Any, dict[Variant, list[GroupMember]]] = collections.defaultdict(dict)
-    for piece in pieces:
-        math = math_dtype(node.dtype for node in piece.region.nodes)
-        member = _Builder(graph, piece, math).member()
-        mesh = piece.region.sharding and piece.region.sharding.mesh
-        varying = (piece.writes or piece.reductions)[0].varying
-        variants = alike[piece.stage, math, mesh, varying]
+def group_pieces(graph: Graph, passes: Sequence[Pass]) -> Iterator[Group]:
+    alike: dict[_GroupKey, dict[Variant, list[GroupMember]]] = collections.defaultdict(dict)
+    for each in passes:
+        math = math_dtype(node.dtype for node in each.region.nodes)
+        member = _Builder(graph, each, math).member()
+        mesh = each.region.sharding.mesh if each.region.sharding else None
+        varying = (each.writes or each.reductions)[0].varying
+        variants = alike[each.stage, math, mesh, varying]
         variants.setdefault(member.variant, []).append(member)
     for (stage, math, *_), variants in alike.items():
         by_variant = list(variants.values())
@@ -54,33 +55,31 @@ def group_pieces(graph: Graph, pieces: Sequence[Piece]) -> Iterator[Group]:
 
 
 class _Builder:
-    def __init__(self, graph: Graph, piece: Piece, math: np.dtype) -> None:
-        self._graph, self._piece, self._math = graph, piece, math
+    def __init__(self, graph: Graph, pass_: Pass, math: np.dtype) -> None:
+        self._graph, self._pass, self._math = graph, pass_, math
         self._instructions: list[Instruction] = []
         self._number_of: dict[Node, int] = {}
         self._scalars: list[Node] = []
 
     def member(self) -> GroupMember:
-        piece, arrays = self._piece, self._piece.arrays()
+        pass_, arrays = self._pass, self._pass.arrays()
         replaced: list[int] = []
         spare: list[int] = []
         for index, (read, written) in enumerate(arrays):
             if read:
                 self._number_of[read] = self._emit("array", (), read.dtype, index)
-            if read in piece.spare:
-                (replaced if written and read in piece.region.replaced else spare).append(index)
+            if read in pass_.spare:
+                (replaced if written and read in pass_.region.replaced else spare).append(index)
         results = tuple(self._visit(written) if written else None for _, written in arrays)
-        sums, maxima = (tuple(map(self._term, piece.folded_by(fold))) for fold in ("add", "max"))
-        roles = tuple(replaced), tuple(spare)
-        variant = Variant(
-            tuple(self._instructions), results, sums, maxima, *roles, piece.region.is_positional
-        )
-        return GroupMember(piece, variant, tuple(self._scalars))
+        sums, maxima = (tuple(map(self._term, pass_.folded_by(fold))) for fold in ("add", "max"))
+        code, roles = tuple(self._instructions), (tuple(replaced), tuple(spare))
+        variant = Variant(code, results, sums, maxima, *roles, pass_.region.is_positional)
+        return GroupMember(pass_, variant, tuple(self._scalars))
 
     def _term(self, reduction: Node) -> int:
-        """It is zero where nothing looks at the result, so that the kernel need not compute it."""
+        """The term is zero while the reduction is unused, so that the kernel can skip its work."""
         term, zero = reduction.args[0], self._graph.constant(0, reduction.dtype)
-        for flag, value in self._piece.conditions.get(reduction, ()):
+        for flag, value in self._pass.conditions.get(reduction, ()):
             term = self._graph.apply("select", flag, *((term, zero) if value else (zero, term)))
         return self._visit(term)
 
@@ -109,20 +108,20 @@ class _Builder:
         if node.op == "constant" and (node.dtype.kind in "iub" or _is_unit_or_zero(node.detail)):
             return self._emit("constant", (), node.dtype, int(node.detail))
         if node.dtype not in operations.INTEGERS or node.dtype.itemsize < 4:
-            return self._through_table(node)
-        # The table holds floats, and a float holds only half of a word.
+            return self._from_table(node)
+        # The table holds floats, which cannot hold all 32 bits, so an integer goes in two halves.
         apply, constant = self._graph.apply, self._graph.constant
         word = apply("bitcast", node, dtype=_WORD)
-        high = self._through_table(apply("shift_right_logical", word, constant(16, _WORD)))
-        low = self._through_table(apply("and", word, constant(0xFFFF, _WORD)))
+        high = self._from_table(apply("shift_right_logical", word, constant(16, _WORD)))
+        low = self._from_table(apply("and", word, constant(0xFFFF, _WORD)))
         high = self._emit("shift_left", (high, self._emit("constant", (), _WORD, 16)), _WORD)
         return self._emit("bitcast", [self._emit("or", (high, low), _WORD)], node.dtype)
 
-    def _through_table(self, node: Node) -> int:
+    def _from_table(self, node: Node) -> int:
         number = self._emit("scalar", (), self._math, len(self._scalars))
         self._scalars.append(self._graph.apply("convert", node, dtype=self._math))
         return number if node.dtype == self._math else self._emit("convert", [number], node.dtype)
 
 
-def _is_unit_or_zero(value: Any) -> bool:
-    return abs(value) == 1 or (value == 0 and not np.signbit(value))
+def _is_unit_or_zero(value: np.floating) -> bool:
+    return bool(abs(value) == 1 or (value == 0 and not np.signbit(value)))

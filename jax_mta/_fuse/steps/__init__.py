@@ -1,1 +1,5 @@
-"""`fuse` around a whole training step: finds the optimizer's part of it, and fuses that."""
+"""`fuse` around a whole training step: finds the optimizer in its jaxpr, and fuses only that.
+
+`decorator` traces the step. `slicing` picks the optimizer's equations by the `lineage` of their
+arrays, `outlining` moves them into jaxprs of their own, and `rewriting` makes those programs.
+"""

@@ -3,17 +3,18 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import jax
 from jax.extend.core import Var
 
 from jax_mta._base import arguments, reporting
+from jax_mta._base.types import PyTree
 from jax_mta._fuse import jaxprs
 from jax_mta._fuse.interface import Input
 from jax_mta._fuse.steps import equations, mutation, rewriting
-from jax_mta._fuse.steps.finding import Argument, Scope
+from jax_mta._fuse.steps.scope import Argument, Path, Scope
 from jax_mta._native.backends import GENERATED
 
 P = ParamSpec("P")
@@ -25,7 +26,7 @@ JIT_GOES_ABOVE = (
 
 
 def fuse_function(function: Callable[P, R]) -> Callable[P, R]:
-    # Without its attributes: those of a jitted function would lead past the decorator.
+    # Attributes are not copied, as those of a jitted function, like `lower`, would bypass `fused`.
     @functools.wraps(function, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
         if _is_being_compiled():
@@ -39,25 +40,27 @@ def fuse_function(function: Callable[P, R]) -> Callable[P, R]:
     return fused
 
 
-def named_leaves(function: Any, args: Any, kwargs: Any) -> Iterator[tuple[int, Argument]]:
-    """Each array among the arguments, by its identity."""
+def describe_leaves(function: Callable, args: PyTree, kwargs: PyTree) -> dict[int, Argument]:
+    """Describes each leaf of the function's arguments, by its `id`."""
     try:
         trees = inspect.signature(function).bind(*args, **kwargs).arguments
-    except (TypeError, ValueError):  # The call itself will say so, if it is the caller's fault.
+    except (TypeError, ValueError):  # If the arguments are wrong, the call itself will raise.
         trees = {"args": args, **kwargs}
-    for name, tree in trees.items():
-        for path, leaf in mutation.paths_in(tree):
-            yield id(leaf), Argument(name + jax.tree_util.keystr(path), name, path)
+    return {
+        id(leaf): Argument(name + jax.tree_util.keystr(path), name, path)
+        for name, tree in trees.items()
+        for path, leaf in mutation.paths_in(tree)
+    }
 
 
 def _is_being_compiled() -> bool:
-    """Then even a constant is traced. An eager step may use values that a trace would not have."""
+    """Under jit, even a constant is traced. An eager step is left alone, as it may read values."""
     return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
 
 
-def _run_fused(function: Any, args: Any, kwargs: Any) -> Any:
-    given = dict(named_leaves(function, args, kwargs))
-    call = mutation.Call(function, args, kwargs)
+def _run_fused(function: Callable[..., R], args: PyTree, kwargs: PyTree) -> R:
+    given = describe_leaves(function, args, kwargs)
+    call = mutation.StepCall(function, args, kwargs)
     with call.tracing():
         scope, operands = _trace(call, given)
         jaxpr = rewriting.rewrite(scope)
@@ -69,11 +72,11 @@ def _run_fused(function: Any, args: Any, kwargs: Any) -> Any:
         return call.finish(values)
 
 
-def _trace(call: mutation.Call, given: dict[int, Argument]) -> tuple[Scope, list[Any]]:
-    """The function takes no arguments here, so that only its arrays become inputs of the jaxpr."""
-    paths: list[Any] = []
+def _trace(call: mutation.StepCall, given: dict[int, Argument]) -> tuple[Scope, list[jax.Array]]:
+    """Traces the step as a closure, so that only its arrays become inputs. Returns those too."""
+    paths: list[Path] = []
 
-    def arrays() -> list[Any]:
+    def arrays() -> list[jax.Array]:
         made = call.run()
         paths.extend(path for path, _ in made)
         return [array for _, array in made]
@@ -82,12 +85,7 @@ def _trace(call: mutation.Call, given: dict[int, Argument]) -> tuple[Scope, list
         closed = jax.make_jaxpr(arrays)()
     jaxpr = closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars)
     jaxpr = jaxprs.without_dead_code(jaxpr)
-    known = (given.get(id(operand), Argument()) for operand in closed.consts)
-    results = zip(jaxpr.outvars, paths, strict=True)
-    scope = Scope(
-        jaxpr,
-        dict(zip(jaxpr.invars, known, strict=True)),
-        {atom: path for atom, path in results if isinstance(atom, Var)},
-        equations.has_backward_pass(jaxpr),
-    )
-    return scope, list(closed.consts)
+    operands = zip(jaxpr.invars, closed.consts, strict=True)
+    known = {var: given.get(id(operand), Argument()) for var, operand in operands}
+    results = {x: path for x, path in zip(jaxpr.outvars, paths, strict=True) if isinstance(x, Var)}
+    return Scope(jaxpr, known, results, equations.has_backward_pass(jaxpr)), list(closed.consts)

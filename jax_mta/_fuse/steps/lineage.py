@@ -2,105 +2,100 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
+from jax_mta._fuse.jaxprs import Atom
 from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import Kind, is_array
 
 
-class Source(enum.Flag):
-    NONE = 0  # A scalar, or what is made of scalars alone.
+class Origin(enum.Flag):
+    NONE = 0  # A scalar, or an array that is made of scalars alone.
     ARGUMENT = enum.auto()
     GRADIENT = enum.auto()
     ACTIVATION = enum.auto()  # Any other result of work that is not elementwise.
 
 
-class Lineage(NamedTuple):
-    """What elementwise work has made an array from."""
+MIXED = Origin.ARGUMENT | Origin.GRADIENT  # As an update or a moment is.
 
-    sources: Source = Source.NONE
-    single: Var | None = None  # The array, if there is only one.
+
+class Lineage(NamedTuple):
+    """What an array is computed from by elementwise work."""
+
+    origins: Origin = Origin.NONE
+    base: Var | None = None  # The array that it is computed from, if there is only one.
 
 
 class Lineages:
-    """`candidates` has the equations that could be a part of the optimizer, with their kinds.
-
-    Without a backward pass, whatever the function computes may be meant as a gradient.
-    """
+    """Also finds the `candidates`: the equations that could be a part of the optimizer."""
 
     def __init__(
-        self, eqns: Sequence[JaxprEqn], inputs: Mapping[Var, Source], differentiates: bool
+        self, eqns: Sequence[JaxprEqn], inputs: Mapping[Var, Origin], *, differentiates: bool
     ) -> None:
-        self._other = Source.ACTIVATION if differentiates else Source.GRADIENT
-        self._known = {var: Lineage(source, var) for var, source in inputs.items() if is_array(var)}
+        # Without a backward pass, whatever the function computes may be meant as a gradient.
+        self._default = Origin.ACTIVATION if differentiates else Origin.GRADIENT
+        self._known = {var: Lineage(origin, var) for var, origin in inputs.items() if is_array(var)}
         self.candidates: dict[JaxprEqn, Kind] = {}
         classify = equations.Classifier()
         for eqn in eqns:
-            arrays = [each for each in map(self.of, eqn.invars) if each.sources]
-            if equations.is_model(eqn):
-                # A kernel reads a gradient in its narrow dtype for free.
-                is_taken = equations.is_upcast(eqn) and equations.is_backward(eqn) and arrays
-                kind = classify(eqn) if is_taken else Kind.FOREIGN
-            else:
-                kind = classify(eqn)
+            arrays = [each for each in map(self.of, eqn.invars) if each.origins]
+            # Of the model, only a gradient's upcast is taken, as a kernel does that for free.
+            is_eligible = not equations.is_model(eqn) or (
+                bool(arrays) and equations.is_upcast(eqn) and equations.is_backward(eqn)
+            )
+            kind = classify(eqn) if is_eligible else Kind.PINNED
             if _is_candidate(eqn, kind, arrays):
                 self.candidates[eqn] = kind
-                self._follow(eqn, kind, arrays)
+                self._propagate(eqn, kind, arrays)
+            elif equations.only_moves(eqn):
+                for atom, var in zip(eqn.invars, eqn.outvars, strict=True):
+                    self._start(eqn, [self.of(atom)], [var])
             else:
-                self._start(eqn, arrays)
+                self._start(eqn, arrays, eqn.outvars)
 
-    def of(self, atom: Any) -> Lineage:
-        return Lineage() if type(atom) is Literal else self._known.get(atom, Lineage())
+    def of(self, atom: Atom) -> Lineage:
+        return self._known.get(atom, Lineage()) if isinstance(atom, Var) else Lineage()
 
     def is_reduction(self, eqn: JaxprEqn) -> bool:
-        """For a candidate."""
-        has_arrays = (any(self.of(x).sources for x in xs) for xs in (eqn.invars, eqn.outvars))
-        return next(has_arrays) and not next(has_arrays)
+        """Whether a candidate takes arrays and gives only scalars."""
+        takes_arrays = any(self.of(atom).origins for atom in eqn.invars)
+        return takes_arrays and not any(self.of(var).origins for var in eqn.outvars)
 
-    def _follow(self, eqn: JaxprEqn, kind: Kind, arrays: Sequence[Lineage]) -> None:
+    def _propagate(self, eqn: JaxprEqn, kind: Kind, arrays: Sequence[Lineage]) -> None:
         if not arrays:
             return
-        sources = Source.NONE
+        origins = Origin.NONE
         for each in arrays:
-            sources |= each.sources
-        singles = {each.single for each in arrays}
-        single = singles.pop() if len(singles) == 1 and len(eqn.outvars) == 1 else None
+            origins |= each.origins
+        bases = {each.base for each in arrays}
+        base = bases.pop() if len(bases) == 1 and len(eqn.outvars) == 1 else None
         has_sums = getattr(eqn.params.get("call"), "norms", False)  # They are its last result.
         for var in filter(is_array, eqn.outvars[: -1 if has_sums else None]):
-            self._known[var] = Lineage(sources, var if kind is Kind.JOIN and not single else single)
+            self._known[var] = Lineage(
+                origins, base or (var if kind is Kind.CONCATENATION else None)
+            )
 
-    def _start(self, eqn: JaxprEqn, arrays: Sequence[Lineage]) -> None:
-        """The results of an equation that stays with XLA are new sources."""
-        if equations.only_moves(eqn):
-            operands = [[self.of(atom)] for atom in eqn.invars]
-        else:
-            operands = [list(arrays)] * len(eqn.outvars)
-        for var, own in zip(eqn.outvars, operands, strict=True):
-            if is_array(var):
-                self._known[var] = self._new_source(eqn, var, own)
-
-    def _new_source(self, eqn: JaxprEqn, var: Var, arrays: Sequence[Lineage]) -> Lineage:
-        if equations.is_backward(eqn):
-            return Lineage(Source.GRADIENT, var)
-        sources = {each.sources for each in arrays}
-        if arrays and not equations.is_model(eqn):
-            # As by a collective, or by the products of Muon.
-            if sources <= {Source.GRADIENT, Source.GRADIENT | Source.ARGUMENT}:
-                return Lineage(Source.GRADIENT, var)
-            # As by a transfer from the host.
-            if len(arrays) == 1 and sources == {Source.ARGUMENT}:
-                return Lineage(Source.ARGUMENT, arrays[0].single or var)
-        return Lineage(self._other, var)
+    def _start(self, eqn: JaxprEqn, arrays: Sequence[Lineage], results: Sequence[Var]) -> None:
+        """Starts a new lineage at each result of an equation that stays with XLA."""
+        origins = set() if equations.is_model(eqn) else {each.origins for each in arrays}
+        origin, base = self._default, None
+        # A gradient stays one through a collective, or through the products of Muon.
+        if equations.is_backward(eqn) or (origins and origins <= {Origin.GRADIENT, MIXED}):
+            origin = Origin.GRADIENT
+        # An argument stays one through a transfer from the host.
+        elif len(arrays) == 1 and origins == {Origin.ARGUMENT}:
+            origin, base = Origin.ARGUMENT, arrays[0].base
+        self._known.update((var, Lineage(origin, base or var)) for var in results if is_array(var))
 
 
 def _is_candidate(eqn: JaxprEqn, kind: Kind, arrays: Sequence[Lineage]) -> bool:
-    if kind is Kind.PLAIN:
+    if kind is Kind.OTHER:
         return not arrays
-    # XLA adds two gradients inside the kernel that makes one of them, and keeps only the sum.
-    singles = {each.single for each in arrays}
-    joins_gradients = len(singles) > 1 and all(each.sources is Source.GRADIENT for each in arrays)
-    if kind is Kind.FUSABLE and joins_gradients and None not in singles:
+    # XLA adds two gradients inside the kernel that makes one of them, and stores only the sum.
+    bases = {each.base for each in arrays}
+    joins_gradients = len(bases) > 1 and all(each.origins is Origin.GRADIENT for each in arrays)
+    if kind is Kind.FUSABLE and joins_gradients and None not in bases:
         return len(eqn.outvars) > 1 or equations.is_ours(eqn)
-    return kind is not Kind.FOREIGN
+    return kind is not Kind.PINNED

@@ -1,7 +1,7 @@
-"""Takes the arrays that a step has made out of its trace, and puts the final ones in their place.
+"""Lets a decorated step mutate its arguments and closures, as it could without the decorator.
 
-The step is traced apart, so all that it returns, or stores in an argument or a closure, is a value
-of that trace. Each becomes a result of the jaxpr.
+The step runs in a trace of its own, so every array that it returns or stores is a tracer of that
+trace. Each becomes a result of the jaxpr, and is then replaced by its value wherever it is stored.
 """
 
 import contextlib
@@ -11,26 +11,27 @@ from typing import Any
 
 import jax
 
-from jax_mta._fuse.steps.finding import Path
-from jax_mta._fuse.steps.objects import Objects
+from jax_mta._base.types import PyTree
+from jax_mta._fuse.steps.objects import ObjectGraph
+from jax_mta._fuse.steps.scope import Path
 
 
-class Call:
-    """One call of a step, in three parts: `with`, `run` inside the trace, and then `finish`."""
+class StepCall:
+    """One call of a step. Within `with call.tracing()`, trace `run`, and then call `finish`."""
 
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._nnx: Any = sys.modules.get("flax.nnx")  # It is loaded if any object is from it.
+    def __init__(self, function: Callable[..., object], args: PyTree, kwargs: PyTree) -> None:
+        self._nnx: Any = sys.modules.get("flax.nnx")  # Without it, there is no NNX object.
         self._roots: list[Any] = [function, args, kwargs, None]  # The last is the result.
-        self._objects = Objects(self._roots, self._is_leaf)
+        self._objects = ObjectGraph(self._roots, self._is_leaf)
         self._given = {id(leaf): leaf for leaf in self._objects.leaves()}
-        self._flax_objects = list(filter(self._is_changeable, self._given.values()))
-        self._made: list[Any] = []
-        self._flax_made: list[Any] = []
-        self._split: Any = None
+        self._flax_objects = list(filter(self._is_mutable, self._given.values()))
+        self._made: list[object] = []
+        self._flax_made: list[object] = []
+        self._split: PyTree = None  # The NNX objects, as a graph definition and a state.
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        """Surrounds `run` and `finish`."""
+        """Lets Flax NNX carry the changes to its objects out of the trace."""
         if not self._nnx:
             yield
             return
@@ -39,8 +40,8 @@ class Call:
                 self._split = context.split(self._flax_objects)
             yield
 
-    def run(self) -> list[tuple[Path, Any]]:
-        """Returns the arrays that the step has made, each with its path in a pytree, if any."""
+    def run(self) -> list[tuple[Path, jax.Array]]:
+        """Runs the step. Returns the arrays that it has made, with their paths if they have any."""
         copies = []
         if self._nnx:
             # Flax lets an object change only in the trace that made it, so the step gets copies.
@@ -67,9 +68,9 @@ class Call:
         self._made = [leaf for _, leaf in made]
         return made
 
-    def finish(self, values: Sequence[Any]) -> Any:
+    def finish(self, values: Sequence[jax.Array]) -> PyTree:
         """Takes the values of those arrays, and returns the step's result."""
-        old, new = list(self._made), list(values)
+        old, new = self._made, list[object](values)
         if self._nnx:
             final = dict(zip(map(id, old), new, strict=True))
             split = jax.tree.map(lambda leaf: final.get(id(leaf), leaf), self._split)
@@ -78,18 +79,18 @@ class Call:
         self._replace(old, new)
         return self._roots[-1]
 
-    def _replace(self, old: Sequence[Any], new: Sequence[Any]) -> None:
+    def _replace(self, old: Sequence[object], new: Sequence[object]) -> None:
         if old:
             self._objects.replace(dict(zip(map(id, old), new, strict=True)))
 
-    def _is_leaf(self, node: Any) -> bool:
+    def _is_leaf(self, node: object) -> bool:
         return isinstance(node, jax.core.Tracer) or self._is_flax_object(node)
 
-    def _is_flax_object(self, node: Any) -> bool:
+    def _is_flax_object(self, node: object) -> bool:
         return bool(self._nnx) and isinstance(node, self._nnx.Pytree | self._nnx.Variable)
 
-    def _is_changeable(self, node: Any) -> bool:
-        """For a Flax object. One from outside the caller's trace, as a frozen teacher, is not."""
+    def _is_mutable(self, node: object) -> bool:
+        """Whether it is an NNX object of the caller's trace, unlike a closed-over frozen model."""
         if self._is_flax_object(node):
             with contextlib.suppress(sys.modules["flax.errors"].TraceContextError):
                 self._nnx.update([node], self._nnx.state([node]))
@@ -97,15 +98,15 @@ class Call:
         return False
 
 
-def paths_in(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[Path, Any]]:
-    """Paths only help to name and to pair arrays, so a tree that JAX cannot flatten has none."""
+def paths_in(tree: PyTree, is_leaf: Callable | None = None) -> list[tuple[Path, jax.Array]]:
+    """Paths only help to name and to alias arrays, so a tree that JAX cannot flatten has none."""
     with contextlib.suppress(TypeError, ValueError):
         return jax.tree.leaves_with_path(tree, is_leaf)
     return []
 
 
-def _is_live(leaf: Any) -> bool:
-    """A tracer may also have leaked from a transformation inside the step, and have no value."""
+def _is_live(leaf: object) -> bool:
+    """Whether it is a usable tracer, and has not leaked from a transformation inside the step."""
     if isinstance(leaf, jax.core.Tracer):
         with contextlib.suppress(jax.errors.UnexpectedTracerError):
             jax.lax.optimization_barrier(leaf)

@@ -10,7 +10,7 @@ import copy
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -18,28 +18,28 @@ import jax
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
 _NOT_ENTERED = type, types.ModuleType, jax.Array, jax.core.Tracer
 
-# A value, with the function that stores another in its place, or None if it cannot be replaced.
-_Place = tuple[Any, Callable[[Any], None] | None]
+# A value and its setter, which is None where the value cannot be replaced.
+_Place = tuple[object, Callable[[object], None] | None]
 
 
-class Objects:
-    """All that can be reached from `roots`, a list, which starts with the step's function."""
+class ObjectGraph:
+    """The objects that can be reached from `roots`, whose first item is the step's function."""
 
-    def __init__(self, roots: list[Any], is_leaf: Callable[[Any], bool]) -> None:
+    def __init__(self, roots: list[Any], is_leaf: Callable[[object], bool]) -> None:
         self._roots, self._is_leaf = roots, is_leaf
         function = inspect.unwrap(getattr(roots[0], "func", roots[0]))
-        self._globals: Any = getattr(function, "__globals__", None)
+        self._globals = getattr(function, "__globals__", {})
 
-    def leaves(self) -> list[Any]:
+    def leaves(self) -> list[object]:
         found = {id(value): value for value, _ in self._places() if self._is_leaf(value)}
         return list(found.values())
 
-    def replace(self, new: Mapping[int, Any]) -> None:
-        """`new` goes by the leaves' identities. Whatever can change does so in place."""
+    def replace(self, new: Mapping[int, object]) -> None:
+        """Replaces leaves by their `id`. Mutable objects change in place, and others are rebuilt."""
         known = dict(new)
 
-        def replaced(node: Any) -> Any:
-            if id(node) not in known and (old := _fixed_parts(node)):
+        def replaced(node: object) -> object:
+            if id(node) not in known and (old := _immutable_parts(node)):
                 parts = list(map(replaced, old))
                 is_same = all(a is b for a, b in zip(parts, old, strict=True))
                 known[id(node)] = node if is_same else _rebuilt(node, parts)
@@ -50,7 +50,8 @@ class Objects:
                 store(other)
 
     def _places(self) -> Iterator[_Place]:
-        seen, pending = {id(self._roots): self._roots}, [self._roots]
+        seen: dict[int, object] = {id(self._roots): self._roots}  # Keeps them alive, so ids hold.
+        pending = list(seen.values())
         while pending:
             for value, store in self._places_in(pending.pop()):
                 yield value, store
@@ -60,7 +61,7 @@ class Objects:
 
     def _places_in(self, node: Any) -> Iterator[_Place]:
         kind = type(node)
-        yield from ((part, None) for part in _fixed_parts(node) if type(part) not in _ATOMS)
+        yield from ((part, None) for part in _immutable_parts(node) if type(part) not in _ATOMS)
         if issubclass(kind, dict):
             yield from _items(node, list(dict.items(node)), dict.__setitem__)
         elif issubclass(kind, list | collections.deque):
@@ -78,7 +79,7 @@ class Objects:
             yield object.__getattribute__(node, "__dict__"), None
 
 
-def _items(container: Any, pairs: Any, store: Any) -> Iterator[_Place]:
+def _items(container: object, pairs: Iterable[tuple], store: Callable) -> Iterator[_Place]:
     for key, value in pairs:
         if type(value) not in _ATOMS:
             yield value, functools.partial(store, container, key)
@@ -90,7 +91,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
         yield from _names(inner) if isinstance(inner, types.CodeType) else ()
 
 
-def _slots(kind: type) -> list[Any]:
+def _slots(kind: type) -> list[types.MemberDescriptorType]:
     if kind is types.CellType:
         return [vars(kind)["cell_contents"]]
     members = (
@@ -99,8 +100,8 @@ def _slots(kind: type) -> list[Any]:
     return [each for each in members if isinstance(each, types.MemberDescriptorType)]
 
 
-def _fixed_parts(node: Any) -> tuple[Any, ...]:
-    """Of an object that has to be made anew if one of them changes."""
+def _immutable_parts(node: Any) -> tuple[object, ...]:
+    """The parts of a tuple, a bound method or a partial, which is rebuilt if one changes."""
     kind = type(node)
     if issubclass(kind, functools.partial):
         return node.func, node.args, node.keywords
@@ -109,7 +110,7 @@ def _fixed_parts(node: Any) -> tuple[Any, ...]:
     return node if issubclass(kind, tuple) else ()
 
 
-def _rebuilt(node: Any, parts: list[Any]) -> Any:
+def _rebuilt(node: Any, parts: list[Any]) -> object:
     if isinstance(node, types.MethodType):
         return types.MethodType(*parts)
     if isinstance(node, tuple):

@@ -1,114 +1,98 @@
 """Rewrites a step's jaxpr, so that its optimizer is a fused program."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var, new_jaxpr_eqn
+from jax.extend.core import Effect, Jaxpr, JaxprEqn, Var, new_jaxpr_eqn
 
 from jax_mta._base import reporting
 from jax_mta._fuse.interface import Input, Output, Role
+from jax_mta._fuse.jaxprs import variables
 from jax_mta._fuse.program import Program, program_p
-from jax_mta._fuse.steps import bodies, equations, inlining, splitting
-from jax_mta._fuse.steps.finding import Finder, Scope, variables
-from jax_mta._fuse.steps.lineage import Source
-from jax_mta._fuse.steps.pairing import Pairing
+from jax_mta._fuse.steps import control_flow, equations, inlining
+from jax_mta._fuse.steps.aliasing import Dataflow
+from jax_mta._fuse.steps.lineage import Lineages, Origin
+from jax_mta._fuse.steps.outlining import Outliner
+from jax_mta._fuse.steps.scope import Scope
+from jax_mta._fuse.steps.slicing import OptimizerSlice
 from jax_mta._launch.elementwise import ElementwiseCall
 
 CALLER = "fuse"
 
 
 def rewrite(scope: Scope) -> Jaxpr:
-    """The very jaxpr, if it has no optimizer."""
-    original, jaxpr = scope.jaxpr, inlining.inlined(scope.jaxpr)
-    pairs = zip(original.outvars, jaxpr.outvars, strict=True)
+    """Returns `scope.jaxpr` itself if it has no optimizer."""
+    original, jaxpr = scope.jaxpr, inlining.inline_calls(scope.jaxpr)
     paths = {
         new: scope.result_paths.get(old, ())
-        for old, new in pairs
+        for old, new in zip(original.outvars, jaxpr.outvars, strict=True)
         if isinstance(old, Var) and isinstance(new, Var)
     }
     scope = scope._replace(jaxpr=jaxpr, result_paths=paths)
-    found = Finder(scope)
-    phases = splitting.split(scope.jaxpr, found)
+    optimizer = OptimizerSlice(scope)
 
     eqns: list[JaxprEqn] = []
-    is_changed = False
-    read_later = set(variables(scope.jaxpr.outvars))
-    for before, body in reversed(phases):
+    is_changed = bool(optimizer.eqns)
+    read_later = set(variables(jaxpr.outvars))
+    for before, body in reversed(Outliner(jaxpr, optimizer).phases()):
         if body:
-            eqns.append(_program_equation(body, scope, found, read_later))
+            params = {"call": _program(body, scope, optimizer.lineages, read_later)}
+            context = frozenset[Effect](), body.eqns[-1].source_info, body.eqns[-1].ctx
+            eqns.append(new_jaxpr_eqn(body.invars, body.outvars, program_p, params, *context))
             read_later.update(body.invars)
         for old in reversed(before):
-            eqns.append(bodies.with_new_bodies(old, scope, found, rewrite))
+            eqns.append(control_flow.rewrite_bodies(old, scope, optimizer.lineages, rewrite))
             read_later.update(variables(old.invars))
             is_changed |= eqns[-1] is not old
-    return scope.jaxpr.replace(eqns=eqns[::-1]) if is_changed or found.taken else original
+    return jaxpr.replace(eqns=eqns[::-1]) if is_changed else original
 
 
-def _program_equation(body: Jaxpr, scope: Scope, found: Finder, read_later: set[Var]) -> JaxprEqn:
-    lineages = list(map(found.lineages.of, body.invars))
-    arguments = {
-        number: scope.arguments[single]  # type: ignore[index]
-        for number, (_, single) in enumerate(lineages)
-        if single in scope.arguments
+def _program(body: Jaxpr, scope: Scope, lineages: Lineages, read_later: set[Var]) -> Program:
+    """Describes the inputs and outputs of an outlined jaxpr."""
+    bases = enumerate(lineages.of(var).base for var in body.invars)
+    arguments = {i: scope.arguments[base] for i, base in bases if base and base in scope.arguments}
+    # An array that an earlier program or loop has made from an argument can be replaced too.
+    replaceable = {
+        index: arguments[index].path if index in arguments else ()
+        for index, var in enumerate(body.invars)
+        if var not in read_later and Origin.ARGUMENT in lineages.of(var).origins
     }
-    # An array that an earlier program or loop has made is as good to replace as an argument.
-    free = [
-        number
-        for number, var in enumerate(body.invars)
-        if var not in read_later and Source.ARGUMENT in lineages[number].sources
-    ]
-    pairing = Pairing(body)
-    olds = pairing.replaced(
-        {number: arguments[number].path if number in arguments else () for number in free},
-        [scope.result_paths.get(var, ()) for var in body.outvars],
-    )
+    dataflow = Dataflow(body)
+    result_paths = [scope.result_paths.get(var, ()) for var in variables(body.outvars)]
+    aliases = dataflow.aliases(replaceable, result_paths)
     outputs = tuple(
-        Output(Role.REPLACEMENT, olds[number]) if number in olds else Output(Role.RESULT)
-        for number in range(len(body.outvars))
+        Output(Role.REPLACEMENT, aliases[index]) if index in aliases else Output(Role.RESULT)
+        for index in range(len(body.outvars))
     )
 
-    told = dict(_declared_shardings(body.eqns))
-    spread = {eqn.outvars[0] for eqn in scope.jaxpr.eqns if equations.broadcasts(eqn)}
+    declared = dict(_declared_shardings(body.eqns))
+    broadcast = {eqn.outvars[0] for eqn in scope.jaxpr.eqns if equations.broadcasts(eqn)}
     inputs = [
-        told.get(var, Input())._replace(is_spare=var not in read_later, is_spread=var in spread)
-        for var in body.invars
+        declared.get(x, Input())._replace(is_spare=x not in read_later, is_broadcast=x in broadcast)
+        for x in body.invars
     ]
-    for numbers in pairing.leaves():
-        # The parameter stands for its leaf. It is replaced, and has a shorter path than its state.
-        named = [number for number in numbers if number in arguments]
-        first = min(
-            named or numbers,
-            key=lambda n: (n not in olds.values(), n in arguments and len(arguments[n].path)),
+    replaced = set(aliases.values())
+    for indices in dataflow.inputs_by_leaf():
+        # Reports name a leaf by its parameter, which is replaced and has the shortest path.
+        lengths = {index: len(arguments[index].path) for index in indices if index in arguments}
+        param = min(lengths or indices, key=lambda i: (i not in replaced, lengths.get(i, 0)))
+        path = arguments[param].name if param in arguments else ""
+        name = (
+            reporting.Name(CALLER, path or "(unnamed)") if reporting.record() else reporting.Name()
         )
-        path = (first in arguments and arguments[first].name) or "(unnamed)"
-        name = reporting.Name(CALLER, path) if reporting.record() else reporting.Name()
-        inputs[first] = inputs[first]._replace(name=name, is_leaf=True)
-
-    call = Program(CALLER, body, tuple(inputs), outputs)
-    last = body.eqns[-1]
-    return new_jaxpr_eqn(
-        body.invars,
-        body.outvars,
-        program_p,
-        {"call": call},
-        frozenset(),
-        last.source_info,
-        last.ctx,
-    )
+        inputs[param] = inputs[param]._replace(name=name, is_leaf=True)
+    return Program(CALLER, body, tuple(inputs), outputs)
 
 
-def _declared_shardings(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[Any, Input]]:
-    """Those that `with_shardings` has given to our calls, for their operands."""
+def _declared_shardings(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[Var, Input]]:
+    """Yields the shardings that `with_shardings` has declared for the operands of our calls."""
     for eqn in eqns:
         call = eqn.params.get("call")
         if isinstance(call, Program):
-            rows = [
-                (x, i.sharding, i.own_sharding)
-                for x, i in zip(eqn.invars, call.inputs, strict=True)
-            ]
+            pairs = zip(eqn.invars, call.inputs, strict=True)
+            rows = [(atom, each.sharding, each.own_sharding) for atom, each in pairs]
         elif isinstance(call, ElementwiseCall):
             leaves = zip(call.leaves, call.split_operands(eqn.invars)[1], strict=True)
-            rows = [(x, spec.sharding, None) for spec, arrays in leaves for x in arrays]
+            rows = [(x, spec.sharding, None) for spec, arrays in leaves for x in arrays if x]
         else:
             continue
         for atom, sharding, own in rows:

@@ -1,0 +1,69 @@
+"""Tracks the buffers of packed and quantized state through the kernels that update them in place."""
+
+import functools
+from collections.abc import Collection
+
+import jax
+
+from jax_mta._base import sharding
+from jax_mta._base.windows import Window, runs_spec
+from jax_mta._fuse.graph import Node
+from jax_mta._fuse.plan.regions import Region
+from jax_mta._fuse.storage import Storage, Write
+from jax_mta._fuse.values import Values, match_aval
+
+
+class Buffers:
+    def __init__(self, storage: Storage, values: Values, used: Collection[Node]) -> None:
+        self._storage, self._values, self._used = storage, values, used
+        self._pending = {write for _, writes in storage.writes.values() for write in writes}
+        self._updated: dict[Node, jax.Array] = {}
+        # Where kernels can read each node. Values that are stored per run are written only as such.
+        per_run = {w._replace(per_run=False) for w in storage.windows.values() if w.per_run}
+        self.readable = {node: w for node, w in storage.windows.items() if w not in per_run}
+        for node, window in storage.windows.items():
+            original = values.get(window.buffer)
+            values.lazy[node] = functools.partial(window.read, original, node.shape, node.spec)
+
+    def writable(self, new: Node, region: Region) -> Window | None:
+        """The window that a kernel may write `new` to. Not one that another leaf may still read."""
+        old = region.outputs[new]
+        if (
+            old
+            and (new, old) in self._pending
+            and (old in region.replaced or old not in self._used)
+        ):
+            return self._storage.windows[old]
+        return None
+
+    def operand(self, window: Window, like: jax.Array) -> jax.Array:
+        """The window's buffer, sharded to go into one call with the leaf's array `like`."""
+        buffer, aval = sharding.on_current_mesh(self._current(window.buffer)), jax.typeof(like)
+        if window.offset is None and (mesh := aval.sharding.mesh).explicit_axes:
+            spec = runs_spec(like.shape, aval.sharding.spec, mesh.shape)
+            buffer = jax.sharding.reshard(buffer, spec)
+        return sharding.vary(buffer, aval.manual_axis_type.varying)
+
+    def _current(self, node: Node) -> jax.Array:
+        return self._updated[node] if node in self._updated else self._values.get(node)
+
+    def record(self, write: Write, buffer: jax.Array) -> None:
+        """Notes that a kernel has done this write, and has returned `buffer`."""
+        new, window = write.new, self._storage.windows[write.old]
+        self._updated[window.buffer] = buffer
+        self._pending.remove(write)
+        self.readable.pop(write.old, None)
+        if not new.is_source:
+            self.readable[new] = window
+            self._values.lazy[new] = lambda: window.read(
+                self._current(window.buffer), new.shape, new.spec
+            )
+
+    def finish(self, output: int) -> jax.Array:
+        """Returns an output's buffer, after XLA has done the writes that no kernel has."""
+        node, writes = self._storage.writes[output]
+        buffer = self._current(node)
+        for new, old in filter(self._pending.__contains__, writes):
+            value = match_aval(self._values.get(new), self._storage.avals[old])
+            buffer = self._storage.windows[old].write(buffer, value)
+        return buffer
