@@ -137,7 +137,7 @@ class _XlaReader(reading.Reader):
     """Finds the regions of a program that XLA runs. Our calls of the types `kept` stay kernels."""
 
     def __init__(self, program: Program, kernels: Kernels, kept: tuple[type, ...]) -> None:
-        super().__init__(jaxprs.avals(program.jaxpr.invars), opens=True)
+        super().__init__(jaxprs.avals(program.jaxpr.invars), inline_builtins=True)
         self._kept, self._kernels = kept, kernels
         self._equations: dict[graph.Node, JaxprEqn] = {}
         self._predicates: list[graph.Node] = []
@@ -203,9 +203,9 @@ def _is_leaf_source(node: graph.Node) -> bool:
 
 def _place(eqn: JaxprEqn) -> str:
     """The Optax function that an equation comes from, or else the line of the user's code."""
-    traceback = eqn.source_info.traceback
+    frames: list[Any] = getattr(eqn.source_info.traceback, "frames", [])
     in_optax: str | None = None
-    for frame in traceback.frames if traceback else ():
+    for frame in frames:
         path = pathlib.Path(frame.file_name)
         if path.is_relative_to(_OPTAX):
             function = frame.function_name.split(".")[0]

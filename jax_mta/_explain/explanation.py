@@ -181,7 +181,7 @@ def _on_one_device(call: KernelCall, shards: dict[Shape, int]) -> KernelCall:
 def _surviving(
     record: Record, lowered_text: str, compiled: collections.Counter[str]
 ) -> Iterator[KernelCall | ReferenceCall]:
-    """Yields the recorded calls that still run. JAX and XLA drop dead ones, and merge equal ones."""
+    """Yields the recorded calls that still run. JAX and XLA drop dead ones and merge equals."""
     seen = set()
     for call in record.calls:
         if isinstance(call, ReferenceCall):

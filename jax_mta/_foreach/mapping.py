@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_mta._base import reporting, sharding
 from jax_mta._base.dtypes import DTYPE_CODES, ResultType, math_dtype
 from jax_mta._base.eligibility import reference_reason
 from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree
 from jax_mta._foreach.table import POW, SCALAR_FLAGS, Operation
 from jax_mta._launch import elementwise
 from jax_mta._launch.elementwise import Member, PerLeaf
@@ -26,23 +28,24 @@ class _Leaf(NamedTuple):
     result: ResultType
 
 
-def is_scalar(value: Any) -> bool:
-    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
-    return value.ndim == 0 if is_array else isinstance(value, numbers.Number)
+def is_scalar(value: object) -> bool:
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return value.ndim == 0
+    return isinstance(value, numbers.Number)
 
 
 def map_tree(
     caller: str,
     operation: Operation,
-    tree: Any,
-    operands: Mapping[str, Any] | None = None,
-    dtype_of: Callable[[jax.Array], Any] | None = None,
-) -> Any:
+    tree: PyTree,
+    operands: Mapping[str, PyTree] | None = None,
+    dtype_of: Callable[[jax.Array], DTypeLike] | None = None,
+) -> PyTree:
     """`operands` has y, z and alpha by their public names. `dtype_of(x)` overrides promotion."""
     flat = FlatTree(f"foreach.{caller}", "tree", tree)
     columns = {role: _column(flat, role, operand) for role, operand in (operands or {}).items()}
     groups = collections.defaultdict(list)
-    known_types: dict[Any, ResultType] = {}
+    known_types: dict[tuple, ResultType] = {}
     for index, (x, name) in enumerate(zip(flat.arrays(), flat.names(), strict=True)):
         if x is None:
             continue
@@ -55,7 +58,7 @@ def map_tree(
         leaf = _Leaf(index, name, values, arrays, known_types[key])
         groups[_group_of(operation, leaf)].append(leaf)
 
-    results = [None] * len(flat.leaves)
+    results: list[jax.Array | None] = [None] * len(flat.leaves)
     for (reason, math, *_), leaves in groups.items():
         if reason:
             with reporting.by_reference(operation.name, leaves, reason):
@@ -67,7 +70,7 @@ def map_tree(
     return flat.structure.unflatten(results)
 
 
-def _column(flat: FlatTree, role: str, operand: Any) -> list[Any]:
+def _column(flat: FlatTree, role: str, operand: PyTree) -> list[Any]:
     if is_scalar(operand):
         return [operand] * len(flat.leaves)
     if hasattr(operand, "shape") and not jax.tree_util.treedef_is_leaf(flat.structure):
@@ -95,7 +98,9 @@ def _arrays(
     return [values[0], *(None if is_scalar(v) else v for v in values[1 : operation.operands])]
 
 
-def _result_type(operation: Operation, values: Sequence[Any], dtype_of: Any) -> ResultType:
+def _result_type(
+    operation: Operation, values: Sequence[Any], dtype_of: Callable | None
+) -> ResultType:
     if dtype_of:
         return ResultType(jax.dtypes.canonicalize_dtype(dtype_of(values[0])))
     like = jax.eval_shape(lambda: operation.formula(*values))
@@ -113,18 +118,18 @@ def _group_of(operation: Operation, leaf: _Leaf) -> tuple[Any, ...]:
     if reason:
         return reason, None
     math = math_dtype([leaf.result.dtype, *(aval.dtype for aval in avals)])
-    told = sharding.of_concrete(arrays)
-    return None, math, told and told.mesh, sharding.varying_axes(leaf.values)
+    mesh = getattr(sharding.of_concrete(arrays), "mesh", None)
+    return None, math, mesh, sharding.varying_axes(leaf.values)
 
 
-def _is_exact_exponent(exponent: Any) -> bool:
+def _is_exact_exponent(exponent: object) -> bool:
     """An integer's parity gives the sign. And unlike `x ** 0.0`, `x ** 0` has a slope at zero."""
     if isinstance(exponent, int):
         return 0 < abs(exponent) <= 1 << 24
     return not jnp.issubdtype(getattr(exponent, "dtype", float), jnp.integer)
 
 
-def _by_formula(flat: FlatTree, operation: Operation, leaf: _Leaf) -> Any:
+def _by_formula(flat: FlatTree, operation: Operation, leaf: _Leaf) -> jax.Array:
     with flat.naming(leaf.position):
         value = operation.formula(*leaf.values)
         return value if value.dtype == leaf.result.dtype else leaf.result.cast(value)
@@ -145,8 +150,8 @@ def _by_kernel(operation: Operation, math: np.dtype, leaves: Sequence[_Leaf]) ->
         for column, value, dtype in zip(columns, y_z_alpha, dtypes, strict=True):
             column.append((value, dtype))
         types = [leaf.result, *[None] * (operation.operands - 1)]
-        told = sharding.of_concrete([array for array in leaf.arrays if array is not None])
-        more = {"scalar_set": scalar_set, "sharding": told, "name": leaf.name}
+        placed = sharding.of_concrete([array for array in leaf.arrays if array is not None])
+        more = {"scalar_set": scalar_set, "sharding": placed, "name": leaf.name}
         members.append(Member.of(flags, leaf.arrays, types, **more))
 
     scalars = [_gather(column, math) for column in columns]

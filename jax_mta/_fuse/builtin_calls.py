@@ -1,4 +1,4 @@
-"""Decides whether calls of built-in kernels should be inlined, to fuse with the work beside them."""
+"""Decides whether to inline the calls of built-in kernels, to fuse them with the work nearby."""
 
 from collections.abc import Sequence
 

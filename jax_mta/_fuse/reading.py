@@ -59,15 +59,15 @@ def has_shardings(jit: JaxprEqn) -> bool:
 
 
 class Reader:
-    """Builds one graph. With `opens` it inlines built-in calls, which are otherwise opaque."""
+    """Builds one graph. Calls of built-in kernels are opaque, unless `inline_builtins`."""
 
-    def __init__(self, avals: Sequence[ShapedArray], opens: bool) -> None:
+    def __init__(self, avals: Sequence[ShapedArray], *, inline_builtins: bool) -> None:
         self.graph = Graph()
         self.inputs = [self.graph.source(aval, i) for i, aval in enumerate(avals)]
         self.storage = Storage(self.graph, self.inputs)
         self.has_met_our_calls = False
         self._concatenations = Concatenations(self.graph)
-        self._opens = opens
+        self._inline_builtins = inline_builtins
 
     def read(self, jaxpr: Jaxpr | ClosedJaxpr, args: Sequence[Node]) -> list[Node]:
         """Applies a jaxpr to these nodes, and returns the nodes of its outputs."""
@@ -273,7 +273,7 @@ class Reader:
     def _builtin_call(self, eqn: JaxprEqn, args: list[Node]) -> list[Node] | None:
         """Inlines a built-in call by reading its jax.numpy reference, so that it can be fused."""
         call, self.has_met_our_calls = eqn.params["call"], True
-        if not self._opens or call.batch_rank:
+        if not self._inline_builtins or call.batch_rank:
             return None
         with eqn.ctx.manager:
             reference = jax.make_jaxpr(call.reference)(*(atom.aval for atom in eqn.invars))
@@ -286,7 +286,7 @@ def read(jaxpr: Jaxpr, *, always_inline: bool = False) -> tuple[Reader, list[Nod
     Built-in optimizers keep their own kernels, unless there is other work to fuse with them, or
     their state is packed or quantized.
     """
-    reader = Reader(jaxprs.avals(jaxpr.invars), opens=always_inline)
+    reader = Reader(jaxprs.avals(jaxpr.invars), inline_builtins=always_inline)
     outputs = reader.read(jaxpr, list(reader.inputs))
     has_opaque_calls = reader.has_met_our_calls and not always_inline
     if has_opaque_calls and (reader.storage.windows or builtin_calls.should_inline(outputs)):

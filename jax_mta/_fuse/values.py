@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ _MAX_SELECTS = 16
 
 
 class Element(NamedTuple):
-    """A scalar that is an element of a vector, beside those of other leaves."""
+    """A scalar that is an element of a vector, with those of other leaves."""
 
     vector: jax.Array
     position: int
@@ -88,7 +88,7 @@ class Values:
         types, aval = avals(eqn.invars), avals(eqn.outvars)[0]
         joins = eqn.primitive.name in ("concatenate", "stack") and all(x.size == 1 for x in types)
         if joins and any(arg in self.elements for arg in args):
-            return [match_aval(self.vector(args).reshape(aval.shape), aval)]
+            return [match_aval(cast(jax.Array, self.vector(args).reshape(aval.shape)), aval)]
         if args:
             operands = list(map(match_aval, map(self.get, args), types))
         else:

@@ -24,7 +24,9 @@ class Tracer:
         # An array has two elements, so that a reduction shows as one, and is refused.
         self._avals = [ShapedArray((), np.float64)] * len(scalars)
         self._avals += [ShapedArray((2,), np.float64)] * len(arrays)
-        self._reader = Reader([*self._avals, *[ShapedArray((), BOOL)] * len(tests)], opens=False)
+        self._reader = Reader(
+            [*self._avals, *[ShapedArray((), BOOL)] * len(tests)], inline_builtins=False
+        )
         self.inputs = dict(zip([*scalars, *arrays, *tests], self._reader.inputs, strict=True))
 
     def trace(self, function: Callable[..., Sequence[jax.Array]]) -> list[Node]:

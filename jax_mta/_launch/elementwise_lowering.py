@@ -137,7 +137,7 @@ def _choose_aliases(call: CallSpec, leaf: PlacedLeaf, ownership: Ownership) -> N
                 alias = first_to_fit(array, own, Owner.CARRIED)
             free = [each for each in free if each != alias]
         aliases.append(alias)
-    leaf.homes = aliases
+    leaf.aliases = aliases
 
 
 def _cut_into_calls(

@@ -80,7 +80,7 @@ class PlacedLeaf:
     spec: LeafSpec
     operands: PerArray[Operand]
     result_avals: PerArray[ShapedArray]
-    homes: Sequence[int | None] = ()  # For each result, the array whose buffer it overwrites.
+    aliases: Sequence[int | None] = ()  # For each result, the array whose buffer it overwrites.
     results: list[ir.Value] = dataclasses.field(default_factory=list)
     has_optax_clip: bool = False  # The kernel does the clip's scaling.
     is_undonated: bool = False  # A result could be in place, if the caller donated an array.

@@ -40,7 +40,7 @@ def stack_scalars(call: CallSpec, target: Target, scalars: Sequence[Operand]) ->
 def built_in_attributes(call: CallSpec, leaves: Sequence[PlacedLeaf]) -> Attributes:
     def flags(leaf: PlacedLeaf) -> int:
         replaced, wanted = call.roles(leaf.spec)[0], enumerate(leaf.spec.wanted)
-        is_in_place = all(i in replaced and leaf.homes[i] == i for i, is_so in wanted if is_so)
+        is_in_place = all(i in replaced and leaf.aliases[i] == i for i, is_so in wanted if is_so)
         return leaf.spec.flags | (IN_PLACE if call.op.mostly_skips and is_in_place else 0)
 
     dtypes = [DTYPE_CODES[leaf.spec.types[0].dtype] for leaf in leaves]
@@ -57,7 +57,7 @@ def pointers(leaves: Sequence[PlacedLeaf]) -> int:
             is_read |= leaf.spec.given[array] or bool(source)
             is_written |= leaf.spec.wanted[array] or bool(sink)
             has_own = leaf.spec.given[array] or leaf.spec.wanted[array]
-            is_apart |= source != sink or (has_own and leaf.homes[array] != array)
+            is_apart |= source != sink or (has_own and leaf.aliases[array] != array)
         count += is_read + (is_written and is_apart)
     return count
 
@@ -129,7 +129,7 @@ class CustomCall:
         self._operands += [leaf.operands[array] for array in given]
         self._in_specs += [leaf.partition] * len(given)
         for array in wanted:
-            alias = leaf.homes[array]
+            alias = leaf.aliases[array]
             like = first if alias is None else first + given.index(alias)
             self._add_result(like, leaf.result_avals[array], in_place=alias is not None)
         slots = *map(input_slot, given), *map(output_slot, wanted)

@@ -35,7 +35,7 @@ def _count_bytes(call: CallSpec, target: Target, leaves: Sequence[PlacedLeaf]) -
 
 def advice(call: CallSpec, leaves: Sequence[PlacedLeaf]) -> list[str]:
     # What a generated kernel replaces is a guess, which may be an array that the user needs.
-    sure = (x for x in leaves if call.is_step or all(array is None for array in x.homes))
+    sure = (x for x in leaves if call.is_step or all(array is None for array in x.aliases))
     callers = (x.spec.name.caller for x in sure if x.is_undonated and call.frees_gradients)
     return [
         f"{caller} writes new arrays. Donate parameters and state to save that memory."

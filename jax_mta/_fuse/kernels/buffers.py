@@ -1,4 +1,4 @@
-"""Tracks the buffers of packed and quantized state through the kernels that update them in place."""
+"""Tracks the buffers of packed and quantized state through the kernels that overwrite them."""
 
 import functools
 from collections.abc import Collection

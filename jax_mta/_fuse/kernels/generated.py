@@ -175,7 +175,7 @@ def _in_place(leaf: PlacedLeaf) -> frozenset[int]:
         return read is not None and read == windows.get(output_slot(array))
 
     return frozenset(
-        a for a, alias in enumerate(leaf.homes) if alias == a or rewrites_its_window(a)
+        a for a, alias in enumerate(leaf.aliases) if alias == a or rewrites_its_window(a)
     )
 
 

@@ -27,7 +27,8 @@ class Pass(NamedTuple):
 
     def arrays(self) -> list[tuple[Node | None, Node | None]]:
         """The input and the output of each of the kernel's arrays, which may share a buffer."""
-        unpaired, pairs = dict[Node | None, None].fromkeys(self.reads), []
+        unpaired: dict[Node | None, None] = dict.fromkeys(self.reads)
+        pairs = []
         for node in self.writes:
             old = self.region.outputs[node]
             pairs.append((old if old in unpaired else None, node))
@@ -44,7 +45,7 @@ def plan_passes(regions: Sequence[Region]) -> dict[Region, list[Pass]]:
 
 
 def _cheapest_passes(region: Region, awaited: Collection[Node], final_stage: int) -> list[Pass]:
-    """Compares writing the outputs early, for later passes to start from, with writing them last."""
+    """Compares writing the outputs early, for later passes to read, with writing them last."""
     early = {node: node.level for node in region.outputs}
     last = max([*early.values(), *(node.level - 1 for node in region.reductions)])
     late = {node: node.level if node in region.read_by_xla else last for node in region.outputs}

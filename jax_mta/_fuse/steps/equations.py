@@ -94,7 +94,7 @@ def _kind(eqn: JaxprEqn) -> Kind:
         return Kind.PINNED
     if is_ours(eqn):
         return Kind.FUSABLE
-    reader = reading.Reader(jaxprs.avals(eqn.invars), opens=True)
+    reader = reading.Reader(jaxprs.avals(eqn.invars), inline_builtins=True)
     if reading.is_understood(ancestors(reader.equation(eqn, list(reader.inputs)))):
         return Kind.FUSABLE
     if keeps_order(eqn):

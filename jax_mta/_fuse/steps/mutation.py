@@ -62,7 +62,7 @@ class StepCall:
         # In the pytrees' order, as JAX pairs donated arguments with results by that.
         paths = [*paths_in(self._roots[::-1], self._is_flax_object), *paths_in(self._split)]
         found = {id(leaf): (path, leaf) for path, leaf in paths}
-        for leaf in new:
+        for leaf in (each for each in new if isinstance(each, jax.Array)):
             found.setdefault(id(leaf), ((), leaf))
         made = [pair for key, pair in found.items() if key not in self._given and _is_live(pair[1])]
         self._made = [leaf for _, leaf in made]

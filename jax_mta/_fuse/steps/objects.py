@@ -35,7 +35,7 @@ class ObjectGraph:
         return list(found.values())
 
     def replace(self, new: Mapping[int, object]) -> None:
-        """Replaces leaves by their `id`. Mutable objects change in place, and others are rebuilt."""
+        """Replaces leaves by their `id`. Mutable objects change in place; others are rebuilt."""
         known = dict(new)
 
         def replaced(node: object) -> object:

@@ -56,7 +56,7 @@ class Outliner:
                 ready[var] = self._program_phase[var] + 1 if self._is_costly(var) else phase
 
     def _split_off_the_rest(self) -> tuple[list[JaxprEqn], set[Var]]:
-        """Returns the equations that XLA runs or repeats, and the variables that programs export."""
+        """Returns the equations that XLA runs or repeats, and the results of the programs."""
         results = set(variables(self._jaxpr.outvars))
         outside, read, exported = [], set[Var](), set[Var]()
         for eqn in reversed(self._jaxpr.eqns):

@@ -55,7 +55,7 @@ class OptimizerSlice:
 
     def _is_root(self, var: Var, results: set[Var]) -> bool:
         origins = self.lineages.of(var).origins
-        is_new_state = var in results and (origins is Origin.ARGUMENT or MIXED in origins)
+        is_new_state = var in results and (MIXED in origins or origins is Origin.ARGUMENT)
         return is_new_state or origins is MIXED
 
     def _add_producers(self, wanted: Iterable[Var]) -> None:

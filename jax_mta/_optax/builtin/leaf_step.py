@@ -73,7 +73,7 @@ class Step(NamedTuple):
     rule: Rule
     scalars: Any  # Of the class `rule.scalars`.
     maximize: bool = False
-    coupled_decay: ArrayLike | None = None
+    coupled_decay: ArrayLike = 0.0
     trust: trust_ratio.TrustRatio | None = None
 
 
@@ -91,9 +91,8 @@ class Leaf(NamedTuple):
 
 def run_step(step: Step, leaves: Sequence[Leaf]) -> list[tuple[jax.Array, ...]]:
     """Returns `(update, *new_moments)` for each leaf."""
-    coupled_decay = 0.0 if step.coupled_decay is None else step.coupled_decay
     trust_settings = (step.trust.coefficient, step.trust.eps) if step.trust else ()
-    settings = [jnp.asarray(value) for value in (*step.scalars, coupled_decay, *trust_settings)]
+    settings = list(map(jnp.asarray, (*step.scalars, step.coupled_decay, *trust_settings)))
     real_scalars = all(value.ndim == 0 and not jnp.iscomplexobj(value) for value in settings)
     varying = sharding.varying_axes(settings)
 
@@ -104,7 +103,7 @@ def run_step(step: Step, leaves: Sequence[Leaf]) -> list[tuple[jax.Array, ...]]:
 
     results: list[tuple[jax.Array, ...]] = [()] * len(leaves)
     for group, members in groups.items():
-        outputs = _run_group(step._replace(coupled_decay=coupled_decay), group, [*members.values()])
+        outputs = _run_group(step, group, [*members.values()])
         for position, (update, new_param, *moments) in zip(members, outputs, strict=True):
             leaf = leaves[position]
             if new_param is not None:

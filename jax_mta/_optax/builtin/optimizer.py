@@ -94,7 +94,8 @@ class Optimizer:
         with jax.numpy_dtype_promotion("standard"):
             scalars = recipe.scalars(info)
         coupled = decay if recipe.decay_flag == COUPLED_DECAY else now["coupled_weight_decay"]
-        step = Step(recipe.rule, scalars, now.get("maximize", False), coupled, recipe.trust)
+        step = Step(recipe.rule, scalars, now.get("maximize", False), trust=recipe.trust)
+        step = step if coupled is None else step._replace(coupled_decay=coupled)
 
         grads = FlatTree(caller, "updates", updates)
         decay_flags = recipe.decay_flag * (decay is not None)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,13 @@ from jax_mta._optax.formats import quantized, rounding
 from jax_mta._optax.formats.quantized import Quantized
 
 # By the parameter's dtype. f16 has a narrower exponent, so it is no half of an f32.
-MASTER_DTYPES: dict[Any, np.dtype] = {
+MASTER_DTYPES: dict[np.dtype, np.dtype] = {
     np.dtype(jnp.bfloat16): np.dtype(np.int16),
     np.dtype(jnp.float16): np.dtype(np.float32),
 }
 
 
-def dtype_of(leaf: Any) -> Any:
+def dtype_of(leaf: object) -> np.dtype:
     """None has a dtype of its own here, as NumPy would take a bare None for f64."""
     return getattr(leaf, "dtype", np.dtype(np.void))
 
@@ -37,11 +37,11 @@ def _widened(array: Any) -> Any:
     return array.astype(np.float32) if dtype_of(array) in HALF_DTYPES else array
 
 
-class Closed(NamedTuple):
-    update: Any
-    master: Any
-    moments: Sequence[Any]
-    scales: Sequence[Any]
+class Encoded(NamedTuple):
+    update: jax.Array | None
+    master: jax.Array | None
+    moments: Sequence[jax.Array | None]
+    scales: Sequence[jax.Array | None]
 
 
 class Leaf:
@@ -53,7 +53,7 @@ class Leaf:
         self.grad, self.param, self.master = grad, param, master
         self.moments, self.scales = moments, scales
 
-    def opened(self) -> list[Any]:
+    def decode(self) -> list[Any]:
         """The parameter and the moments, for the optimizer."""
         self._stored = [
             codes if scales is None else Quantized(codes, intrinsics.spread.bind(scales, codes)[0])
@@ -61,36 +61,38 @@ class Leaf:
         ]
         return _decode(self.param, self.master, self._stored)
 
-    def closed(
+    def encode(
         self,
         wide_param: Any,
         step: Any,
         moments: Sequence[Any],
         key: tuple[jax.Array, Any],
-        stochastic: bool,
         skips: deferred.IdentityTuple,
-    ) -> Closed:
+        *,
+        stochastic: bool,
+    ) -> Encoded:
         """Takes the optimizer's results. The key is in two parts, which are added."""
         if step is None:
-            return Closed(None, self.master, self.moments, self.scales)
+            return Encoded(None, self.master, self.moments, self.scales)
         is_rounded = stochastic and dtype_of(self.param) == jnp.bfloat16
-        lands = self.master is not None or is_rounded
-        olds = (self.param if lands else None), self.master, self._stored
-        target = wide_param + step if lands else None
+        # Then the stored parameter is computed here, and the update is only the difference to it.
+        sets_param = self.master is not None or is_rounded
+        olds = (self.param if sets_param else None), self.master, self._stored
+        target = wide_param + step if sets_param else None
         structure: Any
         flat, structure = jax.tree.flatten(
-            _encode(self.grad, target, moments, olds, key, stochastic)
+            _encode(self.grad, target, moments, olds, key, stochastic=stochastic)
         )
         flat = freezing.freeze_and_note(skips, flat, jax.tree.leaves(olds))
         param, master, stored = structure.unflatten(flat)
 
-        if lands:  # An infinite parameter has to stay so.
+        if sets_param:  # The `where` keeps an infinite parameter from becoming NaN.
             update = jnp.where(param == self.param, 0, _widened(param) - _widened(self.param))
         else:
             dtype = dtype_of(self.grad if self.param is None else self.param)
             update = step.astype(dtype) if dtype in HALF_DTYPES else step
         (update,) = freezing.freeze_and_note(skips, [update], [None])
-        if lands:
+        if sets_param:
             deferred.note_applied(update, self.param, param, is_difference=True)
 
         scales = list(self.scales)
@@ -99,7 +101,7 @@ class Leaf:
                 (scales[index],) = intrinsics.first_of_runs.bind(moment.scales)
                 deferred.note_frozen(scales[index], self.scales[index], skips)
         moments = [each.codes if isinstance(each, Quantized) else each for each in stored]
-        return Closed(update, master, moments, scales)
+        return Encoded(update, master, moments, scales)
 
 
 @jax.jit
@@ -113,9 +115,9 @@ def _decode(param: Any, master: Any, moments: Sequence[Any]) -> list[Any]:
     return [_widened(param), *wide]
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jax.jit, static_argnames="stochastic")
 def _encode(
-    grad: jax.Array, target: Any, moments: Sequence[Any], olds: Any, key: Any, stochastic: bool
+    grad: jax.Array, target: Any, moments: Sequence[Any], olds: Any, key: Any, *, stochastic: bool
 ) -> Any:
     """The new parameter, master and moments, each stored as its old one is."""
     old_param, old_master, old_moments = olds
@@ -143,7 +145,7 @@ def _by_bits(values: jax.Array) -> jax.Array:
 
 
 @_by_bits.defjvp
-def _refuse_derivative(*_: Any) -> Any:
+def _refuse_derivative(*_: object) -> NoReturn:
     # JAX would give zero, as it does for all work on bits.
     raise TypeError(
         "jax_mta: a step with master_weights, stochastic_rounding or moments has no derivative"

@@ -4,16 +4,18 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jax_mta._base import sharding
 from jax_mta._base.dtypes import cast_like, keeping_state_dtypes
 from jax_mta._base.trees import FlatTree, nodes_of
+from jax_mta._base.types import PyTree
 from jax_mta._fuse.program import SPLIT_AND_PACKED
 from jax_mta._ir import intrinsics
 from jax_mta._optax import deferred, freezing
@@ -37,12 +39,12 @@ class PackedState(NamedTuple):
     format: stamps.Stamp
     layout: dict[str, None]  # As a key, it is static, and yet any checkpoint library saves it.
     buffers: tuple[jax.Array, ...]
-    inner_state: Any  # With None in the place of each packed array.
+    inner_state: optax.OptState  # With None in the place of each packed array.
 
 
 @dataclasses.dataclass
 class _Buffer:
-    dtype: Any
+    dtype: np.dtype
     size: int = 0
     leaves: list[int] = dataclasses.field(default_factory=list)  # Positions in the inner state.
     parts: intrinsics.Parts = ()
@@ -86,26 +88,22 @@ def _join(layout: str, leaves: Sequence[Any]) -> tuple[jax.Array, ...]:
 _join_at_once = jax.jit(_join, static_argnums=0)
 
 
-def _placeholders(flat: FlatTree, leaves: Sequence[Any]) -> Any:
+def _placeholders(flat: FlatTree, leaves: Sequence[object]) -> PyTree:
     return flat.structure.unflatten(None if _is_packable(leaf) else leaf for leaf in leaves)
-
-
-def _placements(leaf: Any) -> Iterator[Any]:
-    origin = deferred.origin(leaf)
-    yield from (origin.sharding, origin.state_sharding)
-    if isinstance(leaf, jax.Array):
-        yield sharding.of_array(leaf)
 
 
 def _refuse_split_leaves(flat: FlatTree) -> None:
     for index, leaf in enumerate(flat.leaves):
-        for placed in _placements(leaf):
-            is_named = isinstance(placed, jax.NamedSharding)
-            if is_named and math.prod(sharding.shard_counts(placed.spec, placed.mesh.shape)) > 1:
+        origin = deferred.origin(leaf)
+        own = sharding.of_array(leaf) if isinstance(leaf, jax.Array) else None
+        for placed in origin.sharding, origin.state_sharding, own:
+            if not isinstance(placed, jax.NamedSharding):
+                continue
+            if math.prod(sharding.shard_counts(placed.spec, placed.mesh.shape)) > 1:
                 raise ValueError(f"{flat.describe(index)} {SPLIT_AND_PACKED}")
 
 
-def _pack(caller: str, state: Any) -> PackedState:
+def _pack(caller: str, state: optax.OptState) -> PackedState:
     flat = FlatTree(caller, "state", state)
     _refuse_split_leaves(flat)
     layout = _layout(flat.leaves)
@@ -119,7 +117,7 @@ def _pack(caller: str, state: Any) -> PackedState:
     return PackedState(stamp, {layout: None}, buffers, _placeholders(flat, flat.leaves))
 
 
-def _unpack(caller: str, state: Any) -> FlatTree:
+def _unpack(caller: str, state: optax.OptState) -> FlatTree:
     if not isinstance(state, PackedState):
         raise ValueError(
             f"jax_mta.{caller}: the state is not packed. Convert it with jax_mta.pack_state, or "
@@ -140,14 +138,19 @@ def _unpack(caller: str, state: Any) -> FlatTree:
     return FlatTree(caller, "state", flat.structure.unflatten(leaves))
 
 
-def packing(caller: str, tx: Any) -> optax.GradientTransformationExtraArgs:
+def packing(caller: str, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """`tx` on packed state. It has to be fused, or it would split and join the buffers."""
 
-    def init(params: Any) -> PackedState:
+    def init(params: optax.Params) -> PackedState:
         _refuse_split_leaves(FlatTree(caller, "params", params))
         return _pack(caller, tx.init(params))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def update(
+        updates: optax.Updates,
+        state: PackedState,
+        params: optax.Params = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, PackedState]:
         grads = FlatTree(caller, "updates", updates)
         for flat in (grads, FlatTree(caller, "params", params)):
             _refuse_split_leaves(flat)
@@ -168,7 +171,7 @@ def packing(caller: str, tx: Any) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _check_kept(old: FlatTree, new: Sequence[Any], grads: FlatTree, updates: Any) -> None:
+def _check_kept(old: FlatTree, new: Sequence[Any], grads: FlatTree, updates: optax.Updates) -> None:
     """Optax lets a step broadcast or promote the state, but a buffer cannot follow."""
     entries = zip(_layout(old.leaves).split(), _layout(new).split(), strict=True)
     for index, (before, after) in enumerate(entries):
@@ -184,11 +187,11 @@ def _check_kept(old: FlatTree, new: Sequence[Any], grads: FlatTree, updates: Any
             raise ValueError(f"{grads.describe(index)} has another shape than its packed state")
 
 
-def is_packed(node: Any) -> bool:
+def is_packed(node: object) -> bool:
     return isinstance(node, PackedState)
 
 
-def pack_state(state: Any, like: Any = None) -> Any:
+def pack_state(state: optax.OptState, like: optax.OptState = None) -> optax.OptState:
     """Converts an optimizer's state to the one that it has with `packed=True`, exactly.
 
     If only a part of a chain is packed, `like` says which: it is a state of the new chain, or the
@@ -203,7 +206,7 @@ def pack_state(state: Any, like: Any = None) -> Any:
     if like is None:
         return _pack("pack_state", state)
 
-    def convert(model: Any, part: Any) -> Any:
+    def convert(model: PyTree, part: PyTree) -> PyTree:
         if not is_packed(model):
             return part
         packed = _pack("pack_state", part)
@@ -215,7 +218,7 @@ def pack_state(state: Any, like: Any = None) -> Any:
     return flat.structure.unflatten(map(convert, flat.leaves, flat.flatten_up_to("state", state)))
 
 
-def unpack_state(state: Any) -> Any:
+def unpack_state(state: optax.OptState) -> optax.OptState:
     """Converts each packed part of a state to what it is without `packed=True`, exactly.
 
     >>> packed = pack_state(optax.trace(0.9).init(jnp.ones(3)))
@@ -223,7 +226,7 @@ def unpack_state(state: Any) -> Any:
     None [0. 0. 0.]
     """
 
-    def convert(node: Any) -> Any:
+    def convert(node: PyTree) -> PyTree:
         return unpack_state(_unpack("unpack_state", node).tree) if is_packed(node) else node
 
     return jax.tree.map(convert, state, is_leaf=is_packed)

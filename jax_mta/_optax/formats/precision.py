@@ -5,18 +5,20 @@ All of it is plain jax.numpy, which is its reference. It becomes one pass by bei
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base import sharding, windows
 from jax_mta._base.arguments import chained, needs_params
 from jax_mta._base.dtypes import HALF_DTYPES
 from jax_mta._base.trees import FlatTree
+from jax_mta._base.types import PyTree
 from jax_mta._optax import deferred, freezing
 from jax_mta._optax.formats import quantized, rounding, stamps
 from jax_mta._optax.formats.leaf import MASTER_DTYPES, Leaf, dtype_of, new_master
@@ -31,9 +33,9 @@ class PrecisionState(NamedTuple):
 
     format: stamps.Stamp
     step: jax.Array  # uint32, for the noise.
-    masters: Any  # Like the parameters, with None for those that have none.
-    scales: dict[str, Any]  # By the name of the moment, and then likewise.
-    inner_state: Any
+    masters: PyTree  # Like the parameters, with None for those that have none.
+    scales: dict[str, PyTree]  # By the name of the moment, and then likewise.
+    inner_state: optax.OptState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +44,13 @@ class Precision:
 
     caller: str
     inner: optax.GradientTransformation
-    dtypes: Mapping[str, Any]  # For each moment, the dtype that was asked for, or None.
+    dtypes: Mapping[str, DTypeLike | None]  # For each moment, the dtype that was asked for.
     master_weights: bool
     stochastic: bool
     quantizes: bool
-    seed: Any
+    seed: ArrayLike
 
-    def init(self, params: Any) -> PrecisionState:
+    def init(self, params: optax.Params) -> PrecisionState:
         flat = FlatTree(self.caller, "params", params)
         leaves = flat.arrays()
         for index, leaf in enumerate(leaves):
@@ -58,7 +60,7 @@ class Precision:
                     "Use master_weights=True."
                 )
 
-        def by_leaf(make: Any) -> Any:
+        def by_leaf(make: Callable[[jax.Array], jax.Array | None]) -> PyTree:
             return flat.structure.unflatten(None if x is None else make(x) for x in leaves)
 
         # Optax's moments are let go before ours take their memory.
@@ -78,21 +80,21 @@ class Precision:
         modes = zip(("master_weights", "stochastic_rounding", "int8"), flags, strict=True)
         return " ".join([*self.dtypes, *(name for name, is_on in modes if is_on)])
 
-    def _moment(self, name: str, param: Any) -> jax.Array:
+    def _moment(self, name: str, param: jax.Array) -> jax.Array:
         return jnp.zeros_like(param, self._moment_dtype(name, param))
 
-    def _is_quantized(self, leaf: Any) -> bool:
+    def _is_quantized(self, leaf: jax.Array) -> bool:
         return self.quantizes and leaf.dtype in _NARROW and leaf.size >= quantized.MIN_ELEMENTS
 
-    def _moment_dtype(self, name: str, param: Any) -> Any:
+    def _moment_dtype(self, name: str, param: jax.Array) -> DTypeLike:
         if self._is_quantized(param):
             return np.uint8 if name.startswith("nu") else np.int8
-        if self.dtypes[name] is not None:
-            return jax.dtypes.canonicalize_dtype(self.dtypes[name])
+        if (asked := self.dtypes[name]) is not None:
+            return jax.dtypes.canonicalize_dtype(asked)
         is_rounded = self.stochastic and not self.quantizes and param.dtype == jnp.bfloat16
         return np.float32 if param.dtype in HALF_DTYPES and not is_rounded else param.dtype
 
-    def _scales(self, param: Any) -> jax.Array | None:
+    def _scales(self, param: jax.Array) -> jax.Array | None:
         if not self._is_quantized(param):
             return None
         placed = sharding.of_array(param)
@@ -101,18 +103,24 @@ class Precision:
             spec = windows.runs_spec(param.shape, placed.spec, placed.mesh.shape)
         return stamps.on_mesh_of(param, jnp.zeros(windows.runs_shape(param.shape), np.uint8), spec)
 
-    def update(self, updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+    def update(
+        self,
+        updates: optax.Updates,
+        state: PrecisionState,
+        params: optax.Params = None,
+        **_: object,
+    ) -> tuple[optax.Updates, PrecisionState]:
         grads = FlatTree(self.caller, "updates", updates)
         state = self._checked(state, params)
         first, *others = state.inner_state
         leaves = self._leaves(grads, state, params)
 
-        def tree(column: Any) -> Any:
+        def tree(column: Iterable[jax.Array | None]) -> PyTree:
             return grads.structure.unflatten(column)
 
-        opened = [leaf.opened() for leaf in leaves]
-        wide = {name: tree(each[i] for each in opened) for i, name in enumerate(self.dtypes, 1)}
-        wide_params = None if params is None else tree(each[0] for each in opened)
+        decoded = [leaf.decode() for leaf in leaves]
+        wide = {name: tree(each[i] for each in decoded) for i, name in enumerate(self.dtypes, 1)}
+        wide_params = None if params is None else tree(each[0] for each in decoded)
         with jax.numpy_dtype_promotion("standard"):  # The gradients stay as a mask expects them.
             steps, (first, *others) = self.inner.update(
                 updates, (first._replace(**wide), *others), wide_params
@@ -122,31 +130,31 @@ class Precision:
         key, offsets = rounding.step_key(self.seed, state.step), rounding.leaf_offsets(len(leaves))
         skips = freezing.shared_skips(grads.leaves)
         rows = zip(
-            leaves, opened, grads.flatten_up_to("updates", steps), offsets, *columns, strict=True
+            leaves, decoded, grads.flatten_up_to("updates", steps), offsets, *columns, strict=True
         )
-        closed = [
-            leaf.closed(own[0], step, moments, (key, offset), self.stochastic, skips)
+        encoded = [
+            leaf.encode(own[0], step, moments, (key, offset), skips, stochastic=self.stochastic)
             for leaf, own, step, offset, *moments in rows
         ]
         names = list(enumerate(self.dtypes))
-        first = first._replace(**{name: tree(x.moments[i] for x in closed) for i, name in names})
-        return tree(x.update for x in closed), PrecisionState(
+        first = first._replace(**{name: tree(x.moments[i] for x in encoded) for i, name in names})
+        return tree(x.update for x in encoded), PrecisionState(
             state.format,
             state.step + 1,
-            tree(x.master for x in closed) if self.master_weights else None,
-            {name: tree(x.scales[i] for x in closed) for i, name in names if self.quantizes},
+            tree(x.master for x in encoded) if self.master_weights else None,
+            {name: tree(x.scales[i] for x in encoded) for i, name in names if self.quantizes},
             (first, *others),
         )
 
-    def _checked(self, state: Any, params: Any) -> PrecisionState:
+    def _checked(self, state: optax.OptState, params: optax.Params) -> PrecisionState:
         state = PrecisionState(*chained(self.caller, state, len(PrecisionState._fields)))
         FORMAT.check(self.caller, state.format, self._description)
         if params is None and (self.master_weights or self.stochastic):
             raise needs_params(self.caller)
         return state
 
-    def _leaves(self, grads: FlatTree, state: PrecisionState, params: Any) -> list[Leaf]:
-        def leaves_of(role: str, tree: Any) -> list[Any]:
+    def _leaves(self, grads: FlatTree, state: PrecisionState, params: optax.Params) -> list[Leaf]:
+        def leaves_of(role: str, tree: PyTree) -> list[Any]:
             if tree is None:
                 return [None] * len(grads.leaves)
             found = enumerate(grads.flatten_up_to(role, tree))

@@ -13,7 +13,7 @@ from jax_mta._optax import adapters, deferred
 def with_shardings(
     tx: optax.GradientTransformation, shardings: PyTree, *, grad_shardings: PyTree = None
 ) -> optax.GradientTransformationExtraArgs:
-    """Returns `tx`, with its kernels told how the leaves are split on a mesh with Auto axes.
+    """Returns `tx`, and declares to its kernels how the leaves are split on Auto axes.
 
     Without this, XLA splits the kernels itself. A warning says so in the few cases where it cannot.
 
