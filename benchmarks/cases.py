@@ -227,10 +227,11 @@ def basic_cases() -> Iterator[Case]:
         yield Case(f"leaves/{leaves}", ragged(leaves), False, ("jax_mta",), command_buffers=False)
 
     for tree in ("resnet50", "gpt2"):
-        for rule in [rule for rule in RULES if "adam" not in rule]:
+        for rule in [rule for rule in RULES if rule not in ("adam", "adamw")]:
             # A trust ratio is each leaf's own.
             flat = ("flatten",) * (rule not in ("lamb", "lars"))
-            peers: tuple[str, ...] = ("optax", *flat, "torch", "jax_mta")
+            torch = ("torch",) * (rule != "adabelief")  # PyTorch has none.
+            peers: tuple[str, ...] = ("optax", *flat, *torch, "jax_mta")
             yield Case(f"{rule}/{tree}", TREES[tree](), contenders=peers, rule=rule)
         yield Case(f"if-finite/{tree}", TREES[tree](), True, guard="apply_if_finite")
         yield Case(

@@ -27,6 +27,8 @@ def _built_in(rule: str, params: Tensors) -> Any:
     makers = {
         "adamw": lambda: optim.AdamW(params, RATE, weight_decay=1e-4, fused=True),
         "amsgrad": lambda: optim.Adam(params, RATE, amsgrad=True, fused=True),
+        "adamax": lambda: optim.Adamax(params, RATE, foreach=True),
+        "radam": lambda: optim.RAdam(params, RATE, foreach=True),
         "adagrad": lambda: _adagrad(params),
         "rmsprop": lambda: optim.RMSprop(params, RATE, foreach=True),
         "sgd": lambda: optim.SGD(params, RATE, fused=True),

@@ -43,10 +43,6 @@ def promoted(*values: ArrayLike | DTypeLike | ResultType | None) -> ResultType:
     return ResultType(*jax.dtypes.result_type(*stand_ins, return_weak_type_flag=True))
 
 
-def stored_as(dtype: DTypeLike | None, otherwise: ResultType) -> ResultType:
-    return otherwise if dtype is None else ResultType(jax.dtypes.canonicalize_dtype(dtype))
-
-
 def cast_like(new: jax.Array, old: jax.Array) -> jax.Array:
     """Casts only if the dtypes differ, as deferred work is tied to the identity of `new`."""
     is_alike = not hasattr(old, "dtype") or getattr(new, "dtype", None) == old.dtype

@@ -3,8 +3,9 @@
 import importlib
 import runpy
 
+import optax
 import pytest
-from support import ROOT
+from support import ROOT, SCHEDULE, assert_close, by_kernel, random_tree, train_steps
 
 import jax_mta
 
@@ -41,5 +42,8 @@ def test_classes_are_where_pickles_look_for_them(name, path):
     assert getattr(importlib.import_module(f"jax_mta.{path}"), name) is getattr(jax_mta, name)
 
 
-def test_an_optimizer_that_followed_the_released_docs_imports():
-    assert callable(runpy.run_path(ROOT / "tests/project/released_adamax.py")["adamax"])
+@pytest.mark.parametrize("rate", [0.1, SCHEDULE], ids=["constant", "schedule"])
+def test_an_optimizer_that_followed_the_released_docs_still_trains(rate):
+    adamax = runpy.run_path(ROOT / "tests/project/released_adamax.py")["adamax"]
+    ours = by_kernel(lambda: train_steps(adamax(rate), random_tree(0)))
+    assert_close(ours, train_steps(optax.adamax(rate), random_tree(0)))

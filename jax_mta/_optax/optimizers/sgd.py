@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base.types import PyTree
 from jax_mta._optax.builtin import (
+    COUPLED_DECAY,
     Options,
     PrecisionOptions,
     Recipe,
@@ -16,7 +17,6 @@ from jax_mta._optax.builtin import (
     built_in,
     rule,
 )
-from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY
 from jax_mta._optax.builtin.recipe import extra_option
 from jax_mta._optax.builtin.trust_ratio import TrustRatio
 

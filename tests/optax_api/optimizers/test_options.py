@@ -96,6 +96,28 @@ def test_bad_options():
         tx.update(jnp.ones(1), tx.init(jnp.ones(1)))
 
 
+@pytest.mark.parametrize("name", FACTORIES)
+def test_a_number_that_yaml_read_as_text_is_named(name):
+    with pytest.raises(TypeError, match="learning_rate cannot be the text '1e-3'"):
+        getattr(jax_mta, name)("1e-3")
+
+
+def test_dampening_without_a_learning_rate():
+    ours, _ = by_kernel(lambda: train(jax_mta.sgd(None, 0.9, dampening=0.5)))
+    assert_close(ours, train(jax_mta.sgd(-1.0, 0.9, dampening=0.5))[0])
+
+
+@pytest.mark.skipif(
+    "weight_decay" not in inspect.signature(optax.adabelief).parameters,
+    reason="this Optax has no decay in AdaBelief",
+)
+def test_adabelief_with_decay():
+    def make(library):
+        return library.adabelief(0.1, weight_decay=SCHEDULE, weight_decay_mask=matrices)
+
+    assert_close(by_kernel(lambda: train(make(jax_mta))), train(make(optax)), 3e-6)
+
+
 @pytest.mark.parametrize("name", ["lamb", "lars"])
 def test_the_trust_ratio_is_one_where_a_norm_is_zero(name):
     params, grads = [jnp.zeros(3), jnp.ones(3)], [jnp.ones(3), jnp.zeros(3)]

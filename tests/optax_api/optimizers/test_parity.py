@@ -1,5 +1,6 @@
 """Signatures, state, dtypes and values against Optax."""
 
+import contextlib
 import inspect
 import itertools
 
@@ -161,6 +162,32 @@ def test_weak_types(make):
         return [(leaf.dtype, leaf.weak_type) for leaf in jax.tree.leaves(shapes)]
 
     assert types(make(jax_mta)) == types(make(optax))
+
+
+@every_optimizer
+def test_a_gradient_of_none_is_taken_where_optax_takes_it(make):
+    params, grads = [jnp.ones(3), jnp.ones(2)], [jnp.ones(3), None]
+
+    def types(tx):
+        return jax.eval_shape(lambda: tx.update(grads, tx.init(params), params))
+
+    try:
+        expected = types(make(optax))
+    except (TypeError, ValueError, AttributeError):
+        with contextlib.suppress(ValueError):  # We may take more than Optax, but never crash.
+            assert types(make(jax_mta))[0][1] is None
+    else:
+        assert_same_types(types(make(jax_mta)), expected)
+
+
+@pytest.mark.parametrize("name", FACTORIES)
+def test_complex_gradients_of_real_parameters_give_optaxs_dtypes(name):
+    params, grads = jnp.ones(3), jnp.ones(3, jnp.complex64)
+
+    def types(tx):
+        return jax.eval_shape(lambda: tx.update(grads, tx.init(params), params))
+
+    assert_same_types(*(types(getattr(library, name)(0.1)) for library in (jax_mta, optax)))
 
 
 @every_optimizer
