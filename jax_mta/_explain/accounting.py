@@ -52,8 +52,8 @@ def account(
 
     def total(regions: Sequence[Region]) -> int:
         return sum(
-            bytes_per_element(pieces) * shards.get(region.nodes[0].shape, region.nodes[0].size)
-            for region, pieces in plan_passes(regions).items()
+            bytes_per_element(passes) * shards.get(region.nodes[0].shape, region.nodes[0].size)
+            for region, passes in plan_passes(regions).items()
         )
 
     scope = _scope(step, args, kwargs)

@@ -125,16 +125,14 @@ def explain(step: Callable[..., object], /, *args: object, **kwargs: object) -> 
         xla = accounting.account(jitted, args, kwargs, kernels, shards)
     found = Explanation(routes, 2 * module.copied_bytes(), (), xla.bytes_moved)
     is_donated = any(each.donated for each in jax.tree.leaves(lowered.args_info))
-    explanation = dataclasses.replace(
-        found,
-        advice=tuple(dict.fromkeys([*record.advice, *_advice(found, xla.places, is_donated)])),
-        fused_bytes=min(xla.least_bytes, found.bytes_moved) if xla.bytes_moved else 0,
-    )
+    advice = dict.fromkeys([*record.advice, *_advice(found, xla.places, is_donated=is_donated)])
+    fused_bytes = min(xla.least_bytes, found.bytes_moved) if xla.bytes_moved else 0
+    explanation = dataclasses.replace(found, advice=tuple(advice), fused_bytes=fused_bytes)
     print(explanation)
     return explanation
 
 
-def _advice(found: Explanation, places: Sequence[str], is_donated: bool) -> Iterator[str]:
+def _advice(found: Explanation, places: Sequence[str], *, is_donated: bool) -> Iterator[str]:
     remedy = "Put @jax_mta.fuse on the step, under its jit"
     copies = f"XLA copies {_size(found.copied_bytes // 2)} around the kernels"
     has_copies = found.copied_bytes > _NOTABLE_COPIES * found.least_bytes

@@ -12,7 +12,7 @@ _COPY_FUSION = re.compile(r"wrapped_copy|(bitcast_)?copy_(bitcast_)?fusion")
 _FLOAT_ARRAY = re.compile(r"b?f(\d+)\[([\d,]+)]")
 
 
-class _Instruction(NamedTuple):
+class _HloInstruction(NamedTuple):
     shape: str
     opcode: str
     operands: list[str]
@@ -26,7 +26,7 @@ class CompiledModule:
             target = re.search(rf'custom_call_target="{TARGET_PREFIX}(\w+)"', rest)
             # A copy may stand alone in a fusion, which XLA then names after it.
             is_copy = opcode == "fusion" and _COPY_FUSION.match(name)
-            self._instructions[name] = _Instruction(
+            self._instructions[name] = _HloInstruction(
                 shape,
                 "copy" if is_copy else opcode,
                 re.findall(r"%([^\s,]+)", operands),

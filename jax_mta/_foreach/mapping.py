@@ -15,12 +15,12 @@ from jax_mta._base.dtypes import DTYPE_CODES, ResultType, math_dtype
 from jax_mta._base.eligibility import reference_reason
 from jax_mta._base.trees import FlatTree
 from jax_mta._base.types import PyTree
-from jax_mta._foreach.table import POW, SCALAR_FLAGS, Operation
+from jax_mta._foreach.table import POW, SCALAR_FLAGS, ListOperation
 from jax_mta._launch import elementwise
 from jax_mta._launch.elementwise import Member, PerLeaf
 
 
-class _Leaf(NamedTuple):
+class _MappedLeaf(NamedTuple):
     position: int
     name: reporting.Name
     values: list[Any]  # The formula's arguments.
@@ -36,7 +36,7 @@ def is_scalar(value: object) -> bool:
 
 def map_tree(
     caller: str,
-    operation: Operation,
+    operation: ListOperation,
     tree: PyTree,
     operands: Mapping[str, PyTree] | None = None,
     dtype_of: Callable[[jax.Array], DTypeLike] | None = None,
@@ -55,7 +55,7 @@ def map_tree(
         if key not in known_types:
             with flat.naming(index):
                 known_types[key] = _result_type(operation, values, dtype_of)
-        leaf = _Leaf(index, name, values, arrays, known_types[key])
+        leaf = _MappedLeaf(index, name, values, arrays, known_types[key])
         groups[_group_of(operation, leaf)].append(leaf)
 
     results: list[jax.Array | None] = [None] * len(flat.leaves)
@@ -87,7 +87,11 @@ def _operand(flat: FlatTree, index: int, role: str, value: Any) -> Any:
 
 
 def _arrays(
-    flat: FlatTree, index: int, operation: Operation, roles: Sequence[str], values: Sequence[Any]
+    flat: FlatTree,
+    index: int,
+    operation: ListOperation,
+    roles: Sequence[str],
+    values: Sequence[Any],
 ) -> list[Any]:
     shape = values[0].shape
     for position, (role, value) in enumerate(zip(roles, values, strict=True)):
@@ -99,7 +103,7 @@ def _arrays(
 
 
 def _result_type(
-    operation: Operation, values: Sequence[Any], dtype_of: Callable | None
+    operation: ListOperation, values: Sequence[Any], dtype_of: Callable | None
 ) -> ResultType:
     if dtype_of:
         return ResultType(jax.dtypes.canonicalize_dtype(dtype_of(values[0])))
@@ -107,7 +111,7 @@ def _result_type(
     return ResultType(like.dtype, like.weak_type)
 
 
-def _group_of(operation: Operation, leaf: _Leaf) -> tuple[Any, ...]:
+def _group_of(operation: ListOperation, leaf: _MappedLeaf) -> tuple[Any, ...]:
     arrays = [array for array in leaf.arrays if array is not None]
     avals = [jax.typeof(array) for array in arrays]
     reason = reference_reason(avals)
@@ -129,13 +133,15 @@ def _is_exact_exponent(exponent: object) -> bool:
     return not jnp.issubdtype(getattr(exponent, "dtype", float), jnp.integer)
 
 
-def _by_formula(flat: FlatTree, operation: Operation, leaf: _Leaf) -> jax.Array:
+def _by_formula(flat: FlatTree, operation: ListOperation, leaf: _MappedLeaf) -> jax.Array:
     with flat.naming(leaf.position):
         value = operation.formula(*leaf.values)
         return value if value.dtype == leaf.result.dtype else leaf.result.cast(value)
 
 
-def _by_kernel(operation: Operation, math: np.dtype, leaves: Sequence[_Leaf]) -> list[Any]:
+def _by_kernel(
+    operation: ListOperation, math: np.dtype, leaves: Sequence[_MappedLeaf]
+) -> list[Any]:
     columns: list[list[Any]] = [[], [], []]
     members = []
     for scalar_set, leaf in enumerate(leaves):

@@ -17,7 +17,7 @@ SCALAR_FLAGS = (32, 16)
 
 
 @dataclasses.dataclass(frozen=True)
-class Operation:
+class ListOperation:
     name: str  # Of the op that holds it.
     code: int  # Its number there, which is in a leaf's flags.
     # Of x, then of y and z if it has them, and last of alpha if there is one.
@@ -49,12 +49,12 @@ def _sub(x: ArrayLike, y: ArrayLike, alpha: ArrayLike | None = None) -> jax.Arra
     return jnp.subtract(x, y if alpha is None else alpha * y)
 
 
-OPS: dict[str, dict[str, Operation]] = {"arithmetic": {}, "functions": {}}
+OPS: dict[str, dict[str, ListOperation]] = {"arithmetic": {}, "functions": {}}
 
 
-def _row(op: str, label: str, formula: Callable[..., jax.Array], **fields: Any) -> Operation:
+def _row(op: str, label: str, formula: Callable[..., jax.Array], **fields: Any) -> ListOperation:
     """Rows are numbered in order. Exported programs hold the numbers, so a new row goes last."""
-    OPS[op][label] = Operation(op, len(OPS[op]), formula, **fields)
+    OPS[op][label] = ListOperation(op, len(OPS[op]), formula, **fields)
     return OPS[op][label]
 
 

@@ -28,10 +28,10 @@ from jax_mta._fuse.values import Values, match_aval
 from jax_mta._ir import intrinsics
 from jax_mta._launch import primitive, producers, targets
 from jax_mta._launch.custom_call import Operand, Target, emit_jax
+from jax_mta._launch.primitive import BatchAxes
 from jax_mta._native.backends import GENERATED
 from jax_mta._native.compilers import CompilerError
 
-BatchAxes = Sequence[int | None]
 FlatFunction = Callable[..., list[jax.Array]]
 
 SPLIT_AND_PACKED = (
@@ -119,7 +119,7 @@ class Program:
         graph.merge_totals(results)
         plan = partition(results, inputs, outputs, self._setting(target, operands))
         try:
-            if plan.pieces:
+            if plan.passes:
                 targets.compiler_for(target)
         except CompilerError as error:
             return without_compiler(self, target, operands, error)
@@ -127,7 +127,7 @@ class Program:
         for reason, names in plan.left_to_xla.items():
             own = [name._replace(caller=self.caller) for name in names]
             reporting.note_reference(self.name, own, reason)
-        if not plan.pieces and not plan.norm_terms:
+        if not plan.passes and not plan.norm_terms:
             return emit_jax(target.ctx, self.reference, operands)
 
         in_a_step = all(output.role is not Role.MAPPED for output in self.outputs)

@@ -82,7 +82,7 @@ struct {_camel(rule.name)}Rule {{
 }};"""
 
 
-def _case(label: str, row: table.Operation) -> str:
+def _case(label: str, row: table.ListOperation) -> str:
     body = f"x[i] = {row.cpp};"
     if not row.cpp:
         tracer = Tracer(["alpha"], ["x[i]", "y[i]", "z[i]"][: row.operands], [])

@@ -27,7 +27,7 @@ def split(variant: Variant, in_place: Collection[int], depth: int = 0) -> Varian
     """Branches on the scalar that saves most. `in_place` has the arrays that are overwritten."""
     best, least = None, len(slots(variant))
     for number, scalar in _conditions(variant).items() if depth < _MAX_DEPTH else ():
-        cases = [_specialized(variant, number, value, in_place) for value in (True, False)]
+        cases = [_specialized(variant, number, value, in_place) for value in (1, 0)]
         if (moved := min(len(slots(case)) for case in cases)) < least:
             best, least = (scalar, cases), moved
     if best is None:
@@ -62,14 +62,14 @@ def _is_zero(instruction: Instruction) -> bool:
     return instruction.op == "constant" and instruction.detail == 0
 
 
-def _specialized(variant: Variant, flag: int, value: bool, in_place: Collection[int]) -> Variant:
+def _specialized(variant: Variant, flag: int, value: int, in_place: Collection[int]) -> Variant:
     """The variant, simplified for one value of the instruction `flag`."""
     instructions: list[Instruction] = []
     renamed: list[int] = []
     for number, each in enumerate(variant.instructions):
         each = each._replace(args=tuple(renamed[arg] for arg in each.args))
         if number == flag:
-            each = Instruction("constant", (), BOOL, int(value))
+            each = Instruction("constant", (), BOOL, value)
         elif each.op == "convert" and _is_zero(instructions[each.args[0]]):
             each = Instruction("constant", (), each.dtype)
         renamed.append(number if (same := _same_as(each, instructions)) is None else same)

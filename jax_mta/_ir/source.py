@@ -19,7 +19,7 @@ PER_RUN = "a byte for each run"
 Stored = np.dtype | str | None
 
 
-class Shape(NamedTuple):
+class Arity(NamedTuple):
     """How many arrays, scalars and reductions an op has. A variant with fewer is padded."""
 
     arrays: int
@@ -54,7 +54,7 @@ def _storage(dtype: Stored) -> str:
     return "DType::kF32" if dtype is None else f"DType::kBits{8 * dtype.itemsize}"
 
 
-def _expression(variant: Variant, number: int, values: Sequence[str], shape: Shape) -> str:
+def _expression(variant: Variant, number: int, values: Sequence[str], arity: Arity) -> str:
     """Of the instruction with this number. `values` are those of its arguments."""
     op, args, dtype, detail = variant.instructions[number]
     if op == "array":
@@ -65,13 +65,13 @@ def _expression(variant: Variant, number: int, values: Sequence[str], shape: Sha
     if op == "constant":
         return str(detail)
     if op == "position":
-        return f"position<{shape.position_words}>(s.at + {shape.scalars}, span.first + i)"
+        return f"position<{arity.position_words}>(s.at + {arity.scalars}, span.first + i)"
     if op == "run_max":  # It is taken between two loops.
         return values[0]
     return expression(op, dtype, variant.instructions[args[-1]].dtype, values)
 
 
-def _statements(variant: Variant, shape: Shape) -> list[str]:
+def _statements(variant: Variant, arity: Arity) -> list[str]:
     """Loops over the tile, with the maxima of runs between them. Those need a whole tile."""
     instructions, ready, in_loop = variant.instructions, list[int](), list[int | None]()
     for op, args, *_ in instructions:
@@ -89,7 +89,7 @@ def _statements(variant: Variant, shape: Shape) -> list[str]:
 
     loops: dict[int | None, list[str]] = {loop: [] for loop in (None, *range(last + 1))}
     for n, instruction in enumerate(instructions):
-        code = _expression(variant, n, list(map(value, instruction.args)), shape)
+        code = _expression(variant, n, list(map(value, instruction.args)), arity)
         code = f"static_cast<{cpp_type(instruction.dtype)}>({code})"
         loops[in_loop[n]].append(f"{'' if n in carried else 'const auto '}{value(n)} = {code};")
     for array, result in enumerate(variant.results):
@@ -97,9 +97,9 @@ def _statements(variant: Variant, shape: Shape) -> list[str]:
             form = "{}" if instructions[result].dtype in DTYPE_CODES else "holding<T>({})"
             loops[last].append(f"tile[{array}][i] = {form.format(value(result))};")
     terms = []
-    for numbers, count in ((variant.sums, shape.sums), (variant.maxima, shape.maxima)):
+    for numbers, count in ((variant.sums, arity.sums), (variant.maxima, arity.maxima)):
         terms += [*map(value, numbers), *["0"] * (count - len(numbers))]
-    loops[last] += [f"tile[{shape.arrays + n}][i] = {term};" for n, term in enumerate(terms)]
+    loops[last] += [f"tile[{arity.arrays + n}][i] = {term};" for n, term in enumerate(terms)]
 
     lines = loops.pop(None)
     lines += [f"{_carried_type(instructions[n].dtype)} v{n}[N];" for n in sorted(carried)]
@@ -110,11 +110,11 @@ def _statements(variant: Variant, shape: Shape) -> list[str]:
     return lines
 
 
-class Source:
+class FunctorSource:
     """Collects the leaves' expressions. Equal ones share their code."""
 
-    def __init__(self, shape: Shape, math: np.dtype) -> None:
-        self._shape, self._math = shape, math
+    def __init__(self, arity: Arity, math: np.dtype) -> None:
+        self._arity, self._math = arity, math
         self._functors: dict[str, int] = {}
         self._expressions: dict[str, int] = {}
         self._is_positional = False
@@ -122,7 +122,7 @@ class Source:
     def add(self, variant: Variant, stored: Sequence[Stored], in_place: Collection[int]) -> int:
         """Returns the expression's number. `stored` has an entry for each slot."""
         self._is_positional |= variant.positional
-        stored = [*stored, *[None] * (2 * self._shape.arrays - len(stored))]
+        stored = [*stored, *[None] * (2 * self._arity.arrays - len(stored))]
         choice = self._choice(cases.split(variant, in_place), stored)
         return self._expressions.setdefault(choice, len(self._expressions))
 
@@ -132,27 +132,27 @@ class Source:
             return f"Branch<Base, {case.scalar}, {then}, {otherwise}>"
         if cases.does_nothing(case):
             return "Never"
-        body = _functor_body(case, stored, self._shape)
+        body = _functor_body(case, stored, self._arity)
         return f"Always<V{self._functors.setdefault(body, len(self._functors))}>"
 
     def text(self) -> str:
-        shape, bodies = self._shape, self._functors.items()
+        arity, bodies = self._arity, self._functors.items()
         functors = "".join(f"struct V{number} : Base {{\n{body}}};\n" for body, number in bodies)
         expressions = ", ".join(self._expressions)
         return f"""\
 namespace mta {{
 using Math = {cpp_type(self._math)};
-using Base = Generated<{shape.arrays}, {shape.columns}, {shape.terms}, Fold({shape.fold})>;
+using Base = Generated<{arity.arrays}, {arity.columns}, {arity.terms}, Fold({arity.fold})>;
 {functors}using GeneratedOp = Combo<Base, {int(self._is_positional)}, {expressions}>;
 }}
 """
 
 
-def _functor_body(variant: Variant, stored: Sequence[Stored], shape: Shape) -> str:
+def _functor_body(variant: Variant, stored: Sequence[Stored], arity: Arity) -> str:
     slots = slot_mask(cases.slots(variant))
     all_half = all(dtype.itemsize <= 2 for dtype in stored if isinstance(dtype, np.dtype))
     span, facts = (", class Span", "Span span") if variant.positional else ("", "uint32_t, DType")
-    statements = "".join(f"    {line}\n" for line in _statements(variant, shape))
+    statements = "".join(f"    {line}\n" for line in _statements(variant, arity))
     return f"""\
   using Codes = FixedCodes<{slots}, {int(all_half)}, {", ".join(map(_storage, stored))}>;
   static constexpr bool kPositional = {int(variant.positional)};

@@ -116,6 +116,7 @@ def run(
     scalars: Sequence[ArrayLike | PerLeaf],
     members: Sequence[Member],
     reference_reason: str | None = None,
+    *,
     norms: bool = False,
     kind: type[ElementwiseCall] = ElementwiseCall,
 ) -> tuple[list[PerArray[jax.Array]], jax.Array | Any]:

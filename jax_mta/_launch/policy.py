@@ -20,14 +20,14 @@ OFFLOADED_ELEMENTS = 1 << 16
 CPU_LIBM_ELEMENTS = 1 << 10
 
 
-def libm_reason(size: int, on_cpu: bool) -> str | None:
+def libm_reason(size: int, *, on_cpu: bool) -> str | None:
     """For an op that calls the C library."""
     if on_cpu and size >= CPU_LIBM_ELEMENTS:
         return "XLA has this function on the CPU's vector instructions, and the leaf is large"
     return None
 
 
-def live_update_reason(size: int, gradient_is_computed: bool) -> str | None:
+def live_update_reason(size: int, *, gradient_is_computed: bool) -> str | None:
     """For a step whose update other code in the same program reads."""
     if size >= LIVE_UPDATE_ELEMENTS:
         return "other code reads the update of a large leaf"

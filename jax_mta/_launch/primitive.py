@@ -188,7 +188,7 @@ def lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Call) -> list[
         return emit_reference(ctx, call, operands, "compute_on has moved it to the host")
     if platform not in BACKENDS:
         return emit_reference(ctx, call, operands, "this platform has no kernels")
-    if reason := hosts.switched_off(call.name == GENERATED):
+    if reason := hosts.switched_off(is_generated=call.name == GENERATED):
         return emit_reference(ctx, call, operands, reason)
     if problem := BACKENDS[platform].problem(call.name):
         hosts.fall_back("running the slower jax.numpy reference", problem, is_generated=False)

@@ -68,6 +68,8 @@ class Backend:
         """Why `op` cannot take this back end's kernel, with the cure; None if it can."""
         if self.module is None:
             return self.load_problem
+        if op not in OPS:
+            return f"{op} is newer than the build. Run `make rules`"
         if op not in self.ops:
             return (
                 f"the {self.module_name} module was built without {op}. "

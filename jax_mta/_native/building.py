@@ -12,7 +12,7 @@ from jax_mta._native.backends import BACKENDS
 from jax_mta._native.compilers import Compiler
 
 
-def build(compiler: Compiler, functor: str, large: bool) -> dict[str, str | bytes]:
+def build(compiler: Compiler, functor: str, *, large: bool) -> dict[str, str | bytes]:
     """`functor` defines mta::GeneratedOp and mta::Math. Returns the attributes with its code."""
     entries = {"4k": "kSmallArgBytes"} | ({"32k": "kLargeArgBytes"} if large else {})
     source = _prelude(compiler.skeleton) + functor

@@ -12,13 +12,13 @@ if _KERNELS not in _CHOICES:
     raise ValueError(f"JAX_MTA_KERNELS must be all, built-in or none, not {_KERNELS!r}")
 
 
-def switched_off(is_generated: bool) -> str | None:
+def switched_off(*, is_generated: bool) -> str | None:
     """The reason, if the user has asked for the reference."""
     is_off = _KERNELS == "none" or (_KERNELS == "built-in" and is_generated)
     return f"JAX_MTA_KERNELS is {_KERNELS}" if is_off else None
 
 
-def fall_back(what_runs: str, problem: str, is_generated: bool) -> None:
+def fall_back(what_runs: str, problem: str, *, is_generated: bool) -> None:
     """Warns that the reference runs, or raises if there are other hosts, which may run kernels."""
     if jax.distributed.is_initialized() and jax.process_count() > 1:
         raise RuntimeError(

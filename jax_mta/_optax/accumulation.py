@@ -16,7 +16,7 @@ from jax_mta._base.types import PyTree
 from jax_mta._launch import elementwise, reduction
 from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec, Member
 from jax_mta._optax import deferred
-from jax_mta._optax.grouping import Group
+from jax_mta._optax.grouping import LeafGroup
 
 Arrays = Sequence[jax.Array]
 
@@ -53,7 +53,7 @@ class _Clear(_AccumulatorOp):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Call(ElementwiseCall):
+class _AccumulatorCall(ElementwiseCall):
     """A call that replaces each leaf's first array, the accumulator, and may take its norm."""
 
     frees_gradients = True
@@ -73,7 +73,7 @@ class Accumulation:
         self._structure, self._grads = grads.structure, grads.arrays()
         self._old_totals = grads.flatten_up_to(_ROLE, totals)
         self._totals: dict[int, jax.Array] = {}  # Here and below, by the leaf's index.
-        self._groups: dict[Group, dict[int, Member]] = collections.defaultdict(dict)
+        self._groups: dict[LeafGroup, dict[int, Member]] = collections.defaultdict(dict)
         for index, (grad, name) in enumerate(zip(self._grads, grads.names(), strict=True)):
             if grad is not None:
                 total = self._old_totals[index] = grads.array(index, _ROLE, self._old_totals[index])
@@ -97,7 +97,7 @@ class Accumulation:
             reason = group.reference_reason
             own = [Member(spec._replace(flags=flags), arrays) for spec, arrays in members.values()]
             results, sums = elementwise.run(
-                _Accumulate(), group.math, scalars, own, reason, norms=True, kind=_Call
+                _Accumulate(), group.math, scalars, own, reason, norms=True, kind=_AccumulatorCall
             )
             for row, (index, (total, _)) in enumerate(zip(members, results, strict=True)):
                 grad, self._totals[index] = self._grads[index], total
@@ -117,7 +117,12 @@ class Accumulation:
                 arrays, types = [self._totals[index]], [ResultType(totals[index].dtype)]
                 own.append(Member.of(0, arrays, types, sharding=spec.sharding, name=spec.name))
             results, _ = elementwise.run(
-                _Clear(), group.math, [group.skip(skip)], own, group.reference_reason, kind=_Call
+                _Clear(),
+                group.math,
+                [group.skip(skip)],
+                own,
+                group.reference_reason,
+                kind=_AccumulatorCall,
             )
             for index, (total,) in zip(members, results, strict=True):
                 deferred.note_frozen(total, self._old_totals[index], group.skips)
@@ -125,7 +130,7 @@ class Accumulation:
         return self._structure.unflatten(totals)
 
 
-def _describe(grad: jax.Array, total: jax.Array, name: Name) -> tuple[Group, Member]:
+def _describe(grad: jax.Array, total: jax.Array, name: Name) -> tuple[LeafGroup, Member]:
     origin = deferred.origin(grad)
     arrays = total, origin.raw
     with jax.numpy_dtype_promotion("standard"):
@@ -136,5 +141,5 @@ def _describe(grad: jax.Array, total: jax.Array, name: Name) -> tuple[Group, Mem
     mesh = declared.mesh if declared else None
     varying = sharding.varying_axes([*arrays, *origin.factors, *origin.skips])
     math = math_dtype([result.dtype, origin.raw.dtype])
-    group = Group(math, origin.factors, origin.skips, mesh, varying, reason)
+    group = LeafGroup(math, origin.factors, origin.skips, mesh, varying, reason)
     return group, Member.of(0, arrays, [result, None], sharding=declared, name=name)

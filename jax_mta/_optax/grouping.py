@@ -14,7 +14,7 @@ from jax_mta._base.types import Axes
 from jax_mta._optax import deferred
 
 
-class Group(NamedTuple):
+class LeafGroup(NamedTuple):
     math: np.dtype
     factors: deferred.IdentityTuple
     skips: deferred.IdentityTuple

@@ -42,8 +42,8 @@ def groups_of(tx, params):
         results, dict(zip(inputs, program.inputs, strict=True)), program.outputs, Setting()
     )
     leaves = dict(zip(inputs, map(step.jaxpr.invars.index, operands), strict=True))
-    for group in variants.group_pieces(built, plan.pieces):
-        regions = (member.piece.region.nodes for member in group.members)
+    for group in variants.group_passes(built, plan.passes):
+        regions = (member.pass_.region.nodes for member in group.members)
         yield group, [min(leaves[n] for n in nodes if n in leaves) for nodes in regions]
 
 
@@ -62,7 +62,7 @@ def test_no_group_is_empty_and_no_frozen_or_empty_leaf_is_in_one(leaves):
     for stage in {group.stage for group, _ in groups}:
         alike = [group.members for group, _ in groups if group.stage == stage]
         assert all(
-            m.piece.reads and (m.piece.writes or m.piece.reductions) for ms in alike for m in ms
+            m.pass_.reads and (m.pass_.writes or m.pass_.reductions) for ms in alike for m in ms
         )
         # They share a kernel as far as one kernel goes.
         counts = [len({member.variant for member in members}) for members in alike]
@@ -73,8 +73,8 @@ def test_no_group_is_empty_and_no_frozen_or_empty_leaf_is_in_one(leaves):
 def test_results_are_written_in_the_stage_that_moves_the_fewest_bytes():
     def passes(tx):
         groups = groups_of(tx, [jax.ShapeDtypeStruct((8,), jnp.float32)])
-        pieces = [member.piece for group, _ in groups for member in group.members]
-        return [(len(piece.reads), len(piece.writes)) for piece in pieces]
+        passes = [member.pass_ for group, _ in groups for member in group.members]
+        return [(len(pass_.reads), len(pass_.writes)) for pass_ in passes]
 
     assert passes(optax.lamb(0.1)) == [(4, 2), (3, 1)]
     # The trace could be written in the first pass, but the second would have to read it again.

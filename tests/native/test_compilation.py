@@ -74,7 +74,7 @@ def test_generated_code_compiles_for_gpus(make, large, marker, functors, monkeyp
     monkeypatch.undo()
     assert len(functors) >= 3
     for functor in functors[0], *functors[-2:]:
-        code = building.build(compiler, functor, large)["code"]
+        code = building.build(compiler, functor, large=large)["code"]
         assert marker in code and b"jax_mta_generated_4k" in code
         assert (b"jax_mta_generated_32k" in code) == large
 

@@ -15,7 +15,7 @@ from jax_mta._fuse.kernels.buffers import Buffers
 from jax_mta._fuse.kernels.generated import GeneratedCall, GeneratedOp
 from jax_mta._fuse.plan.passes import Pass
 from jax_mta._fuse.plan.regions import Region
-from jax_mta._fuse.plan.variants import Group, GroupMember
+from jax_mta._fuse.plan.variants import GroupMember, PassGroup
 from jax_mta._fuse.storage import Write
 from jax_mta._fuse.values import Element, Values
 from jax_mta._ir import source
@@ -25,11 +25,11 @@ from jax_mta._launch.elementwise import LeafSpec
 
 def _scalar_set(member: GroupMember) -> tuple[tuple[Node, ...], Region | None]:
     """Leaves with equal scalars share a row of the table, unless it also holds a shard's offset."""
-    return member.scalars, member.piece.region if member.variant.positional else None
+    return member.scalars, member.pass_.region if member.variant.positional else None
 
 
 class GroupCall:
-    def __init__(self, group: Group, values: Values, buffers: Buffers) -> None:
+    def __init__(self, group: PassGroup, values: Values, buffers: Buffers) -> None:
         self._group, self._values, self._buffers = group, values, buffers
         self._operands: list[jax.Array] = []
         self._results: list[Node] = []
@@ -41,33 +41,33 @@ class GroupCall:
         group, members = self._group, self._group.members
         variants = {v: n for n, v in enumerate(dict.fromkeys(m.variant for m in members))}
         sets = {s: n for n, s in enumerate(dict.fromkeys(map(_scalar_set, members)))}
-        shape = source.Shape(
+        arity = source.Arity(
             arrays=max(len(variant.results) for variant in variants),
             scalars=max(1, *(len(own) for own, _ in sets)),
             sums=max(len(variant.sums) for variant in variants),
             maxima=max(len(variant.maxima) for variant in variants),
         )
         zero = graph.constant(0, group.math)
-        padded = [node for own, _ in sets for node in (*own, *[zero] * (shape.scalars - len(own)))]
-        table = jnp.asarray(self._values.vector(padded)).reshape(len(sets), shape.scalars)
+        padded = [node for own, _ in sets for node in (*own, *[zero] * (arity.scalars - len(own)))]
+        table = jnp.asarray(self._values.vector(padded)).reshape(len(sets), arity.scalars)
         table = sharding.on_current_mesh(table)
         varying = sharding.varying_axes([table])
         specs = tuple(
-            self._add(m.piece, variants[m.variant], sets[_scalar_set(m)], shape.arrays, varying)
+            self._add(m.pass_, variants[m.variant], sets[_scalar_set(m)], arity.arrays, varying)
             for m in members
         )
 
         written = sorted(set(self._window_writes.values()))
         shared = [operand for _, operand in self._shared.values()]
         call = GeneratedCall(
-            GeneratedOp(tuple(variants), shape, in_a_step),
+            GeneratedOp(tuple(variants), arity, in_a_step),
             group.math,
             specs,
             per_leaf=(True,) * (1 + len(shared)),
-            norms=shape.terms > 0,
+            norms=arity.terms > 0,
             buffers=tuple(map(set(written).__contains__, range(len(shared)))),
         )
-        self._record(primitive.bind(call, table, *shared, *self._operands), written, shape)
+        self._record(primitive.bind(call, table, *shared, *self._operands), written, arity)
 
     def _add(self, pass_: Pass, flags: int, scalar_set: int, width: int, varying: Axes) -> LeafSpec:
         """Adds one leaf with `width` arrays. Each slot is an operand, a result, or a window."""
@@ -113,7 +113,7 @@ class GroupCall:
         return spec._replace(windows=tuple(numbered))
 
     def _record(
-        self, results: Sequence[jax.Array], written: list[int], shape: source.Shape
+        self, results: Sequence[jax.Array], written: list[int], arity: source.Arity
     ) -> None:
         """The results are the leaves' arrays, then the `written` buffers, then any sums."""
         values = self._values
@@ -125,8 +125,8 @@ class GroupCall:
 
         sums = {}
         for row, member in enumerate(self._group.members):
-            added, maxima = map(member.piece.folded_by, ("add", "max"))
-            for column, node in (*enumerate(added), *enumerate(maxima, shape.sums)):
+            added, maxima = map(member.pass_.folded_by, ("add", "max"))
+            for column, node in (*enumerate(added), *enumerate(maxima, arity.sums)):
                 if node.dtype not in sums:
                     sums[node.dtype] = results[-1].reshape(-1).astype(node.dtype)
-                values.elements[node] = Element(sums[node.dtype], row * shape.terms + column)
+                values.elements[node] = Element(sums[node.dtype], row * arity.terms + column)

@@ -34,7 +34,7 @@ class GeneratedOp:
     """A leaf's flags are the index of its variant. The call's one scalar operand is the table."""
 
     variants: tuple[Variant, ...]
-    shape: source.Shape
+    arity: source.Arity
     in_a_step: bool  # Otherwise it is from tree_map.
 
     name = GENERATED
@@ -45,7 +45,7 @@ class GeneratedOp:
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
         """Returns the results, the sums' terms and the maxima's terms, each padded with None."""
         groups = self.variants[spec.flags].evaluate(scalars[0], arrays)
-        counts = self.shape.arrays, self.shape.sums, self.shape.maxima
+        counts = self.arity.arrays, self.arity.sums, self.arity.maxima
         padded = (own + [None] * (n - len(own)) for own, n in zip(groups, counts, strict=True))
         return [value for own in padded for value in own]
 
@@ -59,11 +59,11 @@ class GeneratedCall(ElementwiseCall):
 
     @property
     def sums(self) -> int:
-        return self.op.shape.terms
+        return self.op.arity.terms
 
     @property
     def maxima(self) -> int:
-        return self.op.shape.maxima
+        return self.op.arity.maxima
 
     @property
     def is_positional(self) -> bool:
@@ -100,7 +100,7 @@ class GeneratedCall(ElementwiseCall):
         self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]
     ) -> tuple[Sequence[Any], list[Any]]:
         values = self.op.evaluate([scalars[0][spec.scalar_set]], spec, arrays)
-        folds = [jnp.sum] * self.op.shape.sums + [jnp.max] * self.maxima
+        folds = [jnp.sum] * self.op.arity.sums + [jnp.max] * self.maxima
         pairs = zip(folds, values[len(arrays) :], strict=True)
         sums = [0 if term is None else fold(term.astype(self.math)) for fold, term in pairs]
         return values[: len(arrays)], sums
@@ -112,7 +112,7 @@ class GeneratedCall(ElementwiseCall):
         return self.op.variants[spec.flags].positional
 
     def position_words(self, attributes: dict[str, Any]) -> int:
-        return (attributes["scalars"] - self.op.shape.scalars) // 2
+        return (attributes["scalars"] - self.op.arity.scalars) // 2
 
     def attributes(
         self, target: Target, batches: Sequence[Sequence[PlacedLeaf]]
@@ -120,8 +120,8 @@ class GeneratedCall(ElementwiseCall):
         """Compiles the kernel. Only now are the operands' stored dtypes and aliases known."""
         numbered = (leaf for batch in batches for leaf in batch if self.is_numbered(leaf.spec))
         words = positions.word_count(x.splittable(target)[self.batch_rank :] for x in numbered)
-        shape = self.op.shape._replace(position_words=words)
-        code, numbers = source.Source(shape, self.math), dict[object, int]()
+        arity = self.op.arity._replace(position_words=words)
+        code, numbers = source.FunctorSource(arity, self.math), dict[object, int]()
 
         def number_of(leaf: PlacedLeaf) -> int:
             key = leaf.spec.flags, _stored_dtypes(leaf), _in_place(leaf)
@@ -138,12 +138,12 @@ class GeneratedCall(ElementwiseCall):
             for x in batches
         )
         common = {
-            "arrays": shape.arrays,
-            "scalars": shape.columns,
-            "terms": shape.terms,
-            "fold": shape.fold,
+            "arrays": arity.arrays,
+            "scalars": arity.columns,
+            "terms": arity.terms,
+            "fold": arity.fold,
             "positional": int(self.is_positional),
-            **building.build(targets.compiler_for(target), code.text(), large),
+            **building.build(targets.compiler_for(target), code.text(), large=large),
         }
         return lambda leaves: {"flags": list(map(number_of, leaves)), **common}
 

@@ -24,7 +24,7 @@ _MIN_VECTOR = 8
 class Schedule:
     def __init__(self, graph: Graph, plan: Plan, results: Sequence[Node], *, in_a_step: bool):
         self._graph, self._plan, self._results, self._in_a_step = graph, plan, results, in_a_step
-        self._groups = list(variants.group_pieces(graph, plan.pieces))
+        self._groups = list(variants.group_passes(graph, plan.passes))
 
     def run(self, values: Values, storage: Storage, count: int) -> list[jax.Array]:
         """Returns the first `count` results. The rest are written into their windows."""
@@ -48,7 +48,7 @@ class Schedule:
 
         One by one, the scalars of a thousand leaves would be thousands of XLA's kernels.
         """
-        by_kernel = {node for each in self._plan.pieces for node in each.reductions}
+        by_kernel = {node for each in self._plan.passes for node in each.reductions}
         # Scalars that follow from XLA's own work on a leaf stay apart, so that it can fuse them.
         with_xla = {
             n for n in nodes if n.op == "result" or (n.op == "reduce" and n not in by_kernel)

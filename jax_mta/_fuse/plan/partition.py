@@ -37,7 +37,7 @@ class Setting(NamedTuple):
 
 
 class Plan(NamedTuple):
-    pieces: list[Pass]  # The passes of generated kernels.
+    passes: list[Pass]  # Those of generated kernels.
     norm_terms: dict[Node, norms.NormTerm]  # The reductions that the built-in norm kernel takes.
     left_to_xla: dict[str, list[Name]]  # For each reason, the leaves that it applies to.
 
@@ -105,7 +105,7 @@ def _reason_to_leave(region: Region, setting: Setting) -> str | None:
     """Why no kernel can take the region, or why XLA would be faster."""
     if (size := region.nodes[0].size) == 0:
         return EMPTY
-    libm_reason = policy.libm_reason(size, setting.on_cpu)
+    libm_reason = policy.libm_reason(size, on_cpu=setting.on_cpu)
     for node in region.nodes:
         last = node.args[-1] if node.is_elementwise else node
         if obstacle := operations.obstacle(node.op, node.dtype, last.dtype):
@@ -125,7 +125,8 @@ def _reason_to_leave(region: Region, setting: Setting) -> str | None:
     if not inputs.isdisjoint(setting.offloaded_inputs) and (reason := policy.offload_reason(size)):
         return reason
     if region.has_live_update:
-        return policy.live_update_reason(size, not inputs.isdisjoint(setting.computed_inputs))
+        is_computed = not inputs.isdisjoint(setting.computed_inputs)
+        return policy.live_update_reason(size, gradient_is_computed=is_computed)
     # XLA needs a pass for each further reduction, and computes both sides of every select.
     is_simple = len(region.reductions) <= 1 and all(node.op != "select" for node in region.outputs)
     is_costly = is_simple and not inputs.isdisjoint(setting.costly_inputs)

@@ -22,12 +22,12 @@ _GroupKey = tuple[int, np.dtype, object, object]  # The stage, math dtype, mesh 
 class GroupMember(NamedTuple):
     """A pass, with its code and the scalars that the code reads."""
 
-    piece: Pass
+    pass_: Pass
     variant: Variant
     scalars: tuple[Node, ...]
 
 
-class Group(NamedTuple):
+class PassGroup(NamedTuple):
     """The passes that share a generated kernel. There is at least one."""
 
     stage: int
@@ -35,7 +35,7 @@ class Group(NamedTuple):
     members: list[GroupMember]
 
 
-def group_pieces(graph: Graph, passes: Sequence[Pass]) -> Iterator[Group]:
+def group_passes(graph: Graph, passes: Sequence[Pass]) -> Iterator[PassGroup]:
     alike: dict[_GroupKey, dict[Variant, list[GroupMember]]] = collections.defaultdict(dict)
     for each in passes:
         math = math_dtype(node.dtype for node in each.region.nodes)
@@ -50,8 +50,8 @@ def group_pieces(graph: Graph, passes: Sequence[Pass]) -> Iterator[Group]:
             share = by_variant[first : first + MAX_VARIANTS_PER_KERNEL]
             members = [member for members in share for member in members]
             # In the tree's order, so that a call waits only for neighbouring gradients.
-            members.sort(key=lambda member: member.piece.region.nodes[0].number)
-            yield Group(stage, math, members)
+            members.sort(key=lambda member: member.pass_.region.nodes[0].number)
+            yield PassGroup(stage, math, members)
 
 
 class _Builder:

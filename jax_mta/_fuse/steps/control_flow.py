@@ -8,7 +8,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax_mta._fuse.jaxprs import Atom, unclosed
 from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import Kind, shape_of
-from jax_mta._fuse.steps.lineage import Lineages, Origin
+from jax_mta._fuse.steps.lineage import Lineages, Provenance
 from jax_mta._fuse.steps.scope import Argument, Scope
 
 _BODY_PARAMETERS = {
@@ -47,7 +47,7 @@ def _scope(eqn: JaxprEqn, body: Jaxpr, outer: Scope, lineages: Lineages) -> Scop
         known = outer.arguments.get(base, Argument()) if base else Argument()
         # Any operand of a loop counts as an argument: an earlier loop may have trained it.
         arguments[var] = known._replace(
-            origins=Origin.ARGUMENT if is_loop or not origins else origins
+            origins=Provenance.ARGUMENT if is_loop or not origins else origins
         )
     paths = [outer.result_paths.get(var, ()) for var in eqn.outvars]
     differentiates = equations.has_backward_pass(body) or (outer.differentiates and not is_loop)

@@ -11,20 +11,20 @@ from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import Kind, is_array
 
 
-class Origin(enum.Flag):
+class Provenance(enum.Flag):
     NONE = 0  # A scalar, or an array that is made of scalars alone.
     ARGUMENT = enum.auto()
     GRADIENT = enum.auto()
     ACTIVATION = enum.auto()  # Any other result of work that is not elementwise.
 
 
-MIXED = Origin.ARGUMENT | Origin.GRADIENT  # As an update or a moment is.
+MIXED = Provenance.ARGUMENT | Provenance.GRADIENT  # As an update or a moment is.
 
 
 class Lineage(NamedTuple):
     """What an array is computed from by elementwise work."""
 
-    origins: Origin = Origin.NONE
+    origins: Provenance = Provenance.NONE
     base: Var | None = None  # The array that it is computed from, if there is only one.
 
 
@@ -32,10 +32,10 @@ class Lineages:
     """Also finds the `candidates`: the equations that could be a part of the optimizer."""
 
     def __init__(
-        self, eqns: Sequence[JaxprEqn], inputs: Mapping[Var, Origin], *, differentiates: bool
+        self, eqns: Sequence[JaxprEqn], inputs: Mapping[Var, Provenance], *, differentiates: bool
     ) -> None:
         # Without a backward pass, whatever the function computes may be meant as a gradient.
-        self._default = Origin.ACTIVATION if differentiates else Origin.GRADIENT
+        self._default = Provenance.ACTIVATION if differentiates else Provenance.GRADIENT
         self._known = {var: Lineage(origin, var) for var, origin in inputs.items() if is_array(var)}
         self.candidates: dict[JaxprEqn, Kind] = {}
         classify = equations.Classifier()
@@ -66,7 +66,7 @@ class Lineages:
     def _propagate(self, eqn: JaxprEqn, kind: Kind, arrays: Sequence[Lineage]) -> None:
         if not arrays:
             return
-        origins = Origin.NONE
+        origins = Provenance.NONE
         for each in arrays:
             origins |= each.origins
         bases = {each.base for each in arrays}
@@ -82,11 +82,11 @@ class Lineages:
         origins = set() if equations.is_model(eqn) else {each.origins for each in arrays}
         origin, base = self._default, None
         # A gradient stays one through a collective, or through the products of Muon.
-        if equations.is_backward(eqn) or (origins and origins <= {Origin.GRADIENT, MIXED}):
-            origin = Origin.GRADIENT
+        if equations.is_backward(eqn) or (origins and origins <= {Provenance.GRADIENT, MIXED}):
+            origin = Provenance.GRADIENT
         # An argument stays one through a transfer from the host.
-        elif len(arrays) == 1 and origins == {Origin.ARGUMENT}:
-            origin, base = Origin.ARGUMENT, arrays[0].base
+        elif len(arrays) == 1 and origins == {Provenance.ARGUMENT}:
+            origin, base = Provenance.ARGUMENT, arrays[0].base
         self._known.update((var, Lineage(origin, base or var)) for var in results if is_array(var))
 
 
@@ -95,7 +95,7 @@ def _is_candidate(eqn: JaxprEqn, kind: Kind, arrays: Sequence[Lineage]) -> bool:
         return not arrays
     # XLA adds two gradients inside the kernel that makes one of them, and stores only the sum.
     bases = {each.base for each in arrays}
-    joins_gradients = len(bases) > 1 and all(each.origins is Origin.GRADIENT for each in arrays)
+    joins_gradients = len(bases) > 1 and all(each.origins is Provenance.GRADIENT for each in arrays)
     if kind is Kind.FUSABLE and joins_gradients and None not in bases:
         return len(eqn.outvars) > 1 or equations.is_ours(eqn)
     return kind is not Kind.PINNED

@@ -10,7 +10,7 @@ from jax_mta._fuse.jaxprs import variables
 from jax_mta._fuse.program import Program, program_p
 from jax_mta._fuse.steps import control_flow, equations, inlining
 from jax_mta._fuse.steps.aliasing import Dataflow
-from jax_mta._fuse.steps.lineage import Lineages, Origin
+from jax_mta._fuse.steps.lineage import Lineages, Provenance
 from jax_mta._fuse.steps.outlining import Outliner
 from jax_mta._fuse.steps.scope import Scope
 from jax_mta._fuse.steps.slicing import OptimizerSlice
@@ -54,7 +54,7 @@ def _program(body: Jaxpr, scope: Scope, lineages: Lineages, read_later: set[Var]
     replaceable = {
         index: arguments[index].path if index in arguments else ()
         for index, var in enumerate(body.invars)
-        if var not in read_later and Origin.ARGUMENT in lineages.of(var).origins
+        if var not in read_later and Provenance.ARGUMENT in lineages.of(var).origins
     }
     dataflow = Dataflow(body)
     result_paths = [scope.result_paths.get(var, ()) for var in variables(body.outvars)]

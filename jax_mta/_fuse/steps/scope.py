@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, Var
 
-from jax_mta._fuse.steps.lineage import Origin
+from jax_mta._fuse.steps.lineage import Provenance
 
 Path = tuple[Hashable, ...]  # To a leaf of a pytree.
 
@@ -14,7 +14,7 @@ class Argument(NamedTuple):
     name: str = ""
     tree: Hashable = None  # Which of the function's arguments it is a leaf of.
     path: Path = ()
-    origins: Origin = Origin.ARGUMENT
+    origins: Provenance = Provenance.ARGUMENT
 
 
 class Scope(NamedTuple):

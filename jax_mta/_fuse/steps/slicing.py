@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax_mta._fuse.jaxprs import variables
 from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import Kind
-from jax_mta._fuse.steps.lineage import MIXED, Lineages, Origin
+from jax_mta._fuse.steps.lineage import MIXED, Lineages, Provenance
 from jax_mta._fuse.steps.scope import Scope
 
 
@@ -55,7 +55,7 @@ class OptimizerSlice:
 
     def _is_root(self, var: Var, results: set[Var]) -> bool:
         origins = self.lineages.of(var).origins
-        is_new_state = var in results and (MIXED in origins or origins is Origin.ARGUMENT)
+        is_new_state = var in results and (MIXED in origins or origins is Provenance.ARGUMENT)
         return is_new_state or origins is MIXED
 
     def _add_producers(self, wanted: Iterable[Var]) -> None:
@@ -71,7 +71,7 @@ class OptimizerSlice:
     def _is_an_optimizer(self, roots: Iterable[Var], state: set[Var]) -> bool:
         if not self._scope.differentiates:
             return bool(state)
-        if not any(Origin.GRADIENT in self.lineages.of(var).origins for var in roots):
+        if not any(Provenance.GRADIENT in self.lineages.of(var).origins for var in roots):
             return False
         # A loop over microbatches updates nothing that the model reads. It is better left to XLA,
         # which adds each gradient to the accumulator in the kernel that makes it.
@@ -94,9 +94,9 @@ class OptimizerSlice:
 
         def is_leaf(var: Var) -> bool:
             origins, base = lineage(var)
-            if origins is Origin.ARGUMENT and base and base in arguments:
+            if origins is Provenance.ARGUMENT and base and base in arguments:
                 return arguments[base].tree in state_trees
-            return origins is Origin.GRADIENT and equations.shape_of(var) in shapes
+            return origins is Provenance.GRADIENT and equations.shape_of(var) in shapes
 
         for eqn in self._candidates:  # In order, so that each array is judged after its operands.
             arrays = [var for var in variables(eqn.invars) if lineage(var).origins]
@@ -105,7 +105,7 @@ class OptimizerSlice:
             if not self.lineages.is_reduction(eqn):
                 known.update(eqn.outvars)
             elif feeds_model.isdisjoint(eqn.outvars) or any(
-                Origin.GRADIENT in lineage(var).origins for var in arrays
+                Provenance.GRADIENT in lineage(var).origins for var in arrays
             ):
                 self.eqns.add(eqn)
                 self._add_producers(variables(eqn.invars))

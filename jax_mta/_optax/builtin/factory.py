@@ -71,7 +71,7 @@ def built_in(stock: Factory) -> Callable[[Callable[P, Recipe]], Callable[P, Tran
                 raise TypeError(f"jax_mta.{caller}: {error}") from None
             bound.apply_defaults()
             arguments = {
-                name: _checked(caller, signature.parameters[name], value, name in shared)
+                name: _checked(caller, signature.parameters[name], value, shared)
                 for name, value in bound.arguments.items()
             }
             widened = {name: at_least_f32(value) for name, value in arguments.items()}
@@ -89,8 +89,8 @@ def built_in(stock: Factory) -> Callable[[Callable[P, Recipe]], Callable[P, Tran
     return decorate
 
 
-def _checked(caller: str, parameter: inspect.Parameter, value: object, in_optax: bool) -> object:
-    name, default = parameter.name, parameter.default
+def _checked(caller: str, parameter: inspect.Parameter, value: object, shared: list[str]) -> object:
+    name, default, in_optax = parameter.name, parameter.default, parameter.name in shared
     if not in_optax and parameter.kind != parameter.KEYWORD_ONLY and value is not default:
         raise TypeError(f"jax_mta.{caller}: {name} needs a newer Optax than {optax.__version__}")
     # YAML reads 1e-3 as text.

@@ -20,7 +20,7 @@ from jax_mta._launch import elementwise
 from jax_mta._launch.elementwise import LeafSpec, Member
 from jax_mta._optax import deferred
 from jax_mta._optax.builtin import trust_ratio
-from jax_mta._optax.grouping import Group
+from jax_mta._optax.grouping import LeafGroup
 
 # As in ffi/core/step.h. A step's arrays are the gradient, the parameter, then the moments.
 _PARAM = 1
@@ -77,7 +77,7 @@ class Step(NamedTuple):
     trust: trust_ratio.TrustRatio | None = None
 
 
-class Leaf(NamedTuple):
+class StepLeaf(NamedTuple):
     """One leaf's work. The parameter and the moments are None where there is none."""
 
     grad: jax.Array
@@ -89,14 +89,14 @@ class Leaf(NamedTuple):
     name: Name
 
 
-def run_step(step: Step, leaves: Sequence[Leaf]) -> list[tuple[jax.Array, ...]]:
+def run_step(step: Step, leaves: Sequence[StepLeaf]) -> list[tuple[jax.Array, ...]]:
     """Returns `(update, *new_moments)` for each leaf."""
     trust_settings = (step.trust.coefficient, step.trust.eps) if step.trust else ()
     settings = list(map(jnp.asarray, (*step.scalars, step.coupled_decay, *trust_settings)))
     real_scalars = all(value.ndim == 0 and not jnp.iscomplexobj(value) for value in settings)
     varying = sharding.varying_axes(settings)
 
-    groups = collections.defaultdict[Group, dict[int, Member]](dict)
+    groups = collections.defaultdict[LeafGroup, dict[int, Member]](dict)
     for position, leaf in enumerate(leaves):
         group, member = _describe(step.rule, leaf, varying, real_scalars=real_scalars)
         groups[group][position] = member
@@ -114,7 +114,7 @@ def run_step(step: Step, leaves: Sequence[Leaf]) -> list[tuple[jax.Array, ...]]:
     return results
 
 
-def _run_group(step: Step, group: Group, members: list[Member]) -> list[list[jax.Array]]:
+def _run_group(step: Step, group: LeafGroup, members: list[Member]) -> list[list[jax.Array]]:
     grad_scale, skip = group.grad_scale(-1.0 if step.maximize else 1.0), group.skip()
     mostly_skips = any(map(deferred.is_mostly_set, group.skips))
     op = _StepOp(step.rule, may_skip=bool(group.skips), mostly_skips=mostly_skips)
@@ -128,7 +128,9 @@ def _run_group(step: Step, group: Group, members: list[Member]) -> list[list[jax
     return run(step.scalars, members)[0]
 
 
-def _describe(rule: Rule, leaf: Leaf, varying: Axes, *, real_scalars: bool) -> tuple[Group, Member]:
+def _describe(
+    rule: Rule, leaf: StepLeaf, varying: Axes, *, real_scalars: bool
+) -> tuple[LeafGroup, Member]:
     """Finds the arrays behind a leaf's notes, and the group of leaves that can share its call."""
     origin, param_origin = deferred.origin(leaf.grad), deferred.param_origin(leaf.param)
     grad, param = origin.raw, param_origin.raw
@@ -150,7 +152,7 @@ def _describe(rule: Rule, leaf: Leaf, varying: Axes, *, real_scalars: bool) -> t
     if not reason and not _keeps_placements(grad, moments, avals, with_grad, varying):
         reason = PLACED_APART
     math = math_dtype([aval.dtype for aval in avals] + [t.dtype for t in types if t])
-    group = Group(math, origin.factors, origin.skips, mesh, varying, reason)
+    group = LeafGroup(math, origin.factors, origin.skips, mesh, varying, reason)
     all_arrays = (grad, param, *leaf.moments)
     return group, Member.of(leaf.flags, all_arrays, types, sharding=declared, name=leaf.name)
 

@@ -10,7 +10,7 @@ from jax_mta._base.arguments import needs_params, warn_if_traced_without_params
 from jax_mta._base.dtypes import ResultType, keeping_state_dtypes, promoted
 from jax_mta._base.trees import FlatTree
 from jax_mta._base.types import PyTree
-from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY, Leaf, Step, reads_param, run_step
+from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY, Step, StepLeaf, reads_param, run_step
 
 
 def step_trees(
@@ -62,7 +62,9 @@ def step_trees(
         update_type, *types = known_types[key]
         if keeping_state_dtypes.value:
             types = [None if old is None else ResultType(old.dtype) for old in own_moments]
-        leaves[index] = Leaf(grad, param, own_moments, flags[index], update_type, (*types,), name)
+        leaves[index] = StepLeaf(
+            grad, param, own_moments, flags[index], update_type, (*types,), name
+        )
 
     results = dict(zip(leaves, run_step(step, list(leaves.values())), strict=True))
     return [

@@ -44,7 +44,7 @@ class Encoded(NamedTuple):
     scales: Sequence[jax.Array | None]
 
 
-class Leaf:
+class StoredLeaf:
     """Any of its arrays may be None."""
 
     def __init__(

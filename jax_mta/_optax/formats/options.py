@@ -23,14 +23,14 @@ DTYPE_OPTIONS = {
 }
 
 
-def fused(caller: str, tx: Transformation, packed: bool) -> Transformation:
+def fused(caller: str, tx: Transformation, *, packed: bool) -> Transformation:
     tx = packing(caller, tx) if _flag(caller, "packed", packed) else tx
     update = functools.partial(fused_update.update, caller, tx)
     return Transformation(tx.init, update)
 
 
 def packed_if(caller: str, tx: Transformation, packed: bool) -> Transformation:
-    return fused(caller, tx, packed) if _flag(caller, "packed", packed) else tx
+    return fused(caller, tx, packed=True) if _flag(caller, "packed", packed) else tx
 
 
 def _flag(caller: str, name: str, value: object) -> bool:
@@ -71,7 +71,7 @@ class StateFormat:
             raise ValueError(f"jax_mta.{self._caller}: seed must be from 0 to 2**32 - 1")
         return seed
 
-    def _conflict(self, has_seed: bool) -> str | None:
+    def _conflict(self, *, has_seed: bool) -> str | None:
         if has_seed and not self._stochastic and not self._quantizes:
             return "seed does nothing without stochastic_rounding or moments"
         if self._quantizes and not self.dtypes:
@@ -91,4 +91,4 @@ class StateFormat:
             return packed_if(self._caller, tx, self._packed)
         modes = self._masters, self._stochastic, self._quantizes
         precise = Precision(self._caller, tx, self.dtypes, *modes, self._seed)
-        return fused(self._caller, precise, self._packed)
+        return fused(self._caller, precise, packed=self._packed)

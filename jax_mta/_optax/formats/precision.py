@@ -21,7 +21,7 @@ from jax_mta._base.trees import FlatTree
 from jax_mta._base.types import PyTree
 from jax_mta._optax import deferred, freezing
 from jax_mta._optax.formats import quantized, rounding, stamps
-from jax_mta._optax.formats.leaf import MASTER_DTYPES, Leaf, dtype_of, new_master
+from jax_mta._optax.formats.leaf import MASTER_DTYPES, StoredLeaf, dtype_of, new_master
 
 FORMAT = stamps.Format("precision", 1)
 
@@ -153,7 +153,9 @@ class Precision:
             raise needs_params(self.caller)
         return state
 
-    def _leaves(self, grads: FlatTree, state: PrecisionState, params: optax.Params) -> list[Leaf]:
+    def _leaves(
+        self, grads: FlatTree, state: PrecisionState, params: optax.Params
+    ) -> list[StoredLeaf]:
         def leaves_of(role: str, tree: PyTree) -> list[Any]:
             if tree is None:
                 return [None] * len(grads.leaves)
@@ -170,7 +172,7 @@ class Precision:
         leaves = []
         for index, (grad, param, master) in enumerate(zip(*columns, strict=True)):
             own = ([column[index] for column in each] for each in (moments, scales))
-            leaves.append(Leaf(grad, deferred.param_origin(param).raw, master, *own))
+            leaves.append(StoredLeaf(grad, deferred.param_origin(param).raw, master, *own))
             if grad is not None and not self._fits(leaves[-1]):
                 raise ValueError(
                     f"{grads.describe(index)} does not fit its state, which was made for another "
@@ -178,7 +180,7 @@ class Precision:
                 )
         return leaves
 
-    def _fits(self, leaf: Leaf) -> bool:
+    def _fits(self, leaf: StoredLeaf) -> bool:
         shape, param = leaf.grad.shape, leaf.param
         given = [array for array in (param, leaf.master, *leaf.moments) if array is not None]
         master = MASTER_DTYPES.get(dtype_of(param if self.master_weights else None), dtype_of(None))

@@ -8,12 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_mta._base.dtypes import abs_square
-from jax_mta._optax.builtin import (
-    Options,
-    Recipe,
-    built_in,
-    rule,
-)
+from jax_mta._optax.builtin import Options, Recipe, built_in, rule
 
 
 class Scalars(NamedTuple):

@@ -12,14 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base.dtypes import abs_square
 from jax_mta._base.types import PyTree
-from jax_mta._optax.builtin import (
-    AdamOptions,
-    Recipe,
-    StepInfo,
-    bias_correction,
-    built_in,
-    rule,
-)
+from jax_mta._optax.builtin import AdamOptions, Recipe, StepInfo, bias_correction, built_in, rule
 
 DECAY = 1
 ADVANCED = 2  # LAMB's first pass has already advanced the moments.

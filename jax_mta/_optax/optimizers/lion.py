@@ -8,13 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base.types import PyTree
-from jax_mta._optax.builtin import (
-    PrecisionOptions,
-    Recipe,
-    StepInfo,
-    built_in,
-    rule,
-)
+from jax_mta._optax.builtin import PrecisionOptions, Recipe, StepInfo, built_in, rule
 
 DECAY = 1
 

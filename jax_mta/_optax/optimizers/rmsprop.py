@@ -8,14 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_mta._base.dtypes import abs_square
-from jax_mta._optax.builtin import (
-    Options,
-    Recipe,
-    StepInfo,
-    built_in,
-    recipe,
-    rule,
-)
+from jax_mta._optax.builtin import Options, Recipe, StepInfo, built_in, recipe, rule
 from jax_mta._optax.optimizers.sgd import MOMENTUM_FLAGS, momentum_flags, with_momentum
 
 CENTERED = 4
