@@ -8,7 +8,7 @@ from typing import Protocol
 
 from jax.typing import DTypeLike
 
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import PyTree
 from jax_mta._foreach import table
 from jax_mta._foreach.mapping import is_scalar, map_tree
 from jax_mta._foreach.reductions import (

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from jax_mta._base import reporting
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 
 _is_applying = contextvars.ContextVar("is_applying", default=False)
 

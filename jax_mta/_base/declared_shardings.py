@@ -4,8 +4,8 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_mta._base import sharding
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree, Shape
+from jax_mta._base.sharding import Shape
+from jax_mta._base.trees import FlatTree, PyTree
 
 
 def declared_shardings(flat: FlatTree, role: str, shardings: PyTree) -> list[NamedSharding | None]:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape
 
 logger = logging.getLogger("jax_mta")
 

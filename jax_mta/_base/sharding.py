@@ -14,8 +14,8 @@ from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mta._base.types import Axes, Shape
-
+Shape = tuple[int, ...]
+Axes = frozenset[Hashable]  # Names of a mesh's axes.
 Spec = Iterable[Hashable]  # A PartitionSpec or its entries: each None, a mesh axis or several.
 
 

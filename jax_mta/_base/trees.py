@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_mta._base import reporting
-from jax_mta._base.types import PyTree
 
 T = TypeVar("T")
+PyTree: TypeAlias = Any  # Only for a whole tree. A leaf has a type of its own.
 
 
 def _is_none(node: PyTree) -> bool:

@@ -13,8 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_mta._base import sharding
-from jax_mta._base.sharding import Spec
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape, Spec
 
 RUN = 32  # As in ffi/core/dtype.h.
 

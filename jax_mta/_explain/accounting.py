@@ -14,7 +14,8 @@ import numpy as np
 import optax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jax_mta._base.types import PyTree, Shape
+from jax_mta._base.sharding import Shape
+from jax_mta._base.trees import PyTree
 from jax_mta._fuse import builtin_calls, graph, jaxprs, reading
 from jax_mta._fuse.interface import Output, Role
 from jax_mta._fuse.plan.passes import bytes_per_element, plan_passes

@@ -10,7 +10,7 @@ import jax
 
 from jax_mta._base import reporting
 from jax_mta._base.reporting import KernelCall, Record, ReferenceCall
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape
 from jax_mta._explain import accounting, hlo
 from jax_mta._fuse.steps import decorator
 from jax_mta._native.backends import BACKENDS

@@ -13,8 +13,7 @@ from jax.typing import DTypeLike
 from jax_mta._base import reporting, sharding
 from jax_mta._base.dtypes import DTYPE_CODES, ResultType, math_dtype
 from jax_mta._base.eligibility import reference_reason
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._foreach.table import POW, SCALAR_FLAGS, ListOperation
 from jax_mta._launch import elementwise
 from jax_mta._launch.elementwise import Member, PerLeaf

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base import reporting, sharding
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._foreach import table
 from jax_mta._foreach.mapping import is_scalar, map_tree
 from jax_mta._launch import reduction

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax.scipy import special
 from jax.typing import ArrayLike
 
-from jax_mta._launch.elementwise import LeafSpec
+from jax_mta._launch.elementwise import LeafSpec, Op
 
 # The flags that make a kernel take y or z from its scalars.
 SCALAR_FLAGS = (32, 16)
 
 
 @dataclasses.dataclass(frozen=True)
-class ListOperation:
+class ListOperation(Op):
     name: str  # Of the op that holds it.
     code: int  # Its number there, which is in a leaf's flags.
     # Of x, then of y and z if it has them, and last of alpha if there is one.
@@ -28,17 +28,11 @@ class ListOperation:
     calls_libm: bool = False
     cpp: str | None = None  # Where C has one function for what JAX composes of several.
 
-    is_step = mostly_skips = False
-    gradient = None
-
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
         x, *others = arrays
         others = [scalars[i] if other is None else other for i, other in enumerate(others)]
         alpha = scalars[2:] if self.has_alpha else ()
         return [self.formula(x, *others, *alpha), *[None] * len(others)]
-
-    def needs(self, spec: LeafSpec, array: int) -> bool:
-        return True
 
 
 def _add(x: ArrayLike, y: ArrayLike, alpha: ArrayLike | None = None) -> jax.Array:

@@ -15,7 +15,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mta._base.types import Axes, Shape
+from jax_mta._base.sharding import Axes, Shape
 from jax_mta._ir.operations import FOLDS
 
 Spec = tuple[str | tuple[str, ...] | None, ...]  # The entries of a PartitionSpec.

@@ -6,8 +6,7 @@ from collections.abc import Callable
 import jax
 
 from jax_mta._base.declared_shardings import declared_shardings
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._fuse.interface import Input, Role
 from jax_mta._fuse.tracing import Result, run_fused
 

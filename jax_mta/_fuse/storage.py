@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jax.core import ShapedArray
 
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape
 from jax_mta._base.windows import Window
 from jax_mta._fuse import jaxprs
 from jax_mta._fuse.graph import Graph, Node

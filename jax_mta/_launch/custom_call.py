@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_mta._base import reporting, sharding
-from jax_mta._base.types import Axes, Shape
+from jax_mta._base.sharding import Axes, Shape
 from jax_mta._launch.sums import Grouping, Sums
 from jax_mta._native.backends import TARGET_PREFIX, Backend
 

@@ -8,7 +8,7 @@ results are what each leaf writes, the shared buffers that are written, and the 
 import abc
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -41,36 +41,23 @@ class LeafSpec(NamedTuple):
     windows: tuple[tuple[int, Window], ...] = ()  # With their slots. They are not `given`.
 
 
-class Op(Protocol):
-    """The Python side of a functor in ffi/ops."""
+class Op(abc.ABC):
+    """The Python side of a functor."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    is_step = False
+    reads_inputs = True
+    calls_libm = False
+    gradient: int | None = None  # The array that an optimizer's op takes its gradient in.
+    mostly_skips = False  # A scalar skips it in most steps, which leaves the arrays as they are.
 
-    @property
-    def is_step(self) -> bool: ...
-
-    @property
-    def reads_inputs(self) -> bool: ...
-
-    @property
-    def calls_libm(self) -> bool: ...
-
-    @property
-    def gradient(self) -> int | None:
-        """The array that an optimizer's op takes its gradient in. None for any other op."""
-
-    @property
-    def mostly_skips(self) -> bool:
-        """Whether a scalar skips the op in most steps, which leaves the arrays as they are."""
-
-    def evaluate(
-        self, scalars: Sequence[jax.Array], spec: LeafSpec, arrays: PerArray[jax.Array]
-    ) -> Sequence[jax.Array | None]:
+    @abc.abstractmethod
+    def evaluate(self, scalars: Sequence[jax.Array], spec: LeafSpec, arrays: PerArray) -> PerArray:
         """A leaf's results from its arrays, in the math dtype."""
 
     def needs(self, spec: LeafSpec, array: int) -> bool:
         """Whether the wanted results depend on this array."""
+        return True
 
 
 @dataclasses.dataclass

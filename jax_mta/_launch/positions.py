@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mta._base.types import Axes
+from jax_mta._base.sharding import Axes
 
 
 class Grouping(enum.IntEnum):

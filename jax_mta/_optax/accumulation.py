@@ -11,10 +11,9 @@ from jax_mta._base import sharding
 from jax_mta._base.dtypes import ResultType, math_dtype, promoted, widen
 from jax_mta._base.eligibility import reference_reason
 from jax_mta._base.reporting import Name
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._launch import elementwise, reduction
-from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec, Member
+from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec, Member, Op
 from jax_mta._optax import deferred
 from jax_mta._optax.grouping import LeafGroup
 
@@ -25,17 +24,8 @@ _ROLE = "state.acc_grads"
 _NARROWER = "the accumulator is narrower than the gradient, and the optimizer gets the wider mean"
 
 
-@dataclasses.dataclass(frozen=True)
-class _AccumulatorOp:
-    is_step = calls_libm = False
-    reads_inputs = True
-
-    def needs(self, spec: LeafSpec, array: int) -> bool:
-        return True
-
-
-class _Accumulate(_AccumulatorOp):
-    name, gradient, mostly_skips = "accumulate", 1, False
+class _Accumulate(Op):
+    name, gradient = "accumulate", 1
 
     def evaluate(self, scalars: Arrays, spec: LeafSpec, arrays: Arrays) -> list[jax.Array | None]:
         (grad_scale, skip, count), (total, grad) = scalars, arrays
@@ -44,12 +34,15 @@ class _Accumulate(_AccumulatorOp):
         return [jnp.where(skip != 0, total, new), None]
 
 
-class _Clear(_AccumulatorOp):
+class _Clear(Op):
     name, gradient, mostly_skips = "clear", 0, True
 
-    def evaluate(self, scalars: Arrays, spec: LeafSpec, arrays: Arrays) -> Arrays:
+    def evaluate(self, scalars: Arrays, spec: LeafSpec, arrays: Arrays) -> list[jax.Array]:
         (skip,), (total,) = scalars, arrays
         return [jnp.where(skip != 0, total, 0)]
+
+
+_ACCUMULATE, _CLEAR = _Accumulate(), _Clear()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -97,7 +90,7 @@ class Accumulation:
             reason = group.reference_reason
             own = [Member(spec._replace(flags=flags), arrays) for spec, arrays in members.values()]
             results, sums = elementwise.run(
-                _Accumulate(), group.math, scalars, own, reason, norms=True, kind=_AccumulatorCall
+                _ACCUMULATE, group.math, scalars, own, reason, norms=True, kind=_AccumulatorCall
             )
             for row, (index, (total, _)) in enumerate(zip(members, results, strict=True)):
                 grad, self._totals[index] = self._grads[index], total
@@ -117,7 +110,7 @@ class Accumulation:
                 arrays, types = [self._totals[index]], [ResultType(totals[index].dtype)]
                 own.append(Member.of(0, arrays, types, sharding=spec.sharding, name=spec.name))
             results, _ = elementwise.run(
-                _Clear(),
+                _CLEAR,
                 group.math,
                 [group.skip(skip)],
                 own,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import optax
 
 from jax_mta._base.arguments import check_slots
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import PyTree
 from jax_mta._optax.formats.packed import is_packed
 
 

@@ -10,8 +10,7 @@ import optax
 
 from jax_mta._base.arguments import warn_if_traced_without_params
 from jax_mta._base.eligibility import lies_within
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._fuse.interface import Input, Role
 from jax_mta._fuse.tracing import Result, run_fused
 from jax_mta._optax import deferred, freezing, scaling

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_mta._base.dtypes import widen
-from jax_mta._base.types import Axes
+from jax_mta._base.sharding import Axes
 from jax_mta._optax import deferred
 
 

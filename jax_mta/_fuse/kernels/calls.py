@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jax_mta._base import sharding
 from jax_mta._base.dtypes import ResultType
+from jax_mta._base.sharding import Axes
 from jax_mta._base.slots import array_of, input_slot, is_output, output_slot
-from jax_mta._base.types import Axes
 from jax_mta._base.windows import Window
 from jax_mta._fuse.graph import Graph, Node
 from jax_mta._fuse.kernels.buffers import Buffers
@@ -75,11 +75,8 @@ class GroupCall:
         reads, writes = map(list, zip(*pairs, *[(None, None)] * (width - len(pairs)), strict=True))
         windows: dict[int, tuple[Node, Window]] = {}
         for array, (read, new) in enumerate(pairs):
-            if read in self._buffers.readable:
-                windows[input_slot(array)], reads[array] = (
-                    (read, self._buffers.readable[read]),
-                    None,
-                )
+            if read and (window := self._buffers.readable.get(read)):
+                windows[input_slot(array)], reads[array] = (read, window), None
             if new and (window := self._buffers.writable(new, region)):
                 windows[output_slot(array)], writes[array] = (new, window), None
         if not any(reads):  # The kernel takes the leaf's shape from an operand, so it needs one.

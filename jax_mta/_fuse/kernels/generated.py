@@ -15,7 +15,7 @@ from jax_mta._ir import source
 from jax_mta._ir.kernel import Variant
 from jax_mta._launch import elementwise_lowering, positions, primitive, targets
 from jax_mta._launch.custom_call import Operand, Target, emit_reference
-from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec
+from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec, Op
 from jax_mta._launch.kernel_call import PlacedLeaf
 from jax_mta._native import building, hosts
 from jax_mta._native.backends import GENERATED
@@ -30,7 +30,7 @@ class _TooManyMixes(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class GeneratedOp:
+class GeneratedOp(Op):
     """A leaf's flags are the index of its variant. The call's one scalar operand is the table."""
 
     variants: tuple[Variant, ...]
@@ -38,9 +38,6 @@ class GeneratedOp:
     in_a_step: bool  # Otherwise it is from tree_map.
 
     name = GENERATED
-    is_step = calls_libm = mostly_skips = False
-    reads_inputs = True
-    gradient = None
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
         """Returns the results, the sums' terms and the maxima's terms, each padded with None."""
@@ -48,9 +45,6 @@ class GeneratedOp:
         counts = self.arity.arrays, self.arity.sums, self.arity.maxima
         padded = (own + [None] * (n - len(own)) for own, n in zip(groups, counts, strict=True))
         return [value for own in padded for value in own]
-
-    def needs(self, spec: LeafSpec, array: int) -> bool:
-        return True
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

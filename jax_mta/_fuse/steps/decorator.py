@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import Var
 
 from jax_mta._base import arguments, reporting
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import PyTree
 from jax_mta._fuse import jaxprs
 from jax_mta._fuse.interface import Input
 from jax_mta._fuse.steps import equations, mutation, rewriting

@@ -8,7 +8,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jax_mta._base.dtypes import DTYPE_CODES
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape
 from jax_mta._fuse import jaxprs, reading
 from jax_mta._fuse.concatenation import keeps_order
 from jax_mta._fuse.graph import ancestors

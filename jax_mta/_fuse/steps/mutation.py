@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import PyTree
 from jax_mta._fuse.steps.objects import ObjectGraph
 from jax_mta._fuse.steps.scope import Path
 

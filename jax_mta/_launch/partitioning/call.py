@@ -19,7 +19,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape
 from jax_mta._launch.custom_call import Attributes, Target, device_count
 from jax_mta._launch.dataflow.values import IN_PLACE_MARK
 from jax_mta._launch.partitioning import propagation

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape
 from jax_mta._launch import positions
 from jax_mta._launch.custom_call import launch
 from jax_mta._launch.partitioning import tiling

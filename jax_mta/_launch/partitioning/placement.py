@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from jax_mta._base import reporting, windows
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape
 from jax_mta._launch.partitioning import tiling
 from jax_mta._launch.partitioning.call import SplitCall
 from jax_mta._launch.partitioning.tiling import Cut, Tiling

@@ -17,7 +17,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape
 
 
 class Follower(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_mta._base.types import Shape
+from jax_mta._base.sharding import Shape
 
 
 class Cut(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 import optax
 
 from jax_mta._base.arguments import chained
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import PyTree
 
 Layout = tuple | str
 

@@ -14,10 +14,10 @@ from jax_mta._base import sharding
 from jax_mta._base.dtypes import DTYPE_CODES, ResultType, math_dtype
 from jax_mta._base.eligibility import PLACED_APART, lies_within, reference_reason
 from jax_mta._base.reporting import Name
-from jax_mta._base.types import Axes
+from jax_mta._base.sharding import Axes
 from jax_mta._ir.rule import Rule
 from jax_mta._launch import elementwise
-from jax_mta._launch.elementwise import LeafSpec, Member
+from jax_mta._launch.elementwise import LeafSpec, Member, Op
 from jax_mta._optax import deferred
 from jax_mta._optax.builtin import trust_ratio
 from jax_mta._optax.grouping import LeafGroup
@@ -32,20 +32,15 @@ def reads_param(rule: Rule, flags: int) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _StepOp:
+class _StepOp(Op):
     """The Python twin of `Step` in ffi/core/step.h, which adds to a rule what all of them share."""
 
+    name: str
     rule: Rule
     may_skip: bool
     mostly_skips: bool
 
-    is_step = reads_inputs = True
-    calls_libm = False
-    gradient = 0
-
-    @property
-    def name(self) -> str:
-        return self.rule.name
+    is_step, gradient = True, 0
 
     def needs(self, spec: LeafSpec, array: int) -> bool:
         return array != _PARAM or spec.wanted[_PARAM] or reads_param(self.rule, spec.flags)
@@ -117,7 +112,7 @@ def run_step(step: Step, leaves: Sequence[StepLeaf]) -> list[tuple[jax.Array, ..
 def _run_group(step: Step, group: LeafGroup, members: list[Member]) -> list[list[jax.Array]]:
     grad_scale, skip = group.grad_scale(-1.0 if step.maximize else 1.0), group.skip()
     mostly_skips = any(map(deferred.is_mostly_set, group.skips))
-    op = _StepOp(step.rule, may_skip=bool(group.skips), mostly_skips=mostly_skips)
+    op = _StepOp(step.rule.name, step.rule, may_skip=bool(group.skips), mostly_skips=mostly_skips)
 
     def run(own: tuple, members: Sequence[Member], *, norms: bool = False) -> trust_ratio.Results:
         scalars, reason = [grad_scale, skip, step.coupled_decay, *own], group.reference_reason

@@ -14,8 +14,7 @@ from jax.typing import ArrayLike
 
 from jax_mta._base.arguments import needs_params
 from jax_mta._base.dtypes import ResultType, promoted
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax.builtin import layout
 from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY, Step
 from jax_mta._optax.builtin.oracle import Factory, Oracle, Scheduled

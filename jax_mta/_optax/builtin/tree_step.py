@@ -8,8 +8,7 @@ import numpy as np
 
 from jax_mta._base.arguments import needs_params, warn_if_traced_without_params
 from jax_mta._base.dtypes import ResultType, keeping_state_dtypes, promoted
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY, Step, StepLeaf, reads_param, run_step
 
 

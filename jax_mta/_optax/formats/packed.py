@@ -14,8 +14,7 @@ import optax
 
 from jax_mta._base import sharding
 from jax_mta._base.dtypes import cast_like, keeping_state_dtypes
-from jax_mta._base.trees import FlatTree, nodes_of
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree, nodes_of
 from jax_mta._fuse.program import SPLIT_AND_PACKED
 from jax_mta._ir import intrinsics
 from jax_mta._optax import deferred, freezing

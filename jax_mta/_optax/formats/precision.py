@@ -17,8 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mta._base import sharding, windows
 from jax_mta._base.arguments import chained, needs_params
 from jax_mta._base.dtypes import HALF_DTYPES
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import deferred, freezing
 from jax_mta._optax.formats import quantized, rounding, stamps
 from jax_mta._optax.formats.leaf import MASTER_DTYPES, StoredLeaf, dtype_of, new_master

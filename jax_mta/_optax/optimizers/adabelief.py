@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_mta._base.dtypes import abs_square
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import PyTree
 from jax_mta._optax.builtin import Options, Recipe, built_in, rule
 from jax_mta._optax.optimizers.adam import DECAY, Scalars, scalars
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base.dtypes import abs_square
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import PyTree
 from jax_mta._optax.builtin import AdamOptions, Recipe, StepInfo, bias_correction, built_in, rule
 
 DECAY = 1

@@ -5,7 +5,7 @@ from typing import Unpack
 import optax
 from jax.typing import ArrayLike
 
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import PyTree
 from jax_mta._optax.builtin import Options, Recipe, built_in
 from jax_mta._optax.builtin.trust_ratio import TrustRatio
 from jax_mta._optax.optimizers.adam import ADVANCED, recipe

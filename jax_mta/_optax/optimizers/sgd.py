@@ -7,7 +7,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import PyTree
 from jax_mta._optax.builtin import (
     COUPLED_DECAY,
     Options,

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import adapters, norm, scaling, stock
 from jax_mta._optax.wrappers.shardings import with_noted_shardings
 

@@ -10,8 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jax_mta._base.arguments import chained
-from jax_mta._base.trees import FlatTree, has_values, nodes_of
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree, has_values, nodes_of
 from jax_mta._optax import adapters, norm, scaling
 from jax_mta._optax.formats.precision import PrecisionState
 from jax_mta._optax.wrappers import skipping

@@ -10,8 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base.arguments import chained
 from jax_mta._base.dtypes import cast_like, float_dtype, keeping_state_dtypes
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import adapters, deferred, fused_update, stock
 from jax_mta._optax.accumulation import Accumulation
 from jax_mta._optax.wrappers import skipping

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from jax_mta._base.declared_shardings import declared_shardings
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import adapters, deferred
 
 

@@ -8,8 +8,7 @@ import optax
 
 from jax_mta._base.arguments import chained
 from jax_mta._base.dtypes import ResultType
-from jax_mta._base.trees import FlatTree
-from jax_mta._base.types import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import deferred, norm, stock
 from jax_mta._optax.freezing import freeze
 
