@@ -82,8 +82,8 @@ OPTIMIZERS = {
     ),
     "adamax": lambda lib: lib.adamax(SCHEDULE, 0.8, 0.9, eps=1e-4),
     "adabelief": lambda lib: lib.adabelief(0.01, eps=1e-4, eps_root=1e-3, nesterov=True),
-    # The second step is the first that is rectified.
-    "radam": lambda lib: lib.radam(SCHEDULE, 0.8, 0.5, eps=1e-4, threshold=1.5),
+    # With these, the second step is the first that is rectified.
+    "radam": lambda lib: lib.radam(SCHEDULE, 0.8, 0.25, eps=1e-4, threshold=1.2),
     "adagrad": lambda lib: lib.adagrad(SCHEDULE, eps=1e-4),
     "rmsprop": lambda lib: lib.rmsprop(0.01, eps=1e-4),
     "rmsprop full": lambda lib: lib.rmsprop(SCHEDULE, 0.8, 1e-3, 0.5, False, True, 0.7, True, True),

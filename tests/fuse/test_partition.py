@@ -31,7 +31,9 @@ def groups_of(tx, params):
     step = jax.make_jaxpr(make_step(jax_mta.fuse(tx)))(
         params, jax.eval_shape(tx.init, params), params
     )
-    (eqn,) = [eqn for eqn in step.eqns if eqn.primitive.name == "jax_mta_fused"]
+    eqn = next((eqn for eqn in step.eqns if eqn.primitive.name == "jax_mta_fused"), None)
+    if eqn is None:  # Frozen scalars alone need no program.
+        return
     whole = eqn.params["call"]
     program, needed = whole.pruned([var in step.jaxpr.outvars for var in eqn.outvars])
     operands = [var for var, keep in zip(eqn.invars, needed, strict=True) if keep]
@@ -50,6 +52,7 @@ def groups_of(tx, params):
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(st.lists(LEAF, min_size=1, max_size=12))
 @hypothesis.example([((4,), jnp.float32, name) for name in RULES])
+@hypothesis.example([((), jnp.float32, "frozen")])
 @hypothesis.example([((4,), jnp.float32, "frozen"), ((0,), jnp.float32, "adam")])
 def test_no_group_is_empty_and_no_frozen_or_empty_leaf_is_in_one(leaves):
     params = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype, _ in leaves]

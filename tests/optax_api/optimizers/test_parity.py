@@ -74,6 +74,13 @@ def test_updates_and_state_after_1_and_100_steps(make):
     assert_close(ours[1], theirs[1], 1e-5)
 
 
+@pytest.mark.parametrize("name", FACTORIES)
+def test_default_hyperparameters(name):
+    """RAdam's sixth step is its first rectified one, whose factor is the most delicate."""
+    ours = by_kernel(lambda: train(getattr(jax_mta, name)(0.01), (6, 20)))
+    assert_close(ours, train(getattr(optax, name)(0.01), (6, 20)), 1e-5)
+
+
 @every_optimizer
 def test_f64(make):
     with jax.enable_x64():
