@@ -25,9 +25,11 @@ def labelled(state: optax.OptState, moments: Collection[str]) -> Layout:
     def label(field: str) -> Layout:
         if field == "inner_state":
             return labelled(state.inner_state, moments)
-        if field != "count" and field not in moments:
+        if getattr(getattr(state, field), "dtype", None) == "int32":
+            return SCHEDULES.get(type(state).__name__, "count")
+        if field not in moments:
             raise TypeError(f"jax_mta: Optax's state has {field}, which the rule does not take")
-        return SCHEDULES.get(type(state).__name__, field)
+        return field
 
     return type(state)(*map(label, state._fields))
 

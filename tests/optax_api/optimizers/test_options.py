@@ -19,6 +19,7 @@ from support import (
 )
 
 import jax_mta
+from jax_mta._optax.builtin.oracle import Oracle
 
 STEPS = 4
 
@@ -100,6 +101,11 @@ def test_bad_options():
 def test_a_number_that_yaml_read_as_text_is_named(name):
     with pytest.raises(TypeError, match="learning_rate cannot be the text '1e-3'"):
         getattr(jax_mta, name)("1e-3")
+
+
+def test_a_count_is_found_whatever_optax_calls_it():
+    layout = Oracle(optax.adan, {"learning_rate": 0.1}).layout(["m", "v", "n", "g"])
+    assert layout[0].t == "count"
 
 
 def test_dampening_without_a_learning_rate():
