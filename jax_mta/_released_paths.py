@@ -3,6 +3,8 @@
 import importlib
 import sys
 import types
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import NamedTuple
 
 import optax
@@ -70,7 +72,7 @@ def _path(*parts: str) -> str:
 def _module(path: str) -> types.ModuleType:
     if path not in sys.modules:
         parent, _, name = path.rpartition(".")
-        sys.modules[path] = types.ModuleType(path)
+        sys.modules[path] = module_from_spec(ModuleSpec(path, loader=None))
         setattr(_module(parent), name, sys.modules[path])
     return sys.modules[path]
 

@@ -43,7 +43,7 @@ def _indented(lines: Iterable[str], depth: int) -> str:
 
 
 def _rule(rule: Rule) -> str:
-    if len(rule.moments) > _MAX_MOMENTS or any(bit & ~FLAG_MASK for bit in rule.flags.values()):
+    if len(rule.moments) > _MAX_MOMENTS or not {*rule.flags.values()} <= {1, 2, 4, 8}:
         raise ValueError(f"it may have {_MAX_MOMENTS} moments, and the flags 1, 2, 4 and 8")
     scalars = [f"s.{name}" for name in rule.scalar_names]
     moments = [f"old_{name}" for name in rule.moments]
@@ -52,11 +52,14 @@ def _rule(rule: Rule) -> str:
 
     def update(flags: int, *inputs: jax.Array) -> tuple[jax.Array, ...]:
         results = rule.update(rule.scalars(*inputs[: len(scalars)]), flags, *inputs[len(scalars) :])
-        if not isinstance(results, tuple) or len(results) != 1 + len(moments):
+        if not isinstance(results, tuple) or len(jax.tree.leaves(results)) != 1 + len(moments):
             raise ValueError("it must return a tuple of the update and each moment")
         return results
 
-    traces = [tracer.trace(functools.partial(update, flags)) for flags in range(FLAG_MASK + 1)]
+    forms = [functools.partial(update, flags) for flags in range(FLAG_MASK + 1)]
+    traces = list(map(tracer.trace, forms))
+    for form in forms:
+        tracer.check_generic(form)
     outputs = [tracer.merged(dict(enumerate(each)), tests) for each in zip(*traces, strict=True)]
     lines, (result, *new) = tracer.statements(outputs)
     # A leaf may lack the last moments if they stay as they are without any flag.

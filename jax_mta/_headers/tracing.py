@@ -29,11 +29,24 @@ class Tracer:
         )
         self.inputs = dict(zip([*scalars, *arrays, *tests], self._reader.inputs, strict=True))
 
+    def _read(self, function: Callable, avals: Sequence[ShapedArray], reader: Reader) -> list[Node]:
+        with jax.enable_x64(True):
+            return reader.read(jax.make_jaxpr(function)(*avals), reader.inputs[: len(avals)])
+
+    def check_generic(self, function: Callable[..., Sequence[jax.Array]]) -> None:
+        """One functor serves all leaves, so a trace of another dtype and shape must be the same."""
+        others = [ShapedArray((3, 5) if aval.shape else (), np.float32) for aval in self._avals]
+        forms = []
+        for avals in self._avals, others:
+            nodes = ancestors(self._read(function, avals, Reader(avals, inline_builtins=False)))
+            with np.errstate(over="ignore"):
+                forms.append([str(np.float32(n.detail or 0)) + n.op for n in nodes])
+        if forms[0] != forms[1]:
+            raise ValueError("it depends on the shape or the dtype of its arrays")
+
     def trace(self, function: Callable[..., Sequence[jax.Array]]) -> list[Node]:
         """`function` takes the scalars, then the arrays."""
-        with jax.enable_x64(True):
-            jaxpr = jax.make_jaxpr(function)(*self._avals)
-            outputs = self._reader.read(jaxpr, self._reader.inputs[: len(self._avals)])
+        outputs = self._read(function, self._avals, self._reader)
         for node in ancestors(outputs):
             name = node.detail.primitive.name if node.op == "opaque" else node.op
             if node.op not in (*OPERATIONS, "input", "constant", "convert"):

@@ -60,6 +60,8 @@ def rule(
     """Makes a `Rule` of the function below it, and enters it in `RULES`."""
 
     def register(update: Update) -> Rule:
+        if name in RULES and RULES[name].update.__module__ != update.__module__:
+            raise ValueError(f"jax_mta: {RULES[name].update.__module__} has a rule {name} already")
         RULES[name] = Rule(name, scalars, update, flags or {}, has_norms)
         return RULES[name]
 

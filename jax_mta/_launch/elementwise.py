@@ -85,7 +85,7 @@ class ElementwiseCall(CallSpec):
     def batched(self, *, mapped_scalars: bool) -> Self:
         if mapped_scalars or self.batch_rank or self.norms or self.is_positional:
             return dataclasses.replace(self, batch_rank=self.batch_rank + 1)
-        return self  # Members that share their scalars are just larger leaves.
+        return self  # If vmap maps no scalar, its axis is just a part of each leaf.
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         if self.batch_rank:

@@ -25,7 +25,7 @@ IN_PLACE = 1 << 4  # The flag kInPlace of ffi/core/op.h.
 def stack_scalars(call: CallSpec, target: Target, scalars: Sequence[Operand]) -> Operand:
     def stack(*values: jax.Array) -> list[jax.Array]:
         columns = [x if own else x[..., None] for x, own in zip(values, call.per_leaf, strict=True)]
-        # On a GPU, a concatenation would take its branches, and wait for their loads, in turn.
+        # On a GPU, XLA's concatenate would load the scalars one after another, each in a branch.
         table = columns[0][..., None]
         for index, column in enumerate(columns[1:], 1):
             table = jnp.where(jnp.arange(len(columns)) == index, column[..., None], table)

@@ -27,7 +27,8 @@ def transformation(
                 check_slots(init, state, updates if params is None else params)
             raise
 
-    return optax.GradientTransformationExtraArgs(init, checked)
+    # Only a plain function equals its deep copy. Flax compares the `tx` of two states.
+    return optax.GradientTransformationExtraArgs(lambda params: init(params), checked)
 
 
 def taking_extras(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

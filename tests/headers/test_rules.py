@@ -35,6 +35,11 @@ def test_what_the_flags_have_in_common_is_computed_once():
     assert [header.count(part) for part in ("root(", "s.rate *", "flags & kDecay")] == [1, 1, 1]
 
 
+def test_a_second_rule_of_one_name_is_refused():
+    with pytest.raises(ValueError, match="has a rule lion already"):
+        rule("lion", Scalars)(lambda s, flags, grad, param: (grad,))
+
+
 def test_a_constant_keeps_all_of_its_digits():
     assert f"T({1 / 3!r})" in header_of(lambda s, flags, grad, param, mu: (grad * (1 / 3), mu))
 
@@ -45,6 +50,11 @@ def test_a_constant_keeps_all_of_its_digits():
         (lambda s, f, g, p, mu: (g / jnp.sum(g), mu), {}, "not an elementwise operation"),
         (lambda s, f, g, p, mu: (jnp.cumsum(g), mu), {}, "it uses cumsum"),
         (lambda s, f, g, p, mu: (g.astype(jnp.bfloat16) * mu, mu), {}, "computes in bfloat16"),
+        (lambda s, f, g, p, mu: (g + jnp.finfo(g.dtype).tiny, mu), {}, "the shape or the dtype"),
+        (lambda s, f, g, p, mu: (g + p if g.ndim > 1 else g, mu), {}, "the shape or the dtype"),
+        (lambda s, f, g, p, mu: (g / g.size, mu), {}, "the shape or the dtype"),
+        (lambda s, f, g, p, mu: (g, None), {}, "the update and each moment"),
+        (lambda s, f, g, p, mu: (g, mu), {"a": 3}, "the flags 1, 2, 4 and 8"),
         (lambda s, f, g, p, mu: g, {}, "the update and each moment"),
         (lambda s, f, g, p, mu: (g + p if f & 2 else g, mu), {"a": 1}, "does not name"),
         (lambda s, f, g, p, mu: (g, mu), {"a": 16}, "the flags 1, 2, 4 and 8"),

@@ -30,7 +30,7 @@ class Setting(NamedTuple):
     eager: bool = False  # The program is compiled alone, so XLA has nothing to fuse it into.
     axis_sizes: Mapping[Hashable, int] = {}  # The shape of the mesh.
     computed_inputs: Collection[int] = ()  # These come from arithmetic outside the program.
-    costly_inputs: Collection[int] = ()  # That arithmetic needs a pass, unless XLA has the leaf.
+    costly_inputs: Collection[int] = ()  # Of those, all that cost a kernel an extra pass.
     offloaded_inputs: Collection[int] = ()  # These come from host memory.
     # On Auto axes, for each input that declares a sharding: the number of shards along each axis.
     declared_shards: Mapping[int, Sequence[int]] = {}

@@ -20,7 +20,7 @@ class Pass(NamedTuple):
     writes: list[Node]
     reductions: list[Node]
     spare: set[Node]  # The reads that nothing needs afterwards.
-    conditions: dict[Node, list[Condition]]  # A reduction is unused unless all of its own hold.
+    conditions: dict[Node, list[Condition]]  # For each reduction, all that its use depends on.
 
     def folded_by(self, fold: str) -> list[Node]:
         return [node for node in self.reductions if node.detail == fold]

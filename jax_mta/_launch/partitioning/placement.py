@@ -49,7 +49,7 @@ def place(
 
 
 def _usable_cuts(shape: Shape, cuts: Tiling, *, has_runs: bool, has_sums: bool) -> Tiling:
-    """Gives up the cuts that a kernel cannot follow if it looks at its elements' positions."""
+    """Leaves an axis whole where a kernel that needs element indices cannot take its cut."""
 
     def is_possible(axis: int, tiles: int) -> bool:
         if shape[axis] % tiles:

@@ -6,6 +6,7 @@ import typing
 from collections.abc import Callable
 from typing import ParamSpec, TypedDict
 
+import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 from optax import GradientTransformationExtraArgs as Transformation
@@ -35,8 +36,8 @@ class AdamOptions(PrecisionOptions, total=False):
     nu_dtype: DTypeLike | None
 
 
-# Signatures list them in this order.
-_ORDER = "maximize nu_dtype master_weights stochastic_rounding seed moments packed"
+_CHECKED_BY_FORMAT = "master_weights", "stochastic_rounding", "seed", "moments", "packed"
+_ORDER = "maximize", "nu_dtype", *_CHECKED_BY_FORMAT  # In signatures.
 
 
 def _public_signature(describe: Callable[..., Recipe]) -> inspect.Signature:
@@ -44,7 +45,7 @@ def _public_signature(describe: Callable[..., Recipe]) -> inspect.Signature:
     parameters = list(inspect.signature(describe).parameters.values())
     if parameters[-1].kind == inspect.Parameter.VAR_KEYWORD:
         options = typing.get_args(parameters.pop().annotation)[0].__annotations__
-        for name in sorted(options, key=_ORDER.split().index):
+        for name in sorted(options, key=_ORDER.index):
             default = False if options[name] is bool else None
             kind = inspect.Parameter.KEYWORD_ONLY
             parameters += [inspect.Parameter(name, kind, default=default, annotation=options[name])]
@@ -93,7 +94,12 @@ def _checked(caller: str, parameter: inspect.Parameter, value: object, shared: l
     name, default, in_optax = parameter.name, parameter.default, parameter.name in shared
     if not in_optax and parameter.kind != parameter.KEYWORD_ONLY and value is not default:
         raise TypeError(f"jax_mta.{caller}: {name} needs a newer Optax than {optax.__version__}")
-    # YAML reads 1e-3 as text.
-    if isinstance(value, str) and name not in _ORDER.split() and not name.endswith("dtype"):
-        raise TypeError(f"jax_mta.{caller}: {name} cannot be the text {value!r}")
-    return bool(value) if in_optax and isinstance(default, bool) and name not in MASKS else value
+    if name in (*MASKS, *_CHECKED_BY_FORMAT) or name.endswith("dtype"):
+        return value
+    if isinstance(value, str | list | dict):  # YAML reads 1e-3 as text.
+        kind = "text" if isinstance(value, str) else type(value).__name__
+        raise TypeError(f"jax_mta.{caller}: {name} cannot be the {kind} {value!r}")
+    if name == "weight_decay" and value is None and default is not None:
+        return 0.0
+    is_switch = isinstance(default, bool) and not isinstance(value, jax.core.Tracer)
+    return bool(value) if is_switch else value

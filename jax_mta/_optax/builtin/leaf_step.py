@@ -15,7 +15,7 @@ from jax_mta._base.dtypes import DTYPE_CODES, ResultType, math_dtype
 from jax_mta._base.eligibility import PLACED_APART, lies_within, reference_reason
 from jax_mta._base.reporting import Name
 from jax_mta._base.sharding import Axes
-from jax_mta._ir.rule import Rule
+from jax_mta._ir.rule import FLAG_MASK, Rule
 from jax_mta._launch import elementwise
 from jax_mta._launch.elementwise import LeafSpec, Member, Op
 from jax_mta._optax import deferred
@@ -54,7 +54,8 @@ class _StepOp(Op):
         grad = 0 if grad is None else grad * grad_scale
         if spec.flags & COUPLED_DECAY:
             grad += coupled_decay * param
-        update, *new = self.rule.update(self.rule.scalars(*own), spec.flags, grad, param, *old)
+        flags = spec.flags & FLAG_MASK
+        update, *new = self.rule.update(self.rule.scalars(*own), flags, grad, param, *old)
         if self.may_skip:
             update = jnp.where(skip != 0, 0, update)
             pairs = zip(old, new, strict=True)

@@ -51,12 +51,12 @@ class Optimizer:
         stand_ins = dict.fromkeys(MASKS, True) | dict.fromkeys(self._schedules, Scheduled(1.0))
         oracle = Oracle(stock, {name: arguments[name] for name in shared})
         no_dtypes = dict.fromkeys(DTYPE_OPTIONS.values())
-        generic = oracle.given(**stand_ins | no_dtypes).arguments
+        generic = oracle.with_arguments(**stand_ins | no_dtypes).arguments
         self._layout = Oracle(stock, {**generic, **counted}).layout(recipe.rule.moments)
         self._moments = [m for m in recipe.rule.moments if m in jax.tree.leaves(self._layout)]
 
         self.format = StateFormat(caller, self._moments, arguments)
-        self._oracle = oracle.given(**no_dtypes if self.format.is_precise else {})
+        self._oracle = oracle.with_arguments(**no_dtypes if self.format.is_precise else {})
         self._nu_dtype = None if self.format.is_precise else self.format.dtypes.get("nu")
         self._stock_init = stock(**{**self._oracle.arguments, **counted}).init
 
@@ -77,7 +77,8 @@ class Optimizer:
     ) -> tuple[optax.Updates, optax.OptState]:
         caller, recipe, arguments = self._caller, self._recipe, self._arguments
         old = layout.read(caller, self._layout, state)
-        if recipe.grad_option and callable(old["learning_rate"]):  # That is `tuple.count`.
+        # An EmptyState has no field `count`, so looking for one finds the method of tuples.
+        if recipe.grad_option and callable(old["learning_rate"]):
             needs = f"{recipe.grad_option} needs a state with a count"
             raise ValueError(f"jax_mta.{caller}: {needs}, as from init")
         if params is None and self._oracle.arguments.get("weight_decay") is not None:
@@ -104,14 +105,14 @@ class Optimizer:
             params,
             {f"state.{name}": old[name] for name in self._moments},
             self._flags(grads, decay_flags | COUPLED_DECAY * (coupled is not None)),
-            functools.partial(self._result_types, self._oracle.given(**scheduled), decay),
+            functools.partial(self._result_types, self._oracle.with_arguments(**scheduled), decay),
             expects_params="learning_rate" in arguments,
         )
         new |= zip(self._moments, moments, strict=True)
         return updates, layout.write(caller, self._layout, state, new)
 
     def _flags(self, grads: FlatTree, decay_flags: int) -> list[int]:
-        """Each leaf's."""
+        """Each leaf's flags: the rule's, and decay and trust where the masks select the leaf."""
         arguments, recipe = self._arguments, self._recipe
         mask: PyTree = arguments.get("weight_decay_mask", arguments.get("mask"))
         decays = [True] * len(grads.leaves) if mask is None else grads.mask(mask)
@@ -133,13 +134,14 @@ class Optimizer:
         recipe, names = self._recipe, self._recipe.rule.moments
         param, *moments = (None if array is None else promoted(array) for array in arrays)
         if grad is not None:
-            # A state format computes in f32. Its moments see to that, but plain SGD has none.
+            # A precision option computes in at least f32, even in SGD, which has no f32 moments.
             least = np.float32 if self.format.is_precise else None
             grad = promoted(grad, self._arguments.get(recipe.grad_option or ""), least)
         types = {"grad": grad, "param": param or grad or promoted(1.0)}
         types |= zip(names, moments, strict=True)
         decays = bool(flags & recipe.decay_flag)
-        oracle = oracle.given(**dict(zip(MASKS, (decays, decays, flags >= TRUSTED), strict=True)))
+        masks = zip(MASKS, (decays, decays, flags >= TRUSTED), strict=True)
+        oracle = oracle.with_arguments(**dict(masks))
         results = dict(oracle.result_types(self._layout, types))
 
         if grad is not None and self._nu_dtype is not None:

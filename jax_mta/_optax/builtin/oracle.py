@@ -4,7 +4,6 @@ It traces that optimizer on one scalar leaf, and remembers the answer for all hy
 the same types.
 """
 
-import functools
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -36,18 +35,19 @@ def _kind(value: object) -> Hashable:
     """As much of a hyperparameter as can change a layout or a dtype."""
     if isinstance(value, Scheduled):
         return Scheduled, _kind(value.value)
-    if isinstance(value, jax.Array | np.ndarray):
+    if isinstance(value, numbers.Number):
+        return type(value), value == 0  # Optax leaves out a weight decay of zero.
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
         return value.dtype, getattr(value, "weak_type", False)
-    # Optax leaves out a weight decay of zero.
-    return (type(value), value == 0) if isinstance(value, numbers.Number) else value
+    return value
 
 
 class Oracle(NamedTuple):
     stock: Factory
-    arguments: Mapping[str, object]  # A mask is one bool here, and a schedule is `Scheduled`.
+    arguments: Mapping[str, Any]  # A mask is one bool here, and a schedule is `Scheduled`.
 
-    def given(self, **arguments: object) -> "Oracle":
-        """With new values for those of these arguments that Optax takes and that are not None."""
+    def with_arguments(self, **arguments: object) -> "Oracle":
+        """Replaces arguments, except those that are None or that Optax does not take."""
         old = self.arguments.items()
         return Oracle(self.stock, {k: v if v is None else arguments.get(k, v) for k, v in old})
 
@@ -72,11 +72,18 @@ class Oracle(NamedTuple):
 
         Raises what Optax raises for such a leaf.
         """
-        answer = functools.partial(self._trace, of, types)
-        # Optax 0.2.9 refuses an eps that is too small for f16, so there the values matter too.
-        if any(each and each.dtype == np.float16 for each in types.values()):
-            return answer()
-        return self._ask(tuple(types.items()), answer)
+        # Optax 0.2.9 refuses an eps that the moments cannot hold. That is a real danger only in
+        # f16. For other moments it gets an eps of zero, so that the answer holds for any value.
+        moments = (types.get(label) for label in jax.tree.leaves(of))
+        is_f16 = any(each and each.dtype == np.float16 for each in moments)
+        eps = {name: value for name, value in self.arguments.items() if name.startswith("eps")}
+        known = (x for x in eps.values() if is_f16 and not isinstance(x, jax.core.Tracer))
+
+        def answer() -> dict[str, ResultType | None]:
+            zeros = {} if is_f16 else {name: 0 * value for name, value in eps.items()}
+            return self.with_arguments(**zeros)._trace(of, types)
+
+        return self._ask((*types.items(), *(np.asarray(x).tobytes() for x in known)), answer)
 
     def _trace(
         self, of: Layout, types: Mapping[str, ResultType | None]

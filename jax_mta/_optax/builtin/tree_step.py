@@ -40,7 +40,7 @@ def step_trees(
     for index, (grad, name) in enumerate(zip(grads.arrays(), grads.names(), strict=True)):
         if grad is None:
             own = [moment_leaves[role][index] if role in moments else None for role in roles]
-            if any(each is not None for each in own) and not _allows_none(result_types, own):
+            if not _allows_none(result_types, flags[index], own):
                 raise ValueError(f"{grads.describe(index)} has moments, but its gradient is None")
             continue
         held = {role: grads.array(index, role, of[index]) for role, of in moment_leaves.items()}
@@ -84,10 +84,11 @@ def _param_leaves(grads: FlatTree, params: PyTree, *, required: bool) -> list:
     return [None] * len(grads.leaves)
 
 
-def _allows_none(result_types: Callable[..., tuple], moments: Sequence[object]) -> bool:
+def _allows_none(result_types: Callable[..., tuple], flags: int, moments: Sequence[object]) -> bool:
     """Some of Optax's optimizers take None for a gradient, and drop that leaf's moments."""
     stand_ins = [None if moment is None else np.float32(0) for moment in moments]
     try:
-        return not any(result_types(0, None, None, *stand_ins))
+        has_none = all(moment is None for moment in moments)
+        return has_none or not any(result_types(flags, None, None, *stand_ins))
     except (TypeError, ValueError, AttributeError):
         return False

@@ -24,7 +24,7 @@ class TrustRatio(NamedTuple):
     measuring: Mapping[str, float]
     # The name of the scalar that the ratio multiplies.
     scaled: str
-    # The rule's flags that come after the direction. With these, it does not read its moments.
+    # The rule's flags, such as momentum, that the measuring pass turns off. It reads no moments.
     later_flags: int = 0
     # The rule's flag for moments that the first pass has advanced.
     advanced_flag: int = 0

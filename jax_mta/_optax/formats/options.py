@@ -1,6 +1,5 @@
 """The options that change how an optimizer's state is stored, checked when it is made."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from optax import GradientTransformationExtraArgs as Transformation
 
 from jax_mta._base.dtypes import float_dtype
+from jax_mta._base.trees import PyTree
 from jax_mta._optax import fused_update
 from jax_mta._optax.formats.packed import packing
 from jax_mta._optax.formats.precision import Precision
@@ -25,8 +25,11 @@ DTYPE_OPTIONS = {
 
 def fused(caller: str, tx: Transformation, *, packed: bool) -> Transformation:
     tx = packing(caller, tx) if _flag(caller, "packed", packed) else tx
-    update = functools.partial(fused_update.update, caller, tx)
-    return Transformation(tx.init, update)
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: object) -> PyTree:
+        return fused_update.update(caller, tx, updates, state, params, **extras)
+
+    return Transformation(lambda params: tx.init(params), update)  # Functions, for `deepcopy`.
 
 
 def packed_if(caller: str, tx: Transformation, packed: bool) -> Transformation:

@@ -11,6 +11,8 @@ from jax_mta._base.dtypes import abs_square
 from jax_mta._optax.builtin import Options, Recipe, StepInfo, built_in, rule
 from jax_mta._optax.optimizers import adam
 
+NESTEROV = 1
+
 
 class Scalars(NamedTuple):
     step_size: ArrayLike
@@ -27,11 +29,13 @@ class Scalars(NamedTuple):
     is_rectified: ArrayLike
 
 
-@rule("radam", Scalars)
+@rule("radam", Scalars, flags={"nesterov": NESTEROV})
 def _rule(s: Scalars, flags: int, grad: Array, param: Array, mu: Array, nu: Array) -> tuple:
     mu = s.one_minus_b1 * grad + s.b1 * mu
     nu = s.one_minus_b2 * abs_square(grad) + s.b2 * nu
-    mu_hat = s.mu_weight * mu + s.grad_weight * grad
+    mu_hat = s.mu_weight * mu
+    if flags & NESTEROV:
+        mu_hat += s.grad_weight * grad
     rectified = s.r * mu_hat / (jnp.sqrt(s.nu_weight * nu + s.eps_root) + s.eps)
     return s.step_size * jnp.where(s.is_rectified != 0, rectified, mu_hat), mu, nu
 
@@ -67,7 +71,8 @@ def radam(
         rho = limit - 2 * step.count * power / (1 - power)
         square = (rho - 4.0) * (rho - 2.0) * limit / ((limit - 4.0) * (limit - 2.0) * rho)
         r = jnp.sqrt(jnp.where(rho >= threshold, square, 1))
-        *as_in_adam, _ = adam.scalars(b1, b2, eps, eps_root, nesterov=nesterov)(step)
-        return Scalars._make([*as_in_adam, r, rho >= threshold])
+        as_in_adam = adam.scalars(b1, b2, eps, eps_root, nesterov=nesterov)(step)._asdict()
+        del as_in_adam["weight_decay"]
+        return Scalars(**as_in_adam, r=r, is_rectified=rho >= threshold)
 
-    return Recipe(_rule, of_step)
+    return Recipe(_rule, of_step, flags=NESTEROV * nesterov)

@@ -1,6 +1,8 @@
 """The keyword-only options, against PyTorch's documented formulas and against Optax's parts."""
 
+import copy
 import inspect
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +90,10 @@ def test_an_option_can_be_scheduled_by_injection():
 
 
 def test_bad_options():
+    with pytest.raises(TypeError, match="adam: maximize cannot be the text 'no'"):
+        jax_mta.adam(0.1, maximize="no")
+    with pytest.raises(TypeError, match="adam: b1 cannot be the list"):
+        jax_mta.adam(0.1, [0.9, 0.99])
     with pytest.raises(TypeError, match="adam: coupled_weight_decay cannot be a schedule"):
         jax_mta.adam(0.1, coupled_weight_decay=SCHEDULE)
     with pytest.raises(ValueError, match="dampening cannot be combined with nesterov"):
@@ -101,6 +107,56 @@ def test_bad_options():
 def test_a_number_that_yaml_read_as_text_is_named(name):
     with pytest.raises(TypeError, match="learning_rate cannot be the text '1e-3'"):
         getattr(jax_mta, name)("1e-3")
+
+
+@pytest.mark.parametrize("name", ["adamw", "lion", "lamb", "lars"])
+def test_a_weight_decay_of_none_is_no_decay(name):
+    make = getattr(jax_mta, name)
+    ours = by_kernel(lambda: train(make(0.1, weight_decay=None)))
+    assert_same_bits(ours, train(make(0.1, weight_decay=0.0)))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        *(getattr(jax_mta, name)(0.1) for name in FACTORIES),
+        jax_mta.adam(0.1, packed=True),
+        jax_mta.adam(0.1, master_weights=True),
+        jax_mta.fuse(optax.adam(0.1)),
+        jax_mta.apply_if_finite(jax_mta.adam(0.1), 1),
+        jax_mta.with_loss_scaling(jax_mta.adam(0.1)),
+        jax_mta.clip_by_global_norm(1.0),
+    ],
+)
+def test_a_transformation_equals_its_deep_copy(tx):
+    """Flax keeps it in the structure of a state, which `copy.deepcopy` must not change."""
+    assert copy.deepcopy(tx) == tx
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+def test_optax_is_asked_for_the_dtypes_only_once(dtype):
+    params = jnp.ones(3, dtype)
+
+    def update(rate):
+        tx = jax_mta.adam(rate, eps=1e-4)
+        return tx.update(params, tx.init(params), params)
+
+    update(jnp.bfloat16.dtype.type(0.1))
+    with mock.patch.object(Oracle, "_trace", side_effect=AssertionError):
+        by_kernel(lambda: update(jnp.bfloat16.dtype.type(0.2)))
+
+
+def test_a_subnormal_eps_is_taken_for_f32():
+    assert_close(*(train(jax_mta.lamb(0.1, eps=eps)) for eps in (1e-38, 1e-30)))
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_radam_with_an_infinite_gradient(nesterov):
+    def update(library):
+        tx, grads = library.radam(0.1, nesterov=nesterov), jnp.array([1, jnp.inf])
+        return tx.update(grads, tx.init(grads))[0]
+
+    np.testing.assert_allclose(by_kernel(lambda: update(jax_mta)), update(optax), rtol=1e-6)
 
 
 def test_a_count_is_found_whatever_optax_calls_it():

@@ -1,6 +1,5 @@
 """Signatures, state, dtypes and values against Optax."""
 
-import contextlib
 import inspect
 import itertools
 
@@ -171,8 +170,9 @@ def test_weak_types(make):
     assert types(make(jax_mta)) == types(make(optax))
 
 
-@every_optimizer
-def test_a_gradient_of_none_is_taken_where_optax_takes_it(make):
+@pytest.mark.parametrize("name", [*FACTORIES, "momentum", "rmsprop full"])
+def test_a_gradient_of_none_is_taken_where_optax_takes_it(name):
+    make = OPTIMIZERS[name]
     params, grads = [jnp.ones(3), jnp.ones(2)], [jnp.ones(3), None]
 
     def types(tx):
@@ -181,8 +181,9 @@ def test_a_gradient_of_none_is_taken_where_optax_takes_it(make):
     try:
         expected = types(make(optax))
     except (TypeError, ValueError, AttributeError):
-        with contextlib.suppress(ValueError):  # We may take more than Optax, but never crash.
-            assert types(make(jax_mta))[0][1] is None
+        if len(jax.tree.leaves(make(optax).init(params[1]))) > 1:
+            with pytest.raises(ValueError, match=r"leaf \[1].*gradient is None"):
+                types(make(jax_mta))
     else:
         assert_same_types(types(make(jax_mta)), expected)
 
