@@ -6,6 +6,11 @@ jax_mta_add_backend(cpu
   LANGUAGE CXX
   SOURCE cpu/backend.cc
   DESCRIPTION "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+# GCC vectorizes a loop only after moving the tests of flags out of it, and by default does that only
+# for short rules.
+if(TARGET cpu_kSmallArgBytes AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_compile_options(cpu_kSmallArgBytes PRIVATE --param=max-unswitch-insns=400)
+endif()
 target_sources(cpu_launcher PRIVATE ffi/cpu/loader.cc)
 
 # Generated ops are compiled against the same skeletons.

@@ -10,6 +10,8 @@ import pytest
 from building import PATH, build, cmake, compile_commands, configure, require
 from support import ALL_OPS, run_python
 
+from jax_mta._ir.rule import RULES
+
 pytestmark = pytest.mark.build
 
 BUILT_OPS = [op for op in ALL_OPS if op != "generated"]  # That one is compiled at run time.
@@ -77,6 +79,18 @@ def test_the_cpus_arithmetic_is_on_each_kernels_own_vectors(tmp_path):
         kernels = [code for code in functions if re.search(rf"::{name}\(.*>:\n", code)]
         assert len(kernels) == 2
         assert all(re.search(f"vsqrtp[sd] .*{register}", code) for code in kernels)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86-64 instructions")
+def test_every_rule_is_vectorized_on_the_cpu(tmp_path):
+    require("objdump")
+    configure(tmp_path, only(*RULES))
+    build(tmp_path, "cpu_kSmallArgBytes")
+    for name in RULES:
+        (unit,) = tmp_path.rglob(f"{name}.cc.o")
+        code = subprocess.check_output(["objdump", "-d", unit], text=True)
+        assert "vmulps" in code and not re.search(r"\bv?(mul|div|sqrt)s[sd] ", code), name
 
 
 def test_bad_settings_are_errors(tmp_path):
