@@ -156,7 +156,7 @@ def test_a_skipped_step_changes_nothing_and_costs_no_pass(is_inside):
 
 
 def test_a_call_with_windows_has_a_reference(monkeypatch):
-    def fail(*_):
+    def fail(compiler, functor, large):
         raise compilers.CompilerError("it broke")
 
     monkeypatch.setattr(building, "build", fail)
