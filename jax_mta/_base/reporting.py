@@ -22,6 +22,9 @@ class PerformanceWarning(UserWarning):
     """The result is right, but slower than it could be. The message says what to change."""
 
 
+UNNAMED = "(unnamed)"  # What `explain` calls an array that is no argument's leaf.
+
+
 class Name(NamedTuple):
     """A leaf's name for `explain`. It is blank otherwise, so that equal calls compare equal."""
 

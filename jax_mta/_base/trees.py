@@ -50,9 +50,9 @@ class FlatTree:
     def describe(self, index: int) -> str:
         return f"jax_mta.{self.caller}: leaf {self.paths()[index] or '(the root)'}"
 
-    def names(self) -> list[reporting.Name]:
+    def names(self, prefix: str = "") -> list[reporting.Name]:
         if reporting.record():
-            return [reporting.Name(self.caller, p or "(the root)") for p in self.paths()]
+            return [reporting.Name(self.caller, prefix + p or "(the root)") for p in self.paths()]
         return [reporting.Name()] * len(self.leaves)
 
     @contextlib.contextmanager

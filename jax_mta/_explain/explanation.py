@@ -192,7 +192,7 @@ def _surviving(
 
 
 def _route(function: str, op: str, reason: str | None, calls: Sequence[Any]) -> Route:
-    paths = [name.path for call in calls for name in call.names]
+    paths = [name.path or reporting.UNNAMED for call in calls for name in call.names]
     if reason:
         return Route(function, op, reason, tuple(dict.fromkeys(paths)))
     tables = [BACKENDS[call.platform].tables(len(call.names), call.pointers) for call in calls]

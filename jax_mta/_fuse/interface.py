@@ -12,6 +12,7 @@ from jax_mta._base.windows import Window
 class Input(NamedTuple):
     name: Name = Name()
     is_leaf: bool = False  # Of a leaf's arrays, this is the one that reports count and name.
+    is_state: bool = False  # Its name is used only for work that no gradient or parameter is in.
     is_spare: bool = False  # Nothing reads it later, so if it is donated a result may overwrite it.
     # On Auto axes, where types carry no sharding: that of the leaf's work, and this array's own.
     sharding: NamedSharding | None = None

@@ -30,7 +30,7 @@ def update(
     # A transformation without arrays in its state, such as a clip, is seldom the last in a chain.
     if params is None and any(np.size(leaf) > 1 for leaf in jax.tree.leaves(state)):
         warn_if_traced_without_params(grads)
-    inputs = [(leaf, Input()) for leaf in jax.tree.leaves((state, extra_args))]
+    inputs = _state_inputs(caller, state) + [(x, Input()) for x in jax.tree.leaves(extra_args)]
     inputs += _inputs(flat_params, is_grad=False) + _inputs(grads, is_grad=True)
     call = _FlatUpdate(lambda *args: tx.update(*args, **extra_args), grads, state, flat_params)
     if (values := run_fused(caller, call.trace, inputs)) is None:
@@ -38,11 +38,18 @@ def update(
     return call.finish(values)
 
 
+def _state_inputs(caller: str, state: optax.OptState) -> list[tuple[jax.Array, Input]]:
+    flat = FlatTree(caller, "state", state, is_leaf=lambda _: False)
+    pairs = zip(flat.leaves, flat.names(prefix="state"), strict=True)
+    return [(leaf, Input(name, is_state=True)) for leaf, name in pairs]
+
+
 def _inputs(flat: FlatTree, *, is_grad: bool) -> list[tuple[jax.Array, Input]]:
+    like = Input(is_leaf=is_grad, is_spare=is_grad)
     return [
-        (origin.raw, Input(name, is_grad, is_grad, origin.state_sharding, origin.sharding))
-        for origin, name in zip(map(deferred.origin, flat.leaves), flat.names(), strict=True)
-        if origin.raw is not None
+        (x.raw, like._replace(name=name, sharding=x.state_sharding, own_sharding=x.sharding))
+        for x, name in zip(map(deferred.origin, flat.leaves), flat.names(), strict=True)
+        if x.raw is not None
     ]
 
 

@@ -34,7 +34,8 @@ class Region:
         self.has_broadcast_input |= given.is_broadcast
         self.has_windows |= given.window is not None
         self.is_positional |= bool(given.window and given.window.per_run)
-        self.name = given.name if given.name.path else self.name
+        if given.name.path and not (given.is_state and self.name.path):
+            self.name = given.name
         self.sharding = sharding.most_split([given.sharding, self.sharding])
         if not given.is_spare:
             self.preserved.add(node)

@@ -75,10 +75,8 @@ def _program(body: Jaxpr, scope: Scope, lineages: Lineages, read_later: set[Var]
         # Reports name a leaf by its parameter, which is replaced and has the shortest path.
         lengths = {index: len(arguments[index].path) for index in indices if index in arguments}
         param = min(lengths or indices, key=lambda i: (i not in replaced, lengths.get(i, 0)))
-        path = arguments[param].name if param in arguments else ""
-        name = (
-            reporting.Name(CALLER, path or "(unnamed)") if reporting.record() else reporting.Name()
-        )
+        path = (arguments[param].name if param in arguments else "") or reporting.UNNAMED
+        name = reporting.Name(CALLER, path) if reporting.record() else reporting.Name()
         inputs[param] = inputs[param]._replace(name=name, is_leaf=True)
     return Program(CALLER, body, tuple(inputs), outputs)
 
