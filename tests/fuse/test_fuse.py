@@ -246,9 +246,10 @@ def test_leaves_that_no_kernel_takes():
     params = [jnp.ones(4, jnp.complex64), jnp.ones(()), np.ones(5, np.float32)]
     tx = optax.adam(0.1)
     assert_close(first_step(fuse(tx), params, params), first_step(tx, params, params))
-    # Without state, as JAX 0.12 splits complex moments into parts that are reported on their own.
     routes = {"[0]": "complex64", "[1]": "one element", "[2]": None}
-    assert_first_step_routes(routes, fuse(optax.sgd(0.1)), params, params)
+    if jax.__version_info__ >= (0, 12, 1):  # It updates complex moments apart from their leaf.
+        routes |= {"state[0].mu[0]": "complex64", "state[0].nu[0]": "complex64"}
+    assert_first_step_routes(routes, fuse(tx), params, params)
 
 
 @pytest.mark.parametrize(
