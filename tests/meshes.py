@@ -36,8 +36,8 @@ def on(mesh, specs):
 
 
 def collectives(compiled):
-    found = re.findall(r" (all-\w+|collective-\w+|reduce-scatter)(?:-start)?\(", compiled.as_text())
-    return collections.Counter(found)
+    pattern = r" (all-to-all|all-\w+|collective-\w+|reduce-scatter)(?:-start)?\("
+    return collections.Counter(re.findall(pattern, compiled.as_text()))
 
 
 def placed_arguments(tx, mesh, layout, shapes=SHAPES):
