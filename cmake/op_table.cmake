@@ -5,6 +5,7 @@ jax_mta_op(arithmetic       Arithmetic      ops/arithmetic.h  cpu cuda hip)
 jax_mta_op(accumulate       Accumulate      ops/accumulate.h  cpu cuda hip)
 jax_mta_op(accumulate_norms AccumulateNorms ops/accumulate.h  cpu cuda hip)
 jax_mta_op(clear            Clear           ops/clear.h       cpu cuda hip)
+jax_mta_op(pack             Pack            ops/pack.h        cpu cuda hip)
 include(${CMAKE_CURRENT_LIST_DIR}/../ffi/rules/op_table.cmake)  # The optimizers.
 jax_mta_op(max              Max             ops/max.h         cpu cuda hip)
 jax_mta_op(sum_abs          SumAbs          ops/sum_abs.h     cpu cuda hip)

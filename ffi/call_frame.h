@@ -26,6 +26,17 @@ struct Buffer {
 
 [[noreturn]] void reject(const std::string& message) { throw std::invalid_argument(message); }
 
+// The parts from `start` to before `stop`, of a buffer that has `parts` of equal size.
+Buffer part_of(const Buffer& whole, int64_t start, int64_t stop, int64_t parts) {
+  if (start < 0 || start >= stop || stop > parts || whole.size % parts) {
+    reject("a buffer of " + to_string(whole.size) + " elements has no parts " + to_string(start) +
+           " to " + to_string(stop) + " of " + to_string(parts));
+  }
+  const uint64_t size = whole.size / parts;
+  return {static_cast<char*>(whole.data) + start * size * byte_width(whole.dtype),
+          (stop - start) * size, whole.dtype};
+}
+
 // Hands out a call's operands and results in order.
 class Buffers {
  public:
@@ -35,16 +46,40 @@ class Buffers {
   Buffer next_operand() {
     const auto buffer = operands_.get<ffi::AnyBuffer>(operand_);
     if (!buffer.has_value()) reject("too few operands: got " + to_string(operands_.size()));
-    return checked(*buffer, "operand ", operand_++);
+    Buffer next = checked(*buffer, "operand ", operand_);
+    if (view_ != views_end_ && size_t(view_[0]) == operand_) {
+      next = part_of(next, view_[1], view_[2], view_[3]);
+      view_ += kViewFields;
+    }
+    ++operand_;
+    return next;
+  }
+
+  // Some operands are only a part of their buffer. XLA would have to copy that part out.
+  void set_views(Ints views) {
+    if (views.size() % kViewFields) reject("attribute views must have four entries for each");
+    view_ = views.begin(), views_end_ = views.end();
+  }
+
+  // Makes the next result stand for `parts` results of equal size.
+  void divide_next_result(int64_t parts) {
+    stack_ = next_result();
+    parts_ = parts;
   }
 
   Buffer next_result() {
+    if (part_ < parts_) {
+      ++part_;
+      return part_of(stack_, part_ - 1, part_, parts_);
+    }
     auto buffer = results_.get<ffi::AnyBuffer>(result_);
     if (!buffer.has_value()) reject("too few results: got " + to_string(results_.size()));
     return checked(**buffer, "result ", result_++);
   }
 
   void expect_end() const {
+    if (view_ != views_end_) reject("a view names an operand that is not there, or out of order");
+    if (part_ != parts_) reject("a stacked call must have one result for each leaf");
     if (operand_ != operands_.size()) reject("too many operands: expected " + to_string(operand_));
     if (result_ != results_.size()) reject("too many results: expected " + to_string(result_));
   }
@@ -79,6 +114,10 @@ class Buffers {
   bool takes_integers_;
   size_t operand_ = 0;
   size_t result_ = 0;
+  static constexpr size_t kViewFields = 4;
+  const int32_t *view_ = nullptr, *views_end_ = nullptr;
+  Buffer stack_{};
+  int64_t part_ = 0, parts_ = 0;
 };
 
 void expect_math_dtype(const Buffer& buffer, const std::string& name) {
@@ -248,6 +287,7 @@ void read_elementwise(Call& call, const OpSpec& op, Buffers& buffers,
   call.scalars = scalars.data;
   call.scalar_sets_per_row = sets;
   const auto shared = op.generated ? read_shared(buffers, attributes) : std::vector<Shared>{};
+  if (attributes.contains("stacked")) buffers.divide_next_result(flags.size());
   for (size_t i = 0; i < flags.size(); ++i) {
     LeafReader leaf(call, flags[i]);
     leaf.set_slots(op, buffers, slots[i]);
@@ -317,6 +357,7 @@ Call decode(const OpSpec& op, ffi::RemainingArgs operands, ffi::RemainingRets re
             const ffi::Dictionary& attributes) {
   Buffers buffers(operands, results, op.generated);
   const Ints flags = per_leaf(attributes, "flags");
+  if (attributes.contains("views")) buffers.set_views(per_leaf(attributes, "views"));
   Call call;
   call.rows = number(attributes, "rows", 1, INT32_MAX);
   call.arrays = op.arrays;

@@ -1,7 +1,7 @@
 """Fused multi-tensor optimizers for JAX, as drop-in Optax transformations."""
 
 from jax_mta import _released_paths, foreach
-from jax_mta._base.reporting import PerformanceWarning
+from jax_mta._base.reporting import MatrixStack, PerformanceWarning
 from jax_mta._explain.explanation import Explanation, Route, explain
 from jax_mta._fuse.mapping import tree_map
 from jax_mta._native.backends import LaunchCounts, export_checks, launch_counts
@@ -14,6 +14,7 @@ from jax_mta._optax.optimizers.adamax import adamax
 from jax_mta._optax.optimizers.amsgrad import amsgrad
 from jax_mta._optax.optimizers.lamb import lamb
 from jax_mta._optax.optimizers.lion import lion
+from jax_mta._optax.optimizers.muon import muon, scale_by_muon
 from jax_mta._optax.optimizers.radam import radam
 from jax_mta._optax.optimizers.rmsprop import rmsprop
 from jax_mta._optax.optimizers.sgd import lars, sgd
@@ -31,6 +32,7 @@ __all__ = [
     "Explanation",
     "LaunchCounts",
     "LossScaleState",
+    "MatrixStack",
     "MultiSteps",
     "PackedState",
     "PerformanceWarning",
@@ -55,12 +57,14 @@ __all__ = [
     "launch_counts",
     "lion",
     "loss_scale",
+    "muon",
     "nadam",
     "nadamw",
     "pack_state",
     "radam",
     "rmsprop",
     "scale_by_adam",
+    "scale_by_muon",
     "sgd",
     "tree_map",
     "unpack_state",

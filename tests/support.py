@@ -104,7 +104,8 @@ def _makes_an_optimizer(export):
     return is_function and "learning_rate" in inspect.signature(export).parameters
 
 
-FACTORIES = [name for name in jax_mta.__all__ if _makes_an_optimizer(getattr(jax_mta, name))]
+# Muon is not elementwise, and has its own tests.
+FACTORIES = [x for x in jax_mta.__all__ if _makes_an_optimizer(getattr(jax_mta, x)) and x != "muon"]
 ALL_OPS = _jax_mta.cpu.ALL_OPS.split()
 _TWO_PASSES = {"lamb": ["adam_norms", "adam"], "lars": ["sgd_norms", "sgd"]}
 
@@ -179,7 +180,7 @@ def warm_state(tx, params):
 
     def warm(path, leaf):
         name = jax.tree_util.keystr(path)
-        if not jnp.issubdtype(leaf.dtype, jnp.inexact) or "hyperparams" in name:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact) or re.search("hyperparams|ns_coeffs", name):
             return leaf
         return leaf + (1.5 if ".nu_max" in name else 0.75 if ".nu" in name else 0.125)
 

@@ -1,4 +1,4 @@
-"""The errors and the warning about the state and the parameters that `update` is given."""
+"""The errors and the warning about hyperparameters, and about what `update` is given."""
 
 import contextlib
 import contextvars
@@ -14,6 +14,12 @@ _is_applying = contextvars.ContextVar("is_applying", default=False)
 
 def needs_params(caller: str) -> ValueError:
     return ValueError(f"jax_mta.{caller} needs params: call update(grads, state, params)")
+
+
+def check_hyperparameter(caller: str, name: str, value: object) -> None:
+    if isinstance(value, str | list | dict):  # YAML reads 1e-3 as text.
+        kind = "text" if isinstance(value, str) else type(value).__name__
+        raise TypeError(f"jax_mta.{caller}: {name} cannot be the {kind} {value!r}")
 
 
 def chained(caller: str, state: PyTree, length: int) -> PyTree:

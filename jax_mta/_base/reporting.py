@@ -56,10 +56,24 @@ class ReferenceCall(NamedTuple):
     scope: str | None  # The named scope of a traced reference, to tell if it becomes dead code.
 
 
+@dataclasses.dataclass(frozen=True)
+class MatrixStack:
+    """Matrices of one shape, which Muon orthogonalizes together."""
+
+    leaves: tuple[str, ...] = dataclasses.field(repr=False)  # Their paths.
+    matrices: int
+    shape: Shape  # Of each matrix.
+    dtype: str  # That of the iteration.
+    form: str  # "Gram" or "standard".
+    reason: str | None  # Why symmetric products are computed in full. None if only half of each is.
+    devices: int  # How many share the work, at most.
+
+
 @dataclasses.dataclass(eq=False)
 class Record:
     calls: list[KernelCall | ReferenceCall] = dataclasses.field(default_factory=list)
     advice: list[str] = dataclasses.field(default_factory=list)
+    stacks: list[MatrixStack] = dataclasses.field(default_factory=list)
     kernel_sizes: set[int] = dataclasses.field(default_factory=set)  # Of elementwise calls' leaves.
     has_optax_clip: bool = False  # Whether a kernel does the scaling of Optax's clip.
 

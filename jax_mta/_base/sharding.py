@@ -36,6 +36,13 @@ def varying_axes(arrays: Iterable[ArrayLike]) -> Axes:
     return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
 
 
+def tracked_axes() -> Axes:
+    """The axes of an enclosing shard_map, if it has `check_vma`, so that `varying_axes` is true."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    # Without that check, no array is marked as varying, not even this one.
+    return varying_axes([jax.lax.axis_index(manual)]) if manual else frozenset()
+
+
 def vary(array: jax.Array, axes: Axes) -> jax.Array:
     lacking = tuple(axes - varying_axes([array])) if axes else ()
     return jax.lax.pcast(array, lacking, to="varying") if lacking else array

@@ -1,7 +1,7 @@
 """Flattens the trees of an update side by side, with errors that name the leaf."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -46,6 +46,10 @@ class FlatTree:
 
     def paths(self) -> list[str]:
         return _paths(self.tree, self._is_leaf)
+
+    def with_leaves(self, by_index: Mapping[int, object]) -> PyTree:
+        """A tree of this structure, with None where `by_index` has no leaf."""
+        return self.structure.unflatten(map(by_index.get, range(len(self.leaves))))
 
     def describe(self, index: int) -> str:
         return f"jax_mta.{self.caller}: leaf {self.paths()[index] or '(the root)'}"
@@ -119,8 +123,10 @@ class FlatTree:
             mask = mask(self.tree)
         return list(map(bool, self.spread("mask", mask)))
 
-    def spread(self, role: str, prefix: PyTree) -> list[Any]:
+    def spread(
+        self, role: str, prefix: PyTree, is_leaf: Callable[[PyTree], bool] = _is_none
+    ) -> list[Any]:
         """For each leaf, the leaf of `prefix` that stands above it."""
-        flat = FlatTree(self.caller, role, prefix)
+        flat = FlatTree(self.caller, role, prefix, is_leaf)
         pairs = zip(flat.leaves, flat.flatten_up_to(self._role, self.tree), strict=True)
         return [value for value, subtree in pairs for _ in jax.tree.leaves(subtree, self._is_leaf)]

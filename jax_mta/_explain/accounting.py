@@ -44,6 +44,7 @@ class Account(NamedTuple):
     bytes_moved: int  # By XLA.
     least_bytes: int  # For the whole update if it were fused, our kernels' part included.
     places: tuple[str, ...]  # Where the work outside our calls is in the source code.
+    has_stock_muon: bool
 
 
 def account(
@@ -71,7 +72,15 @@ def account(
         moved += total(regions)
         least += total(_XlaReader(program, kernels, kept=()).regions)
         places += outside.places()
-    return Account(moved, least, tuple(dict.fromkeys(places)))
+    has_stock_muon = any(map(_is_stock_muons_product, jaxprs.all_eqns(scope.jaxpr)))
+    return Account(moved, least, tuple(dict.fromkeys(places)), has_stock_muon)
+
+
+def _is_stock_muons_product(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "dot_general":
+        return False
+    files = (pathlib.Path(x.file_name) for x in getattr(eqn.source_info.traceback, "frames", []))
+    return any("muon" in path.name and path.is_relative_to(_OPTAX) for path in files)
 
 
 def _scope(step: Callable, args: PyTree, kwargs: PyTree) -> Scope:

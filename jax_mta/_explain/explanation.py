@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jax_mta._base import reporting
-from jax_mta._base.reporting import KernelCall, Record, ReferenceCall
+from jax_mta._base.reporting import KernelCall, MatrixStack, Record, ReferenceCall
 from jax_mta._base.sharding import Shape
 from jax_mta._explain import accounting, hlo
 from jax_mta._fuse.steps import decorator
@@ -17,6 +17,10 @@ from jax_mta._native.backends import BACKENDS
 
 # XLA copies some small arrays in any case. Copies get advice only above this share of the bytes.
 _NOTABLE_COPIES = 0.05
+_SWAP_MUON = (
+    "Optax's Muon orthogonalizes leaf by leaf, which no decorator can change. Swap it for "
+    "jax_mta.muon or jax_mta.scale_by_muon."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Explanation:
     advice: tuple[str, ...]
     xla_bytes: int = 0  # An estimate of what XLA moves for its part of the update.
     fused_bytes: int = 0  # What the update would move with that part fused in, if there is one.
+    stacks: tuple[MatrixStack, ...] = ()  # Muon's.
 
     @property
     def calls(self) -> int:
@@ -71,6 +76,7 @@ class Explanation:
             if not route.kernel:
                 leaves = _first(route.leaves, 3)
                 lines.append(f"{route.function}: the reference takes {leaves}: {route.reason}.")
+        lines += map(_describe, self.stacks)
         if self.xla_bytes:
             lines.append(
                 f"The update moves about {_size(self.bytes_moved)}, and XLA's own kernels "
@@ -123,8 +129,11 @@ def explain(step: Callable[..., object], /, *args: object, **kwargs: object) -> 
     kernels = accounting.Kernels(record.kernel_sizes, record.has_optax_clip)
     with reporting.recording(Record()):  # This one swallows the warnings of the second trace.
         xla = accounting.account(jitted, args, kwargs, kernels, shards)
-    found = Explanation(routes, 2 * module.copied_bytes(), (), xla.bytes_moved)
+    found = Explanation(
+        routes, 2 * module.copied_bytes(), (), xla.bytes_moved, 0, (*record.stacks,)
+    )
     is_donated = any(each.donated for each in jax.tree.leaves(lowered.args_info))
+    record.advice += [_SWAP_MUON] * xla.has_stock_muon
     advice = dict.fromkeys([*record.advice, *_advice(found, xla.places, is_donated=is_donated)])
     fused_bytes = min(xla.least_bytes, found.bytes_moved) if xla.bytes_moved else 0
     explanation = dataclasses.replace(found, advice=tuple(advice), fused_bytes=fused_bytes)
@@ -219,6 +228,15 @@ def _table(routes: Sequence[Route]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     line = "  ".join(f"{{:{'<' if i < 3 else '>'}{width}}}" for i, width in enumerate(widths))
     return [line.format(*row).rstrip() for row in rows]
+
+
+def _describe(stack: MatrixStack) -> str:
+    shared = f", shared by {stack.devices} devices" * (stack.devices > 1)
+    products = f"in full, as {stack.reason}" if stack.reason else "by halves"
+    return (
+        f"A stack of {stack.matrices} x {stack.shape}{shared}: {stack.form} iteration in "
+        f"{stack.dtype}, with symmetric products {products}."
+    )
 
 
 def _first(names: Sequence[str], count: int) -> str:

@@ -225,4 +225,4 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Program) -> l
     return primitive.lower(ctx, *values, call=call)
 
 
-program_p = primitive.define("jax_mta_fused", _run_eagerly, _batch, _lower)
+program_p = primitive.define("jax_mta_fused", _batch, _lower, _run_eagerly)

@@ -111,7 +111,7 @@ FOLDS: dict[str, Function] = {"add": jnp.sum, "max": jnp.max, "and": jnp.all, "o
 CONTROL_FLOW = ("cond", "scan", "while")
 _BARRIERS = {
     *("dot_general", "conv_general_dilated", "sort", "fft", "optimization_barrier", "ffi_call"),
-    *("jax_mta", "jax_mta_fused", *CONTROL_FLOW),
+    *("jax_mta", "jax_mta_fused", "jax_mta_orthogonalize", *CONTROL_FLOW),
 }
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.mlir import ir
@@ -136,7 +137,8 @@ class CallSpec(abc.ABC):
 
     def terms(self, spec: LeafSpec, arrays: PerArray, results: Sequence[Any]) -> list[jax.Array]:
         """What a leaf's two norms add up: the squares of its first result and its second array."""
-        return [abs_square(results[0]), abs_square(arrays[1])]
+        second = jnp.zeros((), self.math) if arrays[1] is None else arrays[1]
+        return [abs_square(results[0]), abs_square(second)]
 
     def norms_aval(self, leaves: Sequence[ShapedArray]) -> ShapedArray:
         return sharding.reduced(leaves, self.batch_rank, self.math, (len(leaves), self.sums))

@@ -13,7 +13,7 @@ from jax_mta._base import sharding, windows
 from jax_mta._base.dtypes import DTYPE_CODES
 from jax_mta._base.slots import input_slot, is_output, output_slot, slot_mask
 from jax_mta._launch import positions
-from jax_mta._launch.custom_call import Attributes, Operand, Target, emit_jax, launch
+from jax_mta._launch.custom_call import Attributes, Operand, Target, device_count, emit_jax, launch
 from jax_mta._launch.dataflow import bypass, ordering
 from jax_mta._launch.elementwise_types import CallSpec, PlacedLeaf
 from jax_mta._launch.partitioning.call import SplitCall, Totals
@@ -87,6 +87,7 @@ class CustomCall:
         self._replaced: set[int] = set()  # The operands that results replace, in place or not.
         self._owners: list[int | None] = [None]  # For each operand, its leaf.
         self._attributes: Attributes = {"slots": [], "scalar_sets": []}
+        self._views: dict[int, bypass.View] = {}  # By operand.
         self._written = self._add_buffers()
         for leaf in leaves:
             self._add_leaf(leaf)
@@ -154,12 +155,23 @@ class CustomCall:
         readers = ordering.earlier_readers(self._operands[index].value for index in self._aliases)
         after = [Operand(reader, scalar) for reader in readers]
         operands, in_specs = self._operands + after, self._in_specs + [PartitionSpec()] * len(after)
+        if device_count(self._target.ctx) == 1 and not self._target.mesh:
+            operands += self._take_views()
         function = self._on_whole_leaves if self._target.is_split_by_xla else self._on_shard
         values = self._target.emit(function, operands, in_specs, out_specs)
         for number, value in zip(self._written, values, strict=False):
             self._buffers[number] = self._buffers[number]._replace(value=value)
         set_results(leaves, values[len(self._written) :])
         return [Operand(values[-1], aval) for aval in norms]
+
+    def _take_views(self) -> list[Operand]:
+        """Returns the arrays that operands are rows of. The kernel reads those in their place."""
+        for number, operand in enumerate(self._operands[1:], 1):
+            if number not in self._aliases and (view := bypass.before_slice(operand)):
+                self._views[number] = view
+                entry = [number, view.start, view.stop, view.whole.aval.shape[0]]
+                self._attributes.setdefault("views", []).extend(entry)
+        return [view.whole for view in self._views.values()]
 
     def _on_whole_leaves(self, *operands: jax.Array) -> list[jax.Array]:
         call, count, specs = self._call, len(self._operands), [x.spec for x in self._leaves]
@@ -193,13 +205,16 @@ class CustomCall:
 
     def _on_shard(self, table: jax.Array, *others: jax.Array) -> list[jax.Array]:
         call, target, count = self._call, self._target, len(self._operands) - 1
-        arrays, after = others[:count], others[count:]
+        last = len(others) - len(self._views)
+        arrays, after, wholes = others[:count], others[count:last], others[last:]
         local = [self._with_positions(table), *arrays]
         sums = None
         if call.norms:
             chunk, firsts = target.backend.native.ELEMENTWISE_CHUNK, self._firsts
             sums = Sums(call.sums, call.math, Grouping.PER_LEAF, chunk, [local[i] for i in firsts])
         types = [jax.ShapeDtypeStruct(local[like].shape, x.dtype) for like, x in self._results]
+        for number, whole in zip(self._views, wholes, strict=True):
+            local[number] = whole
         *values, done = launch(
             call.name, local, types, self._attributes, call.batch_rank, sums, self._aliases, after
         )

@@ -18,10 +18,10 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax_mta._base import reporting
 from jax_mta._base.eligibility import EMPTY, SYMBOLIC
 from jax_mta._launch.custom_call import Computation, Operand, Target, device_count, emit_reference
-from jax_mta._launch.partitioning import partitioner
+from jax_mta._launch.partitioning import on_device, partitioner
 from jax_mta._launch.producers import declared_sharding
 from jax_mta._native import hosts
-from jax_mta._native.backends import BACKENDS, GENERATED, export_has_our_checks
+from jax_mta._native.backends import BACKENDS, GENERATED, OPS, export_has_our_checks
 
 T = TypeVar("T")
 BatchAxes = Sequence[int | None]  # For each array, the axis that vmap maps, if any.
@@ -43,10 +43,14 @@ class Call(Computation, Hashable, Protocol):
     def pruned(self, used_results: Sequence[bool]) -> tuple["Call", list[bool]] | None:
         """The call for the used results alone, and which operands it needs. None to keep all."""
 
+
+class LowerableCall(Call, Protocol):
+    """A call that `lower` takes: it only has to be told where its kernels run."""
+
     def lower(self, target: Target, operands: Sequence[Operand]) -> list[ir.Value]: ...
 
 
-class BatchableCall(Call, Protocol):
+class BatchableCall(LowerableCall, Protocol):
     """What `multi_tensor_p` holds. A fused program has its own rule for vmap."""
 
     def batched(self, *, mapped_scalars: bool) -> "BatchableCall":
@@ -65,8 +69,8 @@ def run(call: Call, operands: Sequence[jax.Array], reference_reason: str | None)
 
 
 @functools.lru_cache(maxsize=256)
-def _jitted(call: Call) -> Callable[..., list[jax.Array]]:
-    return jax.jit(lambda *operands: bind(call, *operands))
+def _jitted(primitive: Primitive, call: Call) -> Callable[..., list[jax.Array]]:
+    return jax.jit(lambda *operands: primitive.bind(*operands, call=call))
 
 
 def reason_not_to_jit() -> str | None:
@@ -75,11 +79,11 @@ def reason_not_to_jit() -> str | None:
     return "JAX is looking for NaNs or infinities" if is_looking else None
 
 
-def _run_eagerly(*operands: jax.Array, call: Call) -> list[jax.Array]:
+def _run_eagerly(primitive: Primitive, *operands: jax.Array, call: Call) -> list[jax.Array]:
     if reason := reason_not_to_jit():
         return run(call, operands, reason)
     with jax.disable_jit(False):
-        return _jitted(call)(*operands)
+        return _jitted(primitive, call)(*operands)
 
 
 def _drop_dead_results(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
@@ -178,21 +182,33 @@ def is_moved_to_host(context: object) -> bool:
     return "device_host" in getattr(context, "configs", [getattr(context, "compute_type", None)])
 
 
-def lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Call) -> list[ir.Value]:
-    avals: Sequence[Any] = ctx.avals_in
-    operands = list(map(Operand, values, avals))
-    platform, *others = ctx.platforms or ctx.module_context.platforms
-    if others:  # JAX cannot choose among platforms for a rule that is not cacheable.
-        return emit_reference(ctx, call, operands, "it is lowered for several platforms at once")
-    if is_moved_to_host(ctx.jaxpr_eqn_ctx):
-        return emit_reference(ctx, call, operands, "compute_on has moved it to the host")
+def platforms(ctx: mlir.LoweringRuleContext) -> Sequence[str]:
+    return ctx.platforms or ctx.module_context.platforms
+
+
+def context_reason(ctx: mlir.LoweringRuleContext) -> str | None:
+    """Why no custom call of ours can stand here."""
+    if len(platforms(ctx)) > 1:  # JAX cannot choose among them for a rule that is not cacheable.
+        return "it is lowered for several platforms at once"
+    return "compute_on has moved it to the host" if is_moved_to_host(ctx.jaxpr_eqn_ctx) else None
+
+
+def backend_reason(platform: str, op: str) -> str | None:
+    """Why the op has no kernel on this platform. Warns if that is a fault."""
     if platform not in BACKENDS:
-        return emit_reference(ctx, call, operands, "this platform has no kernels")
-    if reason := hosts.switched_off(is_generated=call.name == GENERATED):
-        return emit_reference(ctx, call, operands, reason)
-    if problem := BACKENDS[platform].problem(call.name):
+        return "this platform has no kernels"
+    if reason := hosts.switched_off(is_generated=op == GENERATED):
+        return reason
+    if problem := BACKENDS[platform].problem(op):
         hosts.fall_back("running the slower jax.numpy reference", problem, is_generated=False)
-        return emit_reference(ctx, call, operands, problem)
+    return problem
+
+
+def lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: LowerableCall) -> list[ir.Value]:
+    avals: Sequence[Any] = ctx.avals_in
+    operands, platform = list(map(Operand, values, avals)), platforms(ctx)[0]
+    if reason := context_reason(ctx) or backend_reason(platform, call.name):
+        return emit_reference(ctx, call, operands, reason)
     target = Target(ctx, BACKENDS[platform], _known_mesh(ctx, avals, call.leaves[0].sharding))
     if target.is_split_by_xla and (reason := _reason_not_to_split(ctx, values)):
         reporting.warn_once(f"running the slower jax.numpy reference, because {reason}.")
@@ -211,15 +227,22 @@ def _known_mesh(
     return None
 
 
-def _reason_not_to_split(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value]) -> str | None:
-    # JAX would refuse the kernels, and an export from an Auto mesh has to work without the checks.
+def export_reason(ctx: mlir.LoweringRuleContext) -> str | None:
+    """JAX would refuse our calls, and an export from an Auto mesh must work without the checks."""
     if ctx.module_context.lowering_parameters.for_export and not export_has_our_checks():
         return "the export does not have disabled_checks=jax_mta.export_checks()"
+    return None
+
+
+def splitting_problem(values: Sequence[ir.Value]) -> str | None:
     # XLA passes no sharding through an operation whose arrays are on several meshes.
     meshes = {each.mesh for each in map(declared_sharding, values) if each and each.is_split}
-    problem = "the leaves are on different meshes" if len(meshes) > 1 else partitioner.problem()
-    if problem is None:
-        return None
+    return "the leaves are on different meshes" if len(meshes) > 1 else partitioner.problem()
+
+
+def _reason_not_to_split(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value]) -> str | None:
+    if (reason := export_reason(ctx)) or not (problem := splitting_problem(values)):
+        return reason
     return (
         f"the shardings are left to XLA, and {problem}. Put jax_mta.with_shardings around all of "
         "the jax_mta transformations, and pass shardings= to jax_mta.global_norm"
@@ -236,11 +259,13 @@ def _with_x64_if_needed(rule: Callable[..., T]) -> Callable[..., T]:
     return wrapped
 
 
-def define(name: str, impl: Callable, batch: Callable, lowering: Callable = lower) -> Primitive:
-    """A primitive whose one parameter is a `Call`."""
+def define(
+    name: str, batch: Callable, lowering: Callable = lower, impl: Callable | None = None
+) -> Primitive:
+    """A primitive whose one parameter is a `Call`. By default, an eager call is jitted."""
     new = Primitive(name)
     new.multiple_results = True
-    new.def_impl(_with_x64_if_needed(impl))
+    new.def_impl(_with_x64_if_needed(impl or functools.partial(_run_eagerly, new)))
     new.def_abstract_eval(_with_x64_if_needed(lambda *avals, call: call.result_avals(avals)))
     pe.dce_rules[new] = _drop_dead_results
     ad.primitive_jvps[new] = _with_x64_if_needed(_jvp)
@@ -250,4 +275,5 @@ def define(name: str, impl: Callable, batch: Callable, lowering: Callable = lowe
     return new
 
 
-multi_tensor_p = define("jax_mta", _run_eagerly, _batch)
+multi_tensor_p = define("jax_mta", _batch)
+partitioner.register(OPS, on_device.split)

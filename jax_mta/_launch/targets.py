@@ -30,6 +30,14 @@ def needs_large_kernel(target: Target, leaves: int, pointers: int) -> bool:
     return backend.tables(leaves, pointers)[1] > 4096
 
 
+def cuda_gpus(target: Target) -> set[str]:
+    """The names of the GPUs that the program is compiled for. It needs no module of ours."""
+    if name := _topologys_gpu(target):
+        return {name}
+    devices = target.backend.local_devices()
+    return {"sm_" + each.compute_capability.replace(".", "") for each in devices}
+
+
 def _runs_here(target: Target) -> bool:
     is_exported = target.ctx.module_context.lowering_parameters.for_export
     return bool(target.backend.local_devices()) and not is_exported and not _topologys_gpu(target)

@@ -16,6 +16,7 @@ from jax_mta._native import hip_runtime
 TARGET_PREFIX = "jax_mta_"
 SPLIT_PREFIX = "jax_mta_split_"  # For a call that XLA has yet to split.
 GENERATED = "generated"  # The op that runs what a run-time compiler has made.
+ORTHOGONALIZE = "orthogonalize"  # Muon's products. It has no handler, and is only split.
 _SMALL_TABLE = 4096
 _KERNEL_ARGS = os.environ.get("JAX_MTA_KERNEL_ARGS", "auto")
 
@@ -137,7 +138,8 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     5.0
     """
     targets = (prefix + op for prefix in (TARGET_PREFIX, SPLIT_PREFIX) for op in OPS)
-    return list(map(jax.export.DisabledSafetyCheck.custom_call, targets))
+    check = jax.export.DisabledSafetyCheck.custom_call
+    return [*map(check, targets), check(SPLIT_PREFIX + ORTHOGONALIZE)]
 
 
 def export_has_our_checks() -> bool:

@@ -94,12 +94,20 @@ def test_a_leaf_on_the_reference_counts_as_xlas():
     assert found.xla_bytes == 28 * 300 * 300 + 12 * ELEMENTS
 
 
-@pytest.mark.parametrize(
-    "tx", [optax.adafactor(0.1), optax.contrib.muon(0.1)], ids=["sums", "dots"]
-)
-def test_work_that_no_kernel_has_counts_as_xlas(tx):
+def test_work_that_no_kernel_has_counts_as_xlas():
+    tx = optax.adafactor(0.1)
     found = explain(tx, jax_mta.fuse(make_step(tx)), {"w": (128, 256)})
     assert found.calls and not found.advice and found.xla_bytes >= 8 * 128 * 256
+
+
+def test_stock_muon_gets_the_advice_to_swap_it():
+    stock, ours = (
+        explain(tx, jax_mta.fuse(make_step(tx)), {"w": (128, 256)})
+        for tx in (optax.contrib.muon(0.1), jax_mta.muon(0.1))
+    )
+    (advice,) = stock.advice
+    assert stock.calls and stock.xla_bytes >= 8 * 128 * 256 and "jax_mta.muon" in advice
+    assert ours.stacks and not ours.advice
 
 
 def test_a_large_leaf_that_is_scaled_row_by_row_stays_with_xla():

@@ -250,7 +250,8 @@ def reference_with_one_warning(run, cause):
 @every_shape_of_step
 def test_a_jax_without_the_partitioners_names_takes_the_reference(make, monkeypatch):
     monkeypatch.delattr("jax._src.xla_bridge.register_plugin_callbacks")
-    monkeypatch.setattr(partitioner, "_PROBLEM", partitioner._install())
+    monkeypatch.setattr(partitioner, "_problems", [])
+    partitioner.register([], None)
     run = functools.partial(run_sharded, make(jax_mta), MESH, "both")
     ours = reference_with_one_warning(run, "register_plugin_callbacks")
     assert_as_optax(ours, run_sharded(make(optax), MESH, "both"))

@@ -1,12 +1,15 @@
 """Gives a kernel an earlier value in an operand's place, to bypass work that XLA would do."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.sharding import PartitionSpec
 
 from jax_mta._launch.custom_call import Operand
-from jax_mta._launch.dataflow.values import before_constraints, operands_of
+from jax_mta._launch.dataflow.values import before_constraints, buffer_of, operands_of, producer_of
 
 _HALF_DTYPES = {ir.BF16Type: jnp.bfloat16, ir.F16Type: jnp.float16}
 
@@ -28,6 +31,31 @@ def before_reshape(operand: Operand) -> Operand:
         return operand
     source, whole = sources[0], operand.aval.sharding.update(spec=PartitionSpec())
     return Operand(source, operand.aval.update(shape=tuple(source.type.shape), sharding=whole))
+
+
+class View(NamedTuple):
+    """The rows from `start` to before `stop` of an array."""
+
+    whole: Operand
+    start: int
+    stop: int
+
+
+def before_slice(operand: Operand) -> View | None:
+    """Bypasses a slice of whole rows of a product, such as Muon's stack, as XLA would copy it."""
+    slicing = producer_of(buffer_of(operand.value))
+    if slicing is None or slicing.name != "stablehlo.slice":
+        return None
+    source, names = slicing.operands[0], ("start_indices", "limit_indices", "strides")
+    starts, stops, strides = (list(ir.DenseI64ArrayAttr(slicing.attributes[x])) for x in names)
+    if any(starts[1:]) or stops[1:] != source.type.shape[1:] or set(strides) != {1}:
+        return None
+    # XLA could fuse anything else with the slice, and never store the whole.
+    producer = producer_of(buffer_of(source))
+    if producer is None or producer.name not in ("stablehlo.dot_general", "stablehlo.case"):
+        return None
+    whole = ShapedArray(tuple(source.type.shape), operand.aval.dtype)
+    return View(Operand(source, whole), starts[0], stops[0])
 
 
 def constrained_like(value: ir.Value, replaced: ir.Value) -> ir.Value:

@@ -31,6 +31,11 @@ from jax_mta._native.backends import SPLIT_PREFIX
 VERSION = 1
 
 
+def check_version(version: int) -> None:
+    if version != VERSION:
+        raise ValueError("jax_mta: this program was exported by another version of jax_mta")
+
+
 class Totals(NamedTuple):
     """The sums of a call, which come back complete on every device."""
 
@@ -76,8 +81,7 @@ class SplitCall(NamedTuple):
     @classmethod
     def decode(cls, text: bytes) -> Self:
         fields = json.loads(text, object_hook=_bytes_if_encoded)
-        if fields["version"] != VERSION:
-            raise ValueError("jax_mta: this program was exported by another version of jax_mta")
+        check_version(fields["version"])
         return cls(**fields | {"totals": Totals(*fields["totals"]) if fields["totals"] else None})
 
     def whole_owners(self, shapes: Sequence[Shape]) -> list[int | None]:
@@ -101,7 +105,7 @@ class SplitCall(NamedTuple):
             shape = (*operands[0].shape[: self.batch_rank], rows, totals.terms)
             types.append(ShapedArray(shape, np.dtype(totals.math)))
         types.append(ShapedArray((), np.float32))
-        call = self._replace(peers=_peers(target.ctx), platform=target.backend.platform)
+        call = self._replace(peers=peers(target.ctx), platform=target.backend.platform)
         numbers = jnp.arange(device_count(target.ctx), dtype=np.int32)
         by_member = operands[0][..., 0, 0] if self.batch_rank and self.owners[0] is None else None
         leaves = self.whole_owners([operand.shape for operand in operands])
@@ -109,7 +113,7 @@ class SplitCall(NamedTuple):
         return _split_p.bind(*operands, *after, *ties, numbers, text=call.encode(), types=(*types,))
 
 
-def _peers(ctx: mlir.LoweringRuleContext) -> list[list[int]] | None:
+def peers(ctx: mlir.LoweringRuleContext) -> list[list[int]] | None:
     """The groups of devices that share their arrays, if a shard_map makes more than one."""
     context = ctx.module_context.axis_context
     if not isinstance(context, mlir.SPMDAxisContext) or context.mesh.size == device_count(ctx):
@@ -145,18 +149,25 @@ def _sharding_rule(call: SplitCall, operands: list[Shape], results: list[Shape])
     return propagation.sharding_rule(inputs, [*map(following, owners, results), Follower(())])
 
 
-def _lower(_: object, *values: ir.Value, text: str, types: Sequence[ShapedArray]) -> list[ir.Value]:
-    call = SplitCall.decode(text.encode())
+def emit(
+    op: str, text: str, values: Sequence[ir.Value], types: Sequence[ShapedArray], rule: ir.Attribute
+) -> stablehlo.CustomCallOp:
     emitted = stablehlo.CustomCallOp(
         [ir.RankedTensorType.get(each.shape, mlir.dtype_to_ir_type(each.dtype)) for each in types],
         list(values),
-        call_target_name=ir.StringAttr.get(SPLIT_PREFIX + call.op),
+        call_target_name=ir.StringAttr.get(SPLIT_PREFIX + op),
         backend_config=ir.StringAttr.get(text),
         # The kind of custom call whose configuration is text, which a partitioner is given.
         api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 2),
     )
+    emitted.attributes["sdy.sharding_rule"] = rule
+    return emitted
+
+
+def _lower(_: object, *values: ir.Value, text: str, types: Sequence[ShapedArray]) -> list[ir.Value]:
+    call = SplitCall.decode(text.encode())
     operands, results = [tuple(x.type.shape) for x in values], [x.shape for x in types]
-    emitted.attributes["sdy.sharding_rule"] = _sharding_rule(call, operands, results)
+    emitted = emit(call.op, text, values, types, _sharding_rule(call, operands, results))
     if call.aliases:
         emitted.attributes[IN_PLACE_MARK] = ir.UnitAttr.get()
     return list(emitted.results)

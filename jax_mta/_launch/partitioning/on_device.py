@@ -6,16 +6,13 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir
 
 from jax_mta._base.sharding import Shape
 from jax_mta._launch import positions
 from jax_mta._launch.custom_call import launch
-from jax_mta._launch.partitioning import tiling
+from jax_mta._launch.partitioning import collectives, placement, tiling
 from jax_mta._launch.partitioning.call import SplitCall, Totals
+from jax_mta._launch.partitioning.partitioner import Split
 from jax_mta._launch.partitioning.tiling import Tiling
 from jax_mta._launch.sums import Grouping, Sums, masked, over_devices
 
@@ -48,7 +45,7 @@ class OnDevice:
         corners, rows = self._rows_that_count(groups)
         *values, sums, done = self._launch(operands, after, corners, per_leaf=True)
         peers = call.peers or [np.flatnonzero(groups == x).tolist() for x in np.unique(groups)]
-        all_reduce = functools.partial(_all_reduce_p.bind, groups=tuple(map(tuple, peers)))
+        all_reduce = functools.partial(collectives.all_reduce, groups=tuple(map(tuple, peers)))
         own = _selected(sums, rows, device, totals)
         sums = over_devices(own, totals.maxima, all_reduce, total=not totals.per_leaf)
         return [*values[: len(call.results)], sums, done]
@@ -122,26 +119,14 @@ def _selected(sums: jax.Array, rows: np.ndarray, device: jax.Array, totals: Tota
     return masked(sums, is_counted, totals.maxima)
 
 
-def _lower_all_reduce(
-    ctx: mlir.LoweringRuleContext, value: ir.Value, *, is_max: bool, groups: Sequence[Sequence[int]]
-) -> list[ir.Value]:
-    """JAX's own collectives need the axes of a mesh, and there is none here."""
-    longest = max(map(len, groups))
-    padded = np.array([[*group, *[-1] * (longest - len(group))] for group in groups], np.int64)
-    operation = stablehlo.AllReduceOp(
-        [value.type],
-        [value],
-        ir.DenseIntElementsAttr.get(padded.data),
-        channel_handle=stablehlo.ChannelHandle.get(ctx.module_context.new_channel(), 1),
-        use_global_device_ids=True,
-    )
-    scalar = ir.RankedTensorType.get([], value.type.element_type)
-    body = operation.regions[0].blocks.append(scalar, scalar)
-    with ir.InsertionPoint(body):
-        stablehlo.return_([(stablehlo.maximum if is_max else stablehlo.add)(*body.arguments)])
-    return list(operation.results)
-
-
-_all_reduce_p = Primitive("jax_mta_all_reduce")
-_all_reduce_p.def_abstract_eval(lambda aval, **_: aval)
-mlir.register_lowering(_all_reduce_p, _lower_all_reduce, cacheable=False)
+def split(
+    text: bytes, shapes: Sequence[Shape], given: Sequence[Tiling], expected: Sequence[Tiling]
+) -> Split:
+    call, operands = SplitCall.decode(text), list(given)
+    (devices,), count = shapes[-1], len(call.owners)
+    wanted = expected[: len(call.results)]
+    operands[:count] = placement.place(call, shapes[:count], given[call.ties], wanted)
+    operands[-1] = (tiling.Cut(devices, tuple(range(devices))),)
+    results = [operands[like] for like, _ in call.results]
+    results += [operands[0][: call.batch_rank] + tiling.whole(2)] * bool(call.totals) + [()]
+    return Split(OnDevice(call, shapes, operands, devices), call.platform, operands, results)

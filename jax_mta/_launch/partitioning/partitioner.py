@@ -6,8 +6,8 @@ and cannot be exported. If these names change, `problem` says so, and no call is
 
 import functools
 import inspect
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -15,23 +15,38 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
-from jax_mta._launch.partitioning import placement, tiling
-from jax_mta._launch.partitioning.call import SplitCall
-from jax_mta._launch.partitioning.on_device import OnDevice
+from jax_mta._base.sharding import Shape
+from jax_mta._launch.custom_call import ArrayFunction
+from jax_mta._launch.partitioning import tiling
 from jax_mta._launch.partitioning.tiling import Cut, Tiling
-from jax_mta._native.backends import OPS, SPLIT_PREFIX
+from jax_mta._native.backends import SPLIT_PREFIX
 
 # Private classes of jaxlib's `xla_client`, which is not imported before it has been checked.
 HloSharding: TypeAlias = Any
 XlaShape: TypeAlias = Any
 
 
+class Split(NamedTuple):
+    """One device's function of its tiles, and the tilings that it takes and gives."""
+
+    on_device: ArrayFunction
+    platform: str
+    operands: Sequence[Tiling]
+    results: Sequence[Tiling]
+
+
+# From a call's text, its operands' shapes and tilings, and the tilings that XLA expects of its
+# results. The last operand has an element for each device.
+Splitter = Callable[[bytes, Sequence[Shape], Sequence[Tiling], Sequence[Tiling]], Split]
+
+
 class _Partitioner:
-    def __init__(self) -> None:
+    def __init__(self, ops: Sequence[str], splitter: Splitter) -> None:
         from jax._src import xla_bridge
         from jax._src.interpreters.mlir import build_mlir_module_helper
         from jaxlib import xla_client
 
+        self._ops, self._splitter = ops, splitter
         self._type = xla_client.HloSharding
         self._replicas = [xla_client.OpSharding.Type.REPLICATED]
         self._to_bytecode = mlir.module_to_bytecode
@@ -57,7 +72,7 @@ class _Partitioner:
             raise ValueError("XLA describes shardings in another way")
 
     def _register(self, **plugin: object) -> None:
-        for op in OPS:
+        for op in self._ops:
             # Only the middle callback runs. Shardy propagates by the call's sharding rule instead.
             callbacks = lambda sharding, *_: sharding, self._partition, lambda *_: None
             self._register_one(SPLIT_PREFIX + op, *callbacks, **plugin)
@@ -83,14 +98,13 @@ class _Partitioner:
         text: bytes,
     ) -> tuple[bytes, list[HloSharding], HloSharding]:
         """Returns one device's program, and the shardings that it takes and gives."""
-        call, to_tiling = SplitCall.decode(text), functools.cache(self._tiling)
-        shapes = [tuple(each.dimensions()) for each in types]
-        (devices,), count = shapes[-1], len(call.owners)
+        to_tiling, shapes = functools.cache(self._tiling), [(*x.dimensions(),) for x in types]
+        (devices,) = shapes[-1]
         # An equal sharding of our making might order the replicas otherwise, and cost an exchange.
         known: dict[Tiling, HloSharding] = {}
 
-        def read(sharding: HloSharding, operand: int) -> Tiling:
-            cuts = to_tiling(sharding, len(shapes[operand]))
+        def read(sharding: HloSharding, of: XlaShape) -> Tiling:
+            cuts = to_tiling(sharding, len(of.dimensions()))
             has_only_replicas = set(sharding.subgroup_types()) <= set(self._replicas)
             if tiling.tile_count(cuts) > 1 and has_only_replicas:
                 known.setdefault(cuts, sharding)
@@ -99,41 +113,41 @@ class _Partitioner:
         def write(cuts: Tiling) -> HloSharding:
             return known.get(cuts) or self._sharding(cuts, devices)
 
-        likes = [like for like, _ in call.results]
-        operands = list(map(read, given, range(len(given))))
-        wanted = list(map(read, expected.tuple_elements(), likes))
-        operands[:count] = placement.place(call, shapes[:count], operands[call.ties], wanted)
-        operands[-1] = (Cut(devices, tuple(range(devices))),)
-        results = [operands[like] for like in likes]
-        results += [operands[0][: call.batch_rank] + tiling.whole(2)] * bool(call.totals) + [()]
+        operands: Sequence[Tiling] = list(map(read, given, types))
+        results: Sequence[Tiling] = list(
+            map(read, expected.tuple_elements(), result_type.tuple_shapes())
+        )
+        on_device, platform, operands, results = self._splitter(text, shapes, operands, results)
         rows = zip(shapes, operands, types, strict=True)
         local = [
             ShapedArray(tiling.tile_shape(shape, cuts), x.numpy_dtype()) for shape, cuts, x in rows
         ]
-        program = self._lowered(OnDevice(call, shapes, operands, devices), local, call.platform)
+        program = self._lowered(on_device, local, platform)
         placed = self._type.tuple_sharding(result_type, list(map(write, results)))
         return program, list(map(write, operands)), placed
 
-    def _lowered(self, function: OnDevice, types: Sequence[ShapedArray], platform: str) -> bytes:
+    def _lowered(
+        self, function: ArrayFunction, types: Sequence[ShapedArray], platform: str
+    ) -> bytes:
         # XLA may call back in the user's thread, where a mesh or another precision is in force.
         with jax.enable_x64(True), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
             jaxpr = jax.make_jaxpr(function)(*types)
             return self._to_bytecode(self._to_module(jaxpr, platforms=(platform,)))
 
 
-def _install() -> str | None:
+_problems: list[str] = []
+
+
+def register(ops: Sequence[str], splitter: Splitter) -> None:
+    """Has XLA call `splitter` for each custom call whose target is `SPLIT_PREFIX + op`."""
     try:
-        _Partitioner()
+        _Partitioner(ops, splitter)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
-        return f"JAX {jax.__version__} does not let jax_mta split its calls ({error})"
-    return None
-
-
-_PROBLEM = _install()
+        _problems.append(f"JAX {jax.__version__} does not let jax_mta split its calls ({error})")
 
 
 def problem() -> str | None:
     """Why XLA could not split a call; None if it can."""
     if not jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined]
         return "jax_use_shardy_partitioner is off"
-    return _PROBLEM
+    return next(iter(_problems), None)

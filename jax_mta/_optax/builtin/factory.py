@@ -11,6 +11,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 from optax import GradientTransformationExtraArgs as Transformation
 
+from jax_mta._base.arguments import check_hyperparameter
 from jax_mta._optax import adapters
 from jax_mta._optax.builtin.optimizer import MASKS, Optimizer
 from jax_mta._optax.builtin.oracle import Factory
@@ -52,16 +53,18 @@ def _public_signature(describe: Callable[..., Recipe]) -> inspect.Signature:
     return inspect.Signature(parameters, return_annotation=Transformation)
 
 
-def built_in(stock: Factory) -> Callable[[Callable[P, Recipe]], Callable[P, Transformation]]:
+def built_in(
+    stock: Factory, caller: str = ""
+) -> Callable[[Callable[P, Recipe]], Callable[P, Transformation]]:
     """Decorates a function that takes the arguments of Optax's `stock`, and returns a `Recipe`.
 
     The result has the state and the dtypes of `stock`. Schedules, masks and the options are handled
-    here, so the function only has to compute the rule's scalars.
+    here, so the function only has to compute the rule's scalars. Errors name it, or `caller`.
     """
     stock_names = inspect.signature(stock).parameters
 
     def decorate(describe: Callable[P, Recipe]) -> Callable[P, Transformation]:
-        caller, signature = describe.__name__, _public_signature(describe)
+        known_as, signature = caller or describe.__name__, _public_signature(describe)
         shared = [name for name in signature.parameters if name in stock_names]
 
         @functools.wraps(describe)
@@ -69,15 +72,15 @@ def built_in(stock: Factory) -> Callable[[Callable[P, Recipe]], Callable[P, Tran
             try:
                 bound = signature.bind(*args, **kwargs)
             except TypeError as error:
-                raise TypeError(f"jax_mta.{caller}: {error}") from None
+                raise TypeError(f"jax_mta.{known_as}: {error}") from None
             bound.apply_defaults()
             arguments = {
-                name: _checked(caller, signature.parameters[name], value, shared)
+                name: _checked(known_as, signature.parameters[name], value, shared)
                 for name, value in bound.arguments.items()
             }
             widened = {name: at_least_f32(value) for name, value in arguments.items()}
             recipe = describe(**widened)  # type: ignore[arg-type, call-arg]
-            optimizer = Optimizer(caller, recipe, stock, arguments, shared)
+            optimizer = Optimizer(known_as, recipe, stock, arguments, shared)
             return optimizer.format.around(
                 adapters.transformation(optimizer.init, optimizer.update)
             )
@@ -96,9 +99,7 @@ def _checked(caller: str, parameter: inspect.Parameter, value: object, shared: l
         raise TypeError(f"jax_mta.{caller}: {name} needs a newer Optax than {optax.__version__}")
     if name in (*MASKS, *_CHECKED_BY_FORMAT) or name.endswith("dtype"):
         return value
-    if isinstance(value, str | list | dict):  # YAML reads 1e-3 as text.
-        kind = "text" if isinstance(value, str) else type(value).__name__
-        raise TypeError(f"jax_mta.{caller}: {name} cannot be the {kind} {value!r}")
+    check_hyperparameter(caller, name, value)
     if name == "weight_decay" and value is None and default is not None:
         return 0.0
     is_switch = isinstance(default, bool) and not isinstance(value, jax.core.Tracer)

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -85,8 +85,8 @@ class StepLeaf(NamedTuple):
     name: Name
 
 
-def run_step(step: Step, leaves: Sequence[StepLeaf]) -> list[tuple[jax.Array, ...]]:
-    """Returns `(update, *new_moments)` for each leaf."""
+def grouped(step: Step, leaves: Sequence[StepLeaf]) -> dict[LeafGroup, dict[int, Member]]:
+    """The leaves that can share a call, by their positions."""
     trust_settings = (step.trust.coefficient, step.trust.eps) if step.trust else ()
     settings = list(map(jnp.asarray, (*step.scalars, step.coupled_decay, *trust_settings)))
     real_scalars = all(value.ndim == 0 and not jnp.iscomplexobj(value) for value in settings)
@@ -96,10 +96,18 @@ def run_step(step: Step, leaves: Sequence[StepLeaf]) -> list[tuple[jax.Array, ..
     for position, leaf in enumerate(leaves):
         group, member = _describe(step.rule, leaf, varying, real_scalars=real_scalars)
         groups[group][position] = member
+    return groups
 
+
+def run_step(step: Step, leaves: Sequence[StepLeaf]) -> list[tuple[jax.Array, ...]]:
+    """Returns `(update, *new_moments)` for each leaf."""
     results: list[tuple[jax.Array, ...]] = [()] * len(leaves)
-    for group, members in groups.items():
-        outputs = _run_group(step, group, [*members.values()])
+    for group, members in grouped(step, leaves).items():
+        run, own = runner(step, group), [*members.values()]
+        if step.trust:
+            outputs = trust_ratio.run_twice(run, step.trust, step.scalars, own, group.math)
+        else:
+            outputs = run(step.scalars, own)[0]
         for position, (update, new_param, *moments) in zip(members, outputs, strict=True):
             leaf = leaves[position]
             if new_param is not None:
@@ -110,7 +118,8 @@ def run_step(step: Step, leaves: Sequence[StepLeaf]) -> list[tuple[jax.Array, ..
     return results
 
 
-def _run_group(step: Step, group: LeafGroup, members: list[Member]) -> list[list[jax.Array]]:
+def runner(step: Step, group: LeafGroup) -> Callable[..., trust_ratio.Results]:
+    """Returns a function that makes one call, from the rule's scalars and members of the group."""
     grad_scale, skip = group.grad_scale(-1.0 if step.maximize else 1.0), group.skip()
     mostly_skips = any(map(deferred.is_mostly_set, group.skips))
     op = _StepOp(step.rule.name, step.rule, may_skip=bool(group.skips), mostly_skips=mostly_skips)
@@ -119,9 +128,7 @@ def _run_group(step: Step, group: LeafGroup, members: list[Member]) -> list[list
         scalars, reason = [grad_scale, skip, step.coupled_decay, *own], group.reference_reason
         return elementwise.run(op, group.math, scalars, members, reason, norms=norms)
 
-    if step.trust:
-        return trust_ratio.run_twice(run, step.trust, step.scalars, members, group.math)
-    return run(step.scalars, members)[0]
+    return run
 
 
 def _describe(

@@ -22,7 +22,27 @@ def step_trees(
     *,
     expects_params: bool = True,
 ) -> list[PyTree]:
-    """Returns the tree of updates, then the new tree for each of `moments`.
+    """Returns the tree of updates, then the new tree for each of `moments`. See `step_leaves`."""
+    leaves = step_leaves(step, grads, params, moments, flags, result_types)
+    if params is None and expects_params:
+        warn_if_traced_without_params(grads)
+    results = dict(zip(leaves, run_step(step, list(leaves.values())), strict=True))
+    roles = [f"state.{name}" for name in step.rule.moments]
+    return [
+        grads.with_leaves({index: each[part] for index, each in results.items()})
+        for part in (0, *(1 + roles.index(role) for role in moments))
+    ]
+
+
+def step_leaves(
+    step: Step,
+    grads: FlatTree,
+    params: PyTree,
+    moments: Mapping[str, PyTree],
+    flags: Sequence[int] | int,
+    result_types: Callable[..., tuple],
+) -> dict[int, StepLeaf]:
+    """Returns the leaves that have a gradient, by their indices.
 
     `moments` has those of the rule that the state holds, as "state.mu" and so on.
     `result_types(flags, grad, param, *moments)` gives the types of a leaf's update and new moments.
@@ -31,8 +51,6 @@ def step_trees(
     roles = [f"state.{name}" for name in step.rule.moments]
     reads = {each: reads_param(step.rule, each) for each in set(flags)}
     param_leaves = _param_leaves(grads, params, required=any(reads.values()))
-    if params is None and expects_params:
-        warn_if_traced_without_params(grads)
     moment_leaves = {role: grads.flatten_up_to(role, tree) for role, tree in moments.items()}
 
     leaves = {}
@@ -64,14 +82,7 @@ def step_trees(
         leaves[index] = StepLeaf(
             grad, param, own_moments, flags[index], update_type, (*types,), name
         )
-
-    results = dict(zip(leaves, run_step(step, list(leaves.values())), strict=True))
-    return [
-        grads.structure.unflatten(
-            results[index][part] if index in results else None for index in range(len(flags))
-        )
-        for part in (0, *(1 + roles.index(role) for role in moments))
-    ]
+    return leaves
 
 
 def _param_leaves(grads: FlatTree, params: PyTree, *, required: bool) -> list:

@@ -48,6 +48,9 @@ def _rule(s: Scalars, flags: int, grad: Array, param: Array, trace: Array) -> tu
     return s.step_size * direction, trace
 
 
+SGD = _rule  # Muon's last pass too.
+
+
 @built_in(optax.sgd)
 def sgd(
     learning_rate: optax.ScalarOrSchedule,

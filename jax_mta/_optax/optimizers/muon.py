@@ -1,0 +1,203 @@
+"""Muon."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike, DTypeLike
+from optax.contrib import MuonDimensionNumbers
+
+from jax_mta._base.arguments import chained, check_hyperparameter, needs_params
+from jax_mta._base.dtypes import DTYPE_CODES, float_dtype
+from jax_mta._base.trees import FlatTree, PyTree
+from jax_mta._optax import adapters
+from jax_mta._optax.builtin import COUPLED_DECAY, Recipe, built_in
+from jax_mta._optax.muon import coefficients, dimensions
+from jax_mta._optax.muon.coefficients import Coefficients
+from jax_mta._optax.muon.momentum import Momentum
+from jax_mta._optax.optimizers import sgd
+from jax_mta._optax.optimizers.adam import adamw
+
+_PRECONDITIONINGS = "frobenius", "spectral", "aol", "schatten"
+
+
+def _checked(caller: str, given: Momentum) -> Momentum:
+    for name in ("ns_steps", "beta", "eps", "nesterov", "adaptive"):
+        check_hyperparameter(caller, name, getattr(given, name))
+    steps = given.ns_steps
+    is_count = steps is not None and np.ndim(steps) == 0 and jnp.result_type(steps).kind in "iu"
+    if not is_count or (not isinstance(steps, jax.core.Tracer) and np.asarray(steps) < 0):
+        raise ValueError(f"jax_mta.{caller}: ns_steps must be a whole number, not {steps!r}")
+    for name, value in {"beta": given.beta, "eps": given.eps}.items():
+        if value is None or callable(value) or np.ndim(value):
+            raise TypeError(f"jax_mta.{caller}: {name} must be a scalar, not {value!r}")
+    if given.preconditioning not in _PRECONDITIONINGS:
+        raise ValueError(
+            f"jax_mta.{caller}: preconditioning must be one of {', '.join(_PRECONDITIONINGS)}, "
+            f"not {given.preconditioning!r}"
+        )
+    dtype = float_dtype(caller, "iteration_dtype", given.iteration_dtype)
+    if dtype is not None and dtype not in DTYPE_CODES:
+        raise ValueError(
+            f"jax_mta.{caller}: iteration_dtype cannot be {dtype}, which is too coarse"
+        )
+    numbers = coefficients.resolved(caller, given.ns_coeffs, steps)
+    return given._replace(ns_coeffs=numbers, iteration_dtype=dtype)
+
+
+def scale_by_muon(
+    ns_coeffs: Coefficients = coefficients.STANDARD,
+    ns_steps: ArrayLike = 5,
+    beta: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-8,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    weight_dimension_numbers: PyTree = None,
+    iteration_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Muon's direction, without a learning rate, as `optax.contrib.scale_by_muon`.
+
+    Its arguments are those of `muon`. Every leaf must be a matrix, or have dimension numbers. A
+    jax_mta optimizer that comes next, such as `sgd`, reads the result in its own pass.
+
+    >>> tx, grads = scale_by_muon(iteration_dtype="float32"), jnp.eye(2, 3)
+    >>> updates, state = tx.update(grads, tx.init(grads))
+    >>> print(jnp.array_str(updates.diagonal(), precision=2))
+    [1.11 1.11]
+    """
+    options = nesterov, adaptive, preconditioning, iteration_dtype
+    caller = "scale_by_muon"
+    momentum = _checked(caller, Momentum(ns_coeffs, ns_steps, beta, eps, mu_dtype, *options))
+
+    def update(updates: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        grads = FlatTree(caller, "updates", updates)
+        numbers = dimensions.spread(grads, "weight_dimension_numbers", weight_dimension_numbers)
+        return momentum.update(grads, state, numbers)
+
+    return adapters.transformation(momentum.init, update)
+
+
+def _stock_descent(
+    learning_rate: optax.ScalarOrSchedule, weight_decay: ArrayLike, mask: PyTree
+) -> optax.GradientTransformationExtraArgs:
+    decay = optax.add_decayed_weights(weight_decay, mask)
+    return optax.chain(decay, optax.scale_by_learning_rate(learning_rate))
+
+
+@built_in(_stock_descent, caller="muon")
+def _descent(
+    learning_rate: optax.ScalarOrSchedule, weight_decay: ArrayLike, mask: PyTree
+) -> Recipe:
+    """The last pass: the decay, the learning rate, and the addition to the parameter."""
+    return Recipe(sgd.SGD, lambda step: sgd.Scalars(step.size, 0.0, 1.0), decay_flag=COUPLED_DECAY)
+
+
+def _shape_factor(consistent_rms: ArrayLike | None, fan_in: int, fan_out: int) -> jax.Array:
+    if consistent_rms is None:
+        return jnp.asarray(max(1, fan_out / max(fan_in, 1)) ** 0.5)
+    return jnp.asarray(max(fan_in, fan_out) ** 0.5 * consistent_rms)
+
+
+def muon(
+    learning_rate: optax.ScalarOrSchedule,
+    ns_coeffs: Coefficients = coefficients.STANDARD,
+    ns_steps: ArrayLike = 5,
+    beta: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-8,
+    weight_decay: ArrayLike = 0.0,
+    weight_decay_mask: PyTree = None,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    adam_b1: ArrayLike = 0.9,
+    adam_b2: ArrayLike = 0.999,
+    adam_eps_root: ArrayLike = 0.0,
+    adam_weight_decay: ArrayLike = 0.0,
+    adam_learning_rate: optax.ScalarOrSchedule | None = None,
+    muon_weight_dimension_numbers: PyTree = None,
+    consistent_rms: ArrayLike | None = None,
+    iteration_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Orthogonalized momentum for matrices and AdamW for other leaves, as `optax.contrib.muon`.
+
+        mu = beta * mu + (1 - beta) * g
+        update = -learning_rate * (factor * orthogonalized(mu_hat) + weight_decay * p)
+
+    `mu_hat` is as in `nadam`, or in `adam` without `nesterov`. The factor is
+    `sqrt(max(1, fan_out / fan_in))`, or else `consistent_rms * sqrt(max(fan_in, fan_out))`.
+
+    Args:
+        ns_coeffs: Three numbers for all steps, three for each step, or the name of a preset:
+            "standard", "dion" or "polar_express".
+        ns_steps: The number of Newton-Schulz steps.
+        adaptive: Whether to scale each leaf's update by its inner product with `mu_hat`.
+        preconditioning: How a matrix is scaled first: "frobenius", "spectral", "aol" or "schatten".
+        muon_weight_dimension_numbers: A tree like the parameters, a prefix of one, or a function
+            that gives one. It has `optax.contrib.MuonDimensionNumbers` for Muon's leaves, and None
+            for AdamW's. By default, Muon takes the leaves with two axes.
+        iteration_dtype: The dtype of the Newton-Schulz steps. By default it is the leaf's, as in
+            Optax, but float16 on a GPU, unless `jax.default_matmul_precision` asks for more.
+
+    >>> tx, params = muon(1.0, iteration_dtype="float32"), jnp.zeros((2, 8))
+    >>> updates, state = tx.update(jnp.eye(2, 8), tx.init(params), params)
+    >>> print(jnp.array_str(updates.diagonal(), precision=2))
+    [-2.22 -2.22]
+    """
+    options = nesterov, adaptive, preconditioning, iteration_dtype
+    momentum = _checked("muon", Momentum(ns_coeffs, ns_steps, beta, eps, mu_dtype, *options))
+    descent = _descent(learning_rate, weight_decay, weight_decay_mask)
+    adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
+    of_adam = {"learning_rate": adam_rate, "b1": adam_b1, "b2": adam_b2}
+    of_adam |= {"eps_root": adam_eps_root, "weight_decay": adam_weight_decay}
+    for name, value in of_adam.items():
+        check_hyperparameter("muon", f"adam_{name}", value)
+    check_hyperparameter("muon", "consistent_rms", consistent_rms)
+    adam = adamw(**of_adam, eps=eps, mu_dtype=mu_dtype, nesterov=nesterov)
+    factor_of = functools.partial(_shape_factor, consistent_rms)
+
+    def partitioned(role: str, tree: PyTree) -> optax.GradientTransformationExtraArgs:
+        flat = FlatTree("muon", role, tree, is_leaf=lambda _: False)
+        numbers = [MuonDimensionNumbers() if np.ndim(x) == 2 else None for x in flat.leaves]
+        if muon_weight_dimension_numbers is not None:
+            role = "muon_weight_dimension_numbers"
+            numbers = dimensions.spread(flat, role, muon_weight_dimension_numbers)
+        labels = flat.structure.unflatten("adam" if x is None else "muon" for x in numbers)
+        of_matrices = _of_matrices(momentum, descent, list(filter(None, numbers)), factor_of)
+        return optax.partition({"muon": of_matrices, "adam": adam}, lambda _: labels)
+
+    def update(updates: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        if params is None:
+            raise needs_params("muon")
+        return partitioned("updates", updates).update(updates, state, params)
+
+    return adapters.transformation(
+        lambda params: partitioned("params", params).init(params), update
+    )
+
+
+def _of_matrices(
+    momentum: Momentum,
+    descent: optax.GradientTransformationExtraArgs,
+    numbers: list[MuonDimensionNumbers],
+    factor_of: Callable[[int, int], jax.Array],
+) -> optax.GradientTransformationExtraArgs:
+    """Has the state of Optax's chain: the momentum, the shape's factor, the decay and the rate."""
+
+    def update(updates: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        own, empty, *rest = chained("muon", state, 4)
+        grads = FlatTree("muon", "updates", updates, is_leaf=lambda _: False)
+        updates, own = momentum.update(grads, own, numbers, factor_of)
+        updates, rest = descent.update(updates, tuple(rest), params)
+        return updates, (own, empty, *rest)
+
+    return adapters.transformation(
+        lambda params: (momentum.init(params), optax.EmptyState(), *descent.init(params)), update
+    )

@@ -1,0 +1,137 @@
+"""Lowers the orthogonalization: which kernels it may use, and who splits it over the devices."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
+
+from jax_mta._base import reporting
+from jax_mta._base.reporting import KernelCall, MatrixStack, Name, Record
+from jax_mta._base.sharding import Axes
+from jax_mta._launch import primitive, targets
+from jax_mta._launch.custom_call import Operand, Target, device_count, emit_jax
+from jax_mta._launch.dataflow.bypass import before_upcast
+from jax_mta._launch.partitioning import tiling
+from jax_mta._native import hosts
+from jax_mta._native.backends import BACKENDS
+from jax_mta._orthogonal import iteration, split, stacks, symmetric
+from jax_mta._orthogonal.stacks import PACK, Program
+
+
+def reference_reason(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value]) -> str | None:
+    """Why the matrices cannot go into stacks."""
+    reason = primitive.context_reason(ctx)
+    if reason or device_count(ctx) == 1:
+        return reason
+    if primitive.platforms(ctx)[0] not in BACKENDS:
+        return "this platform has no partitioner of ours"
+    if reason := hosts.switched_off(is_generated=False):
+        return reason
+    if reason := primitive.export_reason(ctx) or primitive.splitting_problem(values):
+        reporting.warn_once(f"XLA splits Muon's products, which is slower, because {reason}.")
+    return reason
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext,
+    program: Program,
+    names: Sequence[Name],
+    invariant: Axes,
+    operands: Sequence[Operand],
+) -> list[ir.Value]:
+    platform, devices = primitive.platforms(ctx)[0], split.Devices.of(ctx, invariant)
+    _warn_of_shards(program, operands)
+    if reason := primitive.export_reason(ctx) or primitive.backend_reason(platform, PACK):
+        reporting.note_reference(PACK, names, reason)
+    own = program.iteration._replace(full_products_reason=_full_products_reason(ctx, platform))
+    program = program._replace(iteration=own, packs_by_kernel=not reason)
+    # Without their shardings: from here on, the arrays are one device's.
+    bare = [Operand(x, ShapedArray(of.shape, of.dtype)) for x, of in map(before_upcast, operands)]
+    shapes = [each[-1].aval.shape for each in program.split(bare)]
+    tilings = [devices.extended(tiling.whole(len(shape))) for shape in shapes]
+    plan = list(stacks.plan(program.axes, shapes, tilings, devices.total))
+    if record := reporting.record():
+        _report(record, program, plan, names, platform, bare)
+    if device_count(ctx) > 1:
+        results = split.emit(ctx, program, devices, platform, bare)
+    else:
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            results = emit_jax(ctx, functools.partial(stacks.run, program, plan), bare)[:-1]
+    wide = mlir.dtype_to_ir_type(ctx.avals_out[0].dtype)
+    types = (ir.RankedTensorType.get(shape, wide) for shape in shapes)
+    return [
+        x if x.type == to else stablehlo.convert(to, x)
+        for x, to in zip(results, types, strict=True)
+    ]
+
+
+def _warn_of_shards(program: Program, operands: Sequence[Operand]) -> None:
+    for axes, own in zip(program.axes, program.split(operands), strict=True):
+        if not axes.batch_rank and (varying := own[-1].aval.manual_axis_type.varying):
+            reporting.warn_once(
+                f"Muon got a matrix that differs along {sorted(map(str, varying))} of a shard_map. "
+                "As in Optax, it is taken to be whole, which is wrong if it is a shard. Call the "
+                "optimizer outside the shard_map. If each device has a matrix of its own, give "
+                "the leaf a batch axis."
+            )
+
+
+def _full_products_reason(ctx: mlir.LoweringRuleContext, platform: str) -> str | None:
+    if platform != "cuda":
+        return "the kernel is for Hopper GPUs"
+    if ctx.module_context.lowering_parameters.for_export:
+        return "an exported program may run on another GPU"
+    if reason := hosts.switched_off(is_generated=True):
+        return reason
+    if targets.cuda_gpus(Target(ctx, BACKENDS[platform], None)) != {"sm_90"}:
+        return "the kernel is for Hopper GPUs"
+    if problem := _pallas_problem():
+        hosts.fall_back("Muon computes its symmetric products in full", problem, is_generated=True)
+    return problem
+
+
+@functools.cache
+def _pallas_problem() -> str | None:
+    """Pallas is experimental, so the kernel is tried once, while there is still a way back."""
+    stack, scalars = ShapedArray((1, 128, 128), np.float16), ShapedArray((1, 1), np.float32)
+    sample = functools.partial(symmetric.by_halves, symmetric.Product(False, 0, 0, 0))
+    try:
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            jax.jit(sample).trace(scalars, stack).lower(lowering_platforms=("cuda",))
+    except Exception as error:
+        return f"Pallas of JAX {jax.__version__} does not take the kernel ({error!r:.200})"
+    return None
+
+
+def _report(
+    record: Record,
+    program: Program,
+    plan: Sequence[stacks.Stack],
+    names: Sequence[Name],
+    platform: str,
+    operands: Sequence[Operand],
+) -> None:
+    own, leaves = program.iteration, program.split([each.aval for each in operands])
+    for stack in plan:
+        members = [names[piece.leaf] for piece in stack.pieces]
+        form = "Gram" if iteration.takes_gram_form(own, stack.shape) else "standard"
+        reason = iteration.full_products_reason(own, stack.shape)
+        paths = tuple(name.path for name in members)
+        record.stacks.append(
+            MatrixStack(paths, stack.size, stack.matrix, own.dtype, form, reason, stack.team.size)
+        )
+        if program.packs_by_kernel:
+            scalars, *arrays = leaves[stack.pieces[0].leaf]
+            dtypes = [stacks.packed_dtype(own, scalars.dtype), *(x.dtype for x in arrays)]
+            size = stack.size * math.prod(stack.matrix) * sum(jnp.dtype(x).itemsize for x in dtypes)
+            whole = [leaves[piece.leaf][-1].shape for piece in stack.pieces]
+            call = KernelCall(PACK, platform, members, len(dtypes), size, size, None, whole)
+            record.calls.append(call)

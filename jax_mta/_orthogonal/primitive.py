@@ -1,0 +1,138 @@
+"""The primitive that orthogonalizes leaves whose matrices have one shape, and its rules."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from jax.sharding import PartitionSpec
+
+from jax_mta._base.eligibility import reference_reason
+from jax_mta._base.reporting import Name
+from jax_mta._base.sharding import Axes
+from jax_mta._launch import primitive
+from jax_mta._launch.custom_call import Operand, emit_reference
+from jax_mta._native.backends import ORTHOGONALIZE
+from jax_mta._orthogonal import iteration, lowering, stacks
+from jax_mta._orthogonal.settings import Iteration, MatrixAxes
+from jax_mta._orthogonal.stacks import Program
+
+# The precisions at which f32 matrices are multiplied no more exactly than f16 ones.
+_LOW_PRECISIONS = None, "default", "fastest", "bfloat16", "BF16_BF16_F32", "F16_F16_F32"
+
+
+class MatrixLeaf(NamedTuple):
+    axes: MatrixAxes
+    name: Name
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Orthogonalization:
+    """Its operands are those of a `Program`. See `primitive.Call` for what its methods do."""
+
+    leaves: tuple[MatrixLeaf, ...]
+    terms: int
+    iteration: Iteration  # With the dtype that the user has named, or else the leaves'.
+    has_named_dtype: bool
+    # Of the results. The last pass looks through the cast from the iteration's dtype.
+    wide: np.dtype
+    mostly_skips: bool
+    invariant: Axes  # The axes of a shard_map along which all operands are known to be the same.
+
+    name, scalar_count = ORTHOGONALIZE, 1
+
+    def __repr__(self) -> str:
+        return f"{self.name}[{len(self.leaves)} leaves]"
+
+    @property
+    def needs_x64(self) -> bool:
+        return self.wide in (np.float64, np.complex128) or self.iteration.dtype == "float64"
+
+    def program(self, *, on_gpu: bool = False) -> Program:
+        own, axes = self.iteration, [leaf.axes for leaf in self.leaves]
+        may_be_f16 = self.wide == np.float32 and own.precision in _LOW_PRECISIONS
+        if on_gpu and may_be_f16 and not self.has_named_dtype:
+            own = own._replace(dtype="float16")
+        return Program(own, axes, self.terms, packs_by_kernel=False, mostly_skips=self.mostly_skips)
+
+    def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]:
+        def result(own: Sequence[ShapedArray]) -> ShapedArray:
+            varying = frozenset().union(*(each.manual_axis_type.varying for each in own))
+            manual = own[-1].manual_axis_type.update(varying=varying)
+            return own[-1].update(dtype=self.wide, weak_type=False, manual_axis_type=manual)
+
+        return list(map(result, self.program().split(avals)))
+
+    def pruned(self, used_results: Sequence[bool]) -> tuple[Self, list[bool]]:
+        leaves = tuple(itertools.compress(self.leaves, used_results))
+        needed = [True, *(used for used in used_results for _ in range(1 + self.terms))]
+        return dataclasses.replace(self, leaves=leaves), needed
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        """Leaf by leaf. XLA splits the products as it likes."""
+        pairs = zip(self.leaves, self.program().split(operands), strict=True)
+        return [self._leaf_reference(leaf.axes, operands[0], *own) for leaf, own in pairs]
+
+    def _leaf_reference(
+        self, axes: MatrixAxes, skip: jax.Array, scalars: jax.Array, *arrays: jax.Array
+    ) -> jax.Array:
+        # The result of a skipped step is dropped, but a NaN would still spoil a derivative.
+        x = stacks.weighted_sum(scalars, [jnp.where(skip, 1, array) for array in arrays])
+        if x.size == 0:
+            return x.astype(self.wide)
+        rank, placed = axes.batch_rank, jax.typeof(x).sharding
+        if is_split := any(placed.spec[rank:]):
+            x = jax.sharding.reshard(x, placed.update(spec=PartitionSpec(*placed.spec[:rank])))
+        order = [*range(rank), *(rank + axis for axis in (*axes.rows, *axes.columns))]
+        stack = x.transpose(order).reshape(*x.shape[:rank], *axes.matrix_shape(x.shape))
+        stack = iteration.orthogonalize(self.iteration, stack, scalars).astype(self.wide)
+        x = stack.reshape([x.shape[axis] for axis in order]).transpose(np.argsort(order))
+        return jax.sharding.reshard(x, placed) if is_split else x
+
+
+def _batch(
+    operands: Sequence[jax.Array], axes: primitive.BatchAxes, *, call: Orthogonalization
+) -> tuple[list[jax.Array], primitive.BatchAxes]:
+    """The members of a vmap are just further matrices."""
+    split, leaves, out_axes = call.program().split, [], []
+    batched = [operands[0].all()]
+    for leaf, own, own_axes in zip(call.leaves, split(operands), split(axes), strict=True):
+        if is_mapped := any(axis is not None for axis in own_axes):
+            own = jax.vmap(lambda *xs: xs, tuple(own_axes))(*own)
+        batched += own
+        rank = leaf.axes.batch_rank + is_mapped
+        leaves.append(leaf._replace(axes=leaf.axes._replace(batch_rank=rank)))
+        out_axes.append(0 if is_mapped else None)
+    call = dataclasses.replace(call, leaves=tuple(leaves))
+    return run(call, batched), out_axes
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Orthogonalization
+) -> list[ir.Value]:
+    avals: Sequence[Any] = ctx.avals_in
+    operands = list(map(Operand, values, avals))
+    if reason := lowering.reference_reason(ctx, values):
+        return emit_reference(ctx, call, operands, reason)
+    platform = primitive.platforms(ctx)[0]
+    program = call.program(on_gpu=platform in ("cuda", "rocm"))
+    names = [leaf.name for leaf in call.leaves]
+    return lowering.lower(ctx, program, names, call.invariant, operands)
+
+
+def run(call: Orthogonalization, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """`operands` are those of a `Program`."""
+    leaves = call.program().split([jax.typeof(operand) for operand in operands])
+    reasons = (reference_reason(own[1:]) for own in leaves)
+    if reason := next(filter(None, reasons), None):
+        return primitive.run(call, operands, reason)
+    return orthogonalize_p.bind(*operands, call=call)
+
+
+orthogonalize_p = primitive.define("jax_mta_orthogonalize", _batch, _lower)

@@ -1,0 +1,61 @@
+"""How matrices are orthogonalized, as plain data, and the row of scalars that each of them has."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_mta._base.sharding import Shape
+
+# The columns of a matrix's scalars. The matrix is a weighted sum of at most two arrays, whose
+# weights come first. Last come three coefficients for each step, or three for all of them.
+WEIGHTS, EPS, STEPS, COEFFICIENTS = 2, 2, 3, 4
+
+
+def scalar_row(
+    weights: Sequence[ArrayLike],
+    eps: ArrayLike,
+    steps: ArrayLike,
+    coefficients: ArrayLike,
+    dtype: DTypeLike,
+) -> jax.Array:
+    row = jnp.pad(jnp.ravel(jnp.asarray(coefficients, dtype)), (COEFFICIENTS, 0))
+    # On a GPU, XLA's concatenate would load the scalars one after another, each in a branch.
+    for column, value in (*enumerate(weights), (EPS, eps), (STEPS, steps)):
+        row = jnp.where(jnp.arange(row.size) == column, jnp.asarray(value, dtype), row)
+    return row
+
+
+def divided(row: jax.Array, divisors: jax.Array) -> jax.Array:
+    """A row for each of `divisors`, with its weights divided by that."""
+    divisors = divisors[..., None]
+    is_weight = jnp.expand_dims(jnp.arange(row.size) < WEIGHTS, range(divisors.ndim - 1))
+    return row.reshape(is_weight.shape) / jnp.where(is_weight, divisors, 1)
+
+
+class Iteration(NamedTuple):
+    dtype: str
+    steps: int | None  # None if they are traced. They are then read from the scalars.
+    preconditioning: str  # With "frobenius", the weights have divided the matrix by its norm.
+    precision: str | None  # The user's `jax.default_matmul_precision`.
+    # Why XLA computes symmetric products in full. None if a kernel may compute half of each.
+    full_products_reason: str | None
+
+
+class MatrixAxes(NamedTuple):
+    """Where an array has its matrices. Its first `batch_rank` axes number them."""
+
+    batch_rank: int
+    rows: Sequence[int]  # These count from the first axis after the batch.
+    columns: Sequence[int]
+
+    def matrix_shape(self, shape: Shape) -> tuple[int, int]:
+        sizes = shape[self.batch_rank :]
+        rows, columns = (math.prod(sizes[axis] for axis in axes) for axes in self[1:])
+        return rows, columns
+
+    def transposed(self) -> "MatrixAxes":
+        return MatrixAxes(self.batch_rank, self.columns, self.rows)

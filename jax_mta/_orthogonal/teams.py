@@ -1,0 +1,118 @@
+"""Moves a stack between the tiles that devices hold, and whole matrices that they share out."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mta._base.sharding import Shape
+from jax_mta._launch.partitioning import collectives, tiling
+from jax_mta._launch.partitioning.collectives import Groups
+from jax_mta._launch.partitioning.tiling import Tiling
+
+
+class Team(NamedTuple):
+    """The devices that hold tiles or copies of the same matrices, and so share their work."""
+
+    holders: Groups  # Each of these groups has every tile once.
+    replicas: Groups  # In each of these, all devices have the same tile.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.replicas[0]), len(self.holders[0])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def own(self, by_matrix: jax.Array | np.ndarray) -> jax.Array:
+        """The entries of the matrices that this device works on."""
+        return _part(_part(jnp.asarray(by_matrix), self.replicas), self.holders)
+
+    def collect(self, tiles: jax.Array) -> jax.Array:
+        """From this device's tile of each matrix to each holder's tiles of its own matrices."""
+        by_owner = _part(tiles, self.replicas).reshape(len(self.holders[0]), -1, tiles.shape[-1])
+        return collectives.all_to_all(by_owner, self.holders)
+
+    def hand_back(self, by_holder: jax.Array) -> jax.Array:
+        """The inverse of `collect`."""
+        tiles = collectives.all_to_all(by_holder, self.holders).reshape(-1, by_holder.shape[-1])
+        return collectives.all_gather(tiles, self.replicas)
+
+
+def _places(groups: Groups) -> np.ndarray:
+    """Each device's place in its group."""
+    return np.argsort(groups, axis=None).astype(np.int32) % len(groups[0])
+
+
+def _part(array: jax.Array, groups: Groups) -> jax.Array:
+    if len(groups[0]) == 1:
+        return array
+    parts = array.reshape(len(groups[0]), -1, *array.shape[1:])
+    return jax.lax.dynamic_index_in_dim(parts, collectives.own(_places(groups)), keepdims=False)
+
+
+class Mosaic(NamedTuple):
+    """How a leaf's tiles make up its matrices."""
+
+    tile: Shape  # Without the batch's axes.
+    counts: Shape  # How many tiles each of those axes has.
+    axes: tuple[int, ...]  # In the order in which the matrix has them.
+    # For each device and each tile, the place of the tile's holder in the device's group.
+    places: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    @functools.lru_cache(maxsize=256)
+    def of(
+        cls, tile: Shape, cuts: Tiling, axes: tuple[int, ...], devices: int
+    ) -> tuple[Team, Self]:
+        """`cuts` has the batch's axes too."""
+        counts = tuple(cut.tiles for cut in cuts[-len(tile) :])
+        grid = tiling.to_grid(cuts, devices)
+        grid = grid.reshape(-1, math.prod(counts), grid.shape[-1])
+        by_tile = grid.swapaxes(1, 2).reshape(-1, math.prod(counts))
+        # Sorted, so that leaves with the same devices in another order make the same team.
+        team = Team(_sorted_groups(np.sort(by_tile)), _sorted_groups(grid))
+        group_of = np.argsort(by_tile, axis=None) // by_tile.shape[1]
+        places = _places(team.holders)[by_tile[group_of]]
+        places = places[:1] if (places == places[0]).all() else places
+        return team, cls(tile, counts, axes, tuple(map(tuple, places.tolist())))
+
+    def _interleaved(self) -> list[int]:
+        """From the axes (tiles..., matrix, tile...) to those of the stack."""
+        rank = len(self.tile)
+        return [rank, *(each for axis in self.axes for each in (axis, rank + 1 + axis))]
+
+    def join(self, by_holder: jax.Array, matrix: Shape) -> jax.Array:
+        by_tile = _permuted(by_holder, np.array(self.places))
+        parts = by_tile.reshape(*self.counts, -1, *self.tile)
+        return _transposed(parts, self._interleaved()).reshape(-1, *matrix)
+
+    def cut(self, stack: jax.Array) -> jax.Array:
+        shape, order = (*self.counts, len(stack), *self.tile), self._interleaved()
+        parts = _transposed(stack.reshape([shape[axis] for axis in order]), np.argsort(order))
+        by_tile = parts.reshape(math.prod(self.counts), len(stack), -1)
+        return _permuted(by_tile, np.argsort(self.places))
+
+
+def _sorted_groups(grid: np.ndarray) -> Groups:
+    return tuple(sorted(map(tuple, grid.reshape(-1, grid.shape[-1]).tolist())))
+
+
+def _permuted(array: jax.Array, orders: np.ndarray) -> jax.Array:
+    """`orders` has a row for each device, or one for all."""
+    if (orders == np.arange(len(array))).all():
+        return array
+    order = orders[0] if len(orders) == 1 else collectives.own(orders)
+    return jnp.take(array, order, axis=0, mode="clip", unique_indices=True)
+
+
+def _transposed(array: jax.Array, order: Sequence[int] | np.ndarray) -> jax.Array:
+    """Is a reshape if it moves only axes of one element, as the last pass can look through that."""
+    moved = [axis for axis in order if array.shape[axis] > 1]
+    is_free = moved == sorted(moved)
+    return array.reshape([array.shape[x] for x in order]) if is_free else array.transpose(order)

@@ -1,0 +1,116 @@
+"""The iteration in half types: how far it is from f64, and the kernel for symmetric products."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from muon_steps import Numbers
+from support import distance, make_step, random_tree
+
+import jax_mta
+from benchmarks import orthogonality
+from jax_mta._orthogonal import symmetric
+from jax_mta._orthogonal.symmetric import Product
+
+ON_GPU = jax.default_backend() == "gpu"
+# On a GPU, this many matrices of this size take the kernel for symmetric products.
+COUNT, SIDE = (4, 768) if ON_GPU else (1, 192)
+
+
+def direction(grad, **options):
+    tx = jax_mta.scale_by_muon(weight_dimension_numbers=Numbers(-2, -1), **options)
+    with jax.default_matmul_precision(None):
+        return jax.jit(tx.update)(grad, tx.init(grad))[0]
+
+
+@pytest.mark.parametrize("preset", ["standard", "polar_express"])
+@pytest.mark.parametrize("aspect", [(1, 4), (4, 1), (1, 1)], ids=["wide", "tall", "square"])
+def test_f16_is_at_most_half_as_far_from_f64_as_bf16(aspect, preset):
+    matrices = orthogonality.synthetic(*(SIDE * each for each in aspect))
+    distances = orthogonality.distances(np.stack([*matrices.values()]), preset, ["float16"])
+    for name, ours, bf16 in zip(matrices, distances["float16"], distances["bf16"], strict=True):
+        assert ours <= bf16 / 2, name
+
+
+@pytest.mark.parametrize("preconditioning", ["frobenius", "spectral", "aol", "schatten"])
+@pytest.mark.parametrize("preset", ["standard", "polar_express"])
+def test_f16_is_finite_for_any_finite_gradient(preset, preconditioning):
+    noise = np.asarray(random_tree(0, (128, 384)))
+    rank_one, one_row = np.outer(noise[:, 0], noise[0]), noise * (np.arange(128) == 3)[:, None]
+    kinds = [noise, rank_one, one_row, np.ones_like(noise), np.eye(128, 384), np.eye(128, 384, 383)]
+    grads = np.float32(
+        [kind * size for kind in kinds for size in (0, 1e-30, 1e-9, 1, 1e6, 1e15, 1e35)]
+    )
+    grads = np.tile(grads, (1 + ON_GPU, 1, 1))
+    options = {
+        "ns_coeffs": preset,
+        "preconditioning": preconditioning,
+        "iteration_dtype": "float16",
+    }
+    result = np.float64(direction(grads, **options))
+    assert np.isfinite(result).all() and not result[0].any()
+    norms = np.linalg.norm(result, 2, axis=(1, 2)).reshape(-1, 7)
+    assert (norms < 1.3).all() and (norms[:, 3:6] > 0.6).all()
+
+
+def stacks_on(platform, precision, dtype=jnp.float32, **options):
+    tx, params = jax_mta.muon(0.1, **options), jax.ShapeDtypeStruct((8, 16), dtype)
+    with jax.default_matmul_precision(precision):
+        traced = jax.jit(make_step(tx)).trace(params, jax.eval_shape(tx.init, params), params)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.filterwarnings("ignore::jax_mta.PerformanceWarning")  # The build may lack a platform.
+@pytest.mark.parametrize(
+    ("platform", "precision", "dtype", "options", "expected"),
+    [
+        ("cuda", None, jnp.float32, {}, "f16"),
+        ("rocm", "bfloat16", jnp.bfloat16, {}, "f16"),
+        ("cuda", "highest", jnp.float32, {}, "f32"),
+        ("cuda", "tensorfloat32", jnp.bfloat16, {}, "bf16"),
+        ("cuda", None, jnp.float32, {"iteration_dtype": jnp.bfloat16}, "bf16"),
+        ("cuda", "highest", jnp.float32, {"iteration_dtype": "float16"}, "f16"),
+        ("cpu", None, jnp.float32, {}, "f32"),
+        ("tpu", None, jnp.bfloat16, {}, "bf16"),
+    ],
+)
+def test_the_dtype_of_the_iteration(platform, precision, dtype, options, expected):
+    lines = stacks_on(platform, precision, dtype, **options).splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products and all(line.endswith(f"x{expected}>") for line in products)
+    assert all(("HIGHEST" in x) == (precision == "highest" and expected == "f32") for x in products)
+
+
+def on_hopper():
+    if jax.devices()[0].compute_capability != "9.0":
+        pytest.skip("the kernel is for Hopper GPUs")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "product"),
+    [
+        ((3, 384, 576), Product()),
+        ((3, 576, 384), Product(is_tall=True)),
+        ((2, 128, 128), Product(scale=0, added=1, diagonal=2)),
+        ((3, 640, 640), Product(scale=2, added=0, diagonal=1)),
+        ((1, 4096, 4096), Product(added=1)),
+    ],
+)
+def test_half_of_a_product_gives_the_whole(shape, product, dtype):
+    on_hopper()
+    x, scalars = random_tree(0, shape, dtype) / 16, random_tree(1, (shape[0], 3))
+    factors = [x + x.mT] * 2 if shape[1] == shape[2] else [x]
+    ours = symmetric.by_halves(product, scalars, *factors)
+    exact = symmetric.in_full(product, scalars, *(each.astype(np.float32) for each in factors))
+    assert distance(ours, exact) < jnp.finfo(dtype).eps / 2
+
+
+@pytest.mark.gpu
+def test_a_large_stack_takes_the_kernel():
+    on_hopper()
+    tx, params = jax_mta.muon(0.1), random_tree(0, [(SIDE, 2 * SIDE)] * COUNT + [(SIDE, 100)])
+    with jax.default_matmul_precision(None):
+        found = jax_mta.explain(jax.jit(make_step(tx)), params, tx.init(params), params)
+    assert [stack.reason is None for stack in found.stacks] == [True, False]

@@ -1,0 +1,251 @@
+"""Muon on eight devices: Optax's values, each matrix once, and no collective in the iteration."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from meshes import collectives, every_axis_type, make_mesh
+from muon_steps import Numbers, clip_muon, flops, muon
+from support import assert_close, by_kernel, make_step, random_tree, warm_state
+
+import jax_mta
+from jax_mta._launch.partitioning import partitioner
+from jax_mta._orthogonal import stacks
+
+# Five wide and three tall matrices, which eight devices can share out only together.
+SHAPES = [(16, 48)] * 5 + [(48, 16)] * 3
+BOTH = ("data", "model")
+
+
+def alike(wide, tall=None):
+    return [wide] * 5 + [wide if tall is None else tall] * 3
+
+
+# The parameters' specs, the state's if they differ, and how many exchanges and gathers it takes.
+LAYOUTS = {
+    "data parallel": (alike(P()), None, 0, 1),
+    "fsdp": (alike(P(BOTH)), None, 2, 0),
+    "fsdp with replicas": (alike(P("data")), None, 2, 1),
+    "both": (alike(P("data", "model")), None, 2, 0),
+    "megatron": (alike(P("data", "model"), P("model", "data")), None, 2, 0),
+    "tensor parallel": (alike(P(None, "model"), P("model")), None, 2, 1),
+    "zero-1": (alike(P()), alike(P(BOTH)), 2, None),
+}
+
+
+def arguments(tx, shapes):
+    params = optax.tree.scale(0.01, random_tree(0, shapes))
+    return params, warm_state(tx, params), random_tree(1, shapes)
+
+
+def placed(mesh, specs, state_specs, params, state, grads):
+    def put(path, leaf, specs):
+        spec = specs[path[-1].idx] if leaf.ndim > 1 else P()
+        return jax.device_put(leaf, NamedSharding(mesh, spec))
+
+    trees = zip((params, state, grads), (specs, state_specs or specs, specs), strict=True)
+    return [jax.tree.map_with_path(functools.partial(put, specs=x), tree) for tree, x in trees]
+
+
+def run(step, *values):
+    compiled = jax.jit(step).lower(*values).compile()
+    return compiled(*values), compiled
+
+
+def on_one_device(tx, shapes):
+    return run(make_step(tx), *jax.device_put(arguments(tx, shapes), jax.devices("cpu")[0]))
+
+
+def assert_spread(make, mesh, shapes, specs, state_specs=None, share=1 / 8, wrap=lambda x: x):
+    """Returns the program."""
+    tx = make(jax_mta)
+    values = placed(mesh, specs, state_specs, *arguments(tx, shapes))
+    with jax.set_mesh(mesh):
+        ours, compiled = by_kernel(lambda: run(wrap(make_step(make(jax_mta))), *values))
+    assert_close(ours, on_one_device(make(optax), shapes)[0], 1e-4)
+    assert flops(compiled) == share * flops(on_one_device(tx, shapes)[1]) > 0
+    kept = 1 if state_specs else slice(2)
+    for new, old in zip(jax.tree.leaves(ours[kept]), jax.tree.leaves(values[kept]), strict=True):
+        assert new.sharding.is_equivalent_to(old.sharding, old.ndim)
+    return compiled
+
+
+@every_axis_type
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_device_takes_one_matrix(layout, axis_type):
+    specs, state_specs, exchanges, gathers = LAYOUTS[layout]
+    found = collectives(assert_spread(clip_muon, make_mesh(axis_type), SHAPES, specs, state_specs))
+    assert found["all-to-all"] == exchanges and gathers in (found["all-gather"], None)
+    assert found["all-reduce"] <= 2 and not found["collective-permute"]  # Those of the norms.
+
+
+def stacked(numbers, **options):
+    return lambda lib: muon(lib, 0.5, muon_weight_dimension_numbers=numbers, **options)
+
+
+@every_axis_type
+def test_matrices_that_are_whole_on_a_device_do_not_move(axis_type):
+    shapes, specs = [(16, 8, 24), (4, 2, 24, 8)], [P(BOTH), P(*BOTH)]
+    assert not collectives(
+        assert_spread(stacked(Numbers(-2, -1)), make_mesh(axis_type), shapes, specs)
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec", "numbers", "options"),
+    [
+        ((8, 16, 24), P("data", "model"), Numbers(1, 2), {}),
+        ((8, 16, 24), P(None, "model", "data"), Numbers(1, 2), {"preconditioning": "aol"}),
+        ((8, 16, 24), P("model", "data"), Numbers(2, 1), {"preconditioning": "spectral"}),
+        ((16, 8, 12), P("data", "model"), Numbers(0, 2), {"adaptive": True}),
+        ((8, 4, 6, 10), P(None, "data", "model"), Numbers(3, (2, 1)), {}),
+    ],
+    ids=["layers and rows", "aol", "spectral", "heads", "merged axes"],
+)
+def test_stacks_that_are_split_within_their_matrices(shape, spec, numbers, options):
+    assert_spread(stacked(numbers, **options), make_mesh(AxisType.Auto), [shape], [spec])
+
+
+def constrained(specs):
+    def wrap(step):
+        def wrapped(params, state, grads):
+            def split(tree):
+                return jax.tree.map_with_path(
+                    lambda path, x: (
+                        jax.lax.with_sharding_constraint(x, specs[path[-1].idx])
+                        if x.ndim > 1
+                        else x
+                    ),
+                    tree,
+                )
+
+            return split(step(*split((params, state, grads))))
+
+        return wrapped
+
+    return wrap
+
+
+def test_shards_of_unequal_size():
+    tx, shapes = stacked(Numbers(-2, -1)), [(13, 7), (3, 10, 6), (5, 8, 9)]
+    specs, mesh = [P(*BOTH), P("model", "data"), P("data", "model")], make_mesh(AxisType.Auto)
+    values = placed(mesh, [P()] * 3, None, *arguments(tx(jax_mta), shapes))
+    with jax.set_mesh(mesh):
+        ours, _ = by_kernel(lambda: run(constrained(specs)(make_step(tx(jax_mta))), *values))
+    assert_close(ours, on_one_device(tx(optax), shapes)[0], 1e-4)
+
+
+def test_a_device_with_no_matrix_of_its_own_and_a_bounded_stack(monkeypatch):
+    monkeypatch.setattr(stacks, "MAX_STACK_ELEMENTS", 16 * 48)
+    shapes, mesh = [(16, 48)] * 11, make_mesh(AxisType.Auto)
+    compiled = assert_spread(clip_muon, mesh, shapes, [P(BOTH)] * 11, share=2 / 11)
+    assert collectives(compiled)["all-to-all"] == 4
+
+
+def manual(axes):
+    return functools.partial(jax.shard_map, in_specs=P(), out_specs=P(), axis_names=set(axes))
+
+
+def in_a_scan(step):
+    return lambda params, state, grads: jax.lax.scan(
+        lambda carry, _: (step(*carry, grads), None), (params, state), length=1
+    )[0]
+
+
+@pytest.mark.parametrize(
+    ("layout", "wrap", "share"),
+    [
+        ("both", jax_mta.fuse, 1 / 8),
+        ("both", in_a_scan, 1 / 8),
+        ("data parallel", manual(BOTH), 1 / 8),
+        ("tensor parallel", manual(["data"]), 1 / 8),
+        ("fsdp with replicas", manual(["model"]), 1 / 8),
+        # Without the check, nothing says that the devices have equal arrays.
+        ("data parallel", functools.partial(manual(BOTH), check_vma=False), 1),
+    ],
+    ids=["decorator", "scan", "shard_map", "manual data", "manual model", "unchecked shard_map"],
+)
+def test_inside_other_transformations(layout, wrap, share):
+    mesh = make_mesh(AxisType.Auto)
+    assert_spread(clip_muon, mesh, SHAPES, LAYOUTS[layout][0], share=share, wrap=wrap)
+
+
+def test_accumulation_and_declared_shardings():
+    mesh, specs = make_mesh(AxisType.Auto), LAYOUTS["both"][0]
+
+    def make(library):
+        tx = library.MultiSteps(clip_muon(library), 1)
+        is_on_mesh = not jax.sharding.get_abstract_mesh().empty
+        return jax_mta.with_shardings(tx, specs) if is_on_mesh else tx
+
+    assert_spread(make, mesh, SHAPES, specs)
+
+
+@pytest.mark.parametrize("axes", [BOTH, ["data"]], ids=["manual", "partly manual"])
+def test_devices_with_matrices_of_their_own_keep_them_apart(axes):
+    mesh, shapes = make_mesh(AxisType.Auto), [(8, 16, 24)]
+    make = stacked(Numbers(1, 2))
+
+    def wrap(step):
+        def wrapped(*values):
+            specs = jax.tree.map(lambda x: P("data") if x.ndim > 1 else P(), values)
+            return manual(axes)(step, in_specs=specs, out_specs=specs[:2])(*values)
+
+        return wrapped
+
+    spec = P("data") if "model" in axes else P("data", "model")
+    assert_spread(make, mesh, shapes, [spec], wrap=wrap)
+
+
+def test_a_shard_in_a_shard_map_gets_a_warning():
+    tx, mesh = jax_mta.scale_by_muon(), make_mesh(AxisType.Auto)
+
+    @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    def update(grads):
+        return tx.update(grads, tx.init(grads))[0]
+
+    with pytest.warns(jax_mta.PerformanceWarning, match="wrong if it is a shard"):
+        jax.jit(update).lower(jnp.ones((16, 8)))
+
+
+@every_axis_type
+def test_vmap_over_a_split_axis(axis_type):
+    mesh, shapes = make_mesh(axis_type), [(4, 16, 24), (4, 16, 24)]
+
+    def step(library, params, grads):
+        tx = clip_muon(library)
+        return make_step(tx)(params, tx.init(params), grads)
+
+    values = random_tree(0, shapes), random_tree(1, shapes)
+    expected = jax.jit(jax.vmap(functools.partial(step, optax)))(*values)
+    with jax.set_mesh(mesh):
+        values = jax.device_put(values, P(*BOTH))
+        ours, compiled = by_kernel(lambda: run(jax.vmap(functools.partial(step, jax_mta)), *values))
+    assert_close(ours, expected, 1e-4)
+    assert collectives(compiled)["all-to-all"] == 2
+
+
+@every_axis_type
+def test_without_the_partitioner_the_values_are_the_same(axis_type, monkeypatch):
+    monkeypatch.setattr(partitioner, "_problems", ["it is gone"])
+    tx, mesh = jax_mta.muon(0.5), make_mesh(axis_type)
+    values = placed(mesh, LAYOUTS["both"][0], None, *arguments(tx, SHAPES))
+    with jax.set_mesh(mesh), pytest.warns(jax_mta.PerformanceWarning) as caught:
+        ours, _ = run(make_step(tx), *values)
+    assert any("Muon's products" in str(each.message) for each in caught)
+    assert_close(ours, on_one_device(muon(optax, 0.5), SHAPES)[0], 1e-4)
+
+
+def test_export_from_a_mesh():
+    tx, mesh = jax_mta.muon(0.5), make_mesh(AxisType.Auto)
+    values = placed(mesh, LAYOUTS["both"][0], None, *arguments(tx, SHAPES))
+    export = jax.export.export(
+        jax.jit(make_step(tx)), platforms=["cpu"], disabled_checks=jax_mta.export_checks()
+    )
+    ours, compiled = run(export(*values).call, *values)
+    assert collectives(compiled)["all-to-all"] == 2
+    assert_close(ours, on_one_device(muon(optax, 0.5), SHAPES)[0], 1e-4)
