@@ -13,12 +13,14 @@ import optax
 import jax_mta
 from benchmarks import runner, timing
 from benchmarks.cases import basic_cases
+from benchmarks.muon import muon_cases
 from benchmarks.real_steps import real_cases
 
 COLUMNS = {
     "device_us": "{:,.0f}",
     "kernels": "{}",
     "of_limit": "{:.1%}",
+    "of_rate": "{:.1%}",
     "vs_optax": "{:.3f}",
     "wall_us": "{:,.0f}",
     "queued_us": "{:,.0f}",
@@ -49,7 +51,7 @@ def main() -> None:
         parser.error("--jobs and --rounds must be positive")
     rows = {
         name: (case, contender)
-        for case in (*basic_cases(), *real_cases())
+        for case in (*basic_cases(), *real_cases(), *muon_cases())
         for contender in case.contenders
         if re.search(options.pattern, name := f"{case.name} {contender}")
     }
@@ -69,6 +71,9 @@ def main() -> None:
         "rows": [],
     }
     print(f"{report['device']}: a copy moves {bandwidth / 1e3:,.0f} GB/s")
+    if jax.default_backend() != "cpu" and any(case.least_flops for case, _ in rows.values()):
+        report["tflop_per_s"] = timing.product_rate() / 1e6
+        print(f"A product in f16 runs at {report['tflop_per_s']:,.0f} TFLOP/s")
     print_line("case", "contender", COLUMNS)
     optax_times = {}
     for (case, contender), figures in runner.run(list(rows.values()), options.jobs, options.rounds):
@@ -81,6 +86,8 @@ def main() -> None:
             gb_per_s = figures.get("copy_gb_per_s", report["copy_gb_per_s"])
             figures["limit_us"] = case.least_bytes / gb_per_s / 1e3
             figures["of_limit"] = figures["limit_us"] / time
+        if case.least_flops and "tflop_per_s" in report:
+            figures["of_rate"] = case.least_flops / time / 1e6 / report["tflop_per_s"]
         cells = [form.format(figures[k]) if k in figures else "" for k, form in COLUMNS.items()]
         print_line(case.name, contender, cells)
         report["rows"].append({"case": case.name, "contender": contender, **figures})

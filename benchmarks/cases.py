@@ -74,6 +74,11 @@ class Case:
         passes = RULES[self.rule].passes + self.clip
         return None if self.model or self.live else passes * self.tree_bytes
 
+    @property
+    def least_flops(self) -> int | None:
+        """For a case that is bound by its matrix products."""
+        return None
+
     def optimizer(self, contender: str) -> Any:
         if contender == "fuse":
             return jax_mta.fuse(self.optimizer("optax"))

@@ -3,7 +3,9 @@
 `python -m benchmarks.orthogonality` measures made-up spectra, and momenta of the demo's model.
 """
 
-from collections.abc import Sequence
+import argparse
+import collections
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +15,8 @@ import optax
 from optax.contrib import MuonDimensionNumbers
 
 import jax_mta
+from benchmarks import quality
+from examples import train_lm
 
 _STACKED = MuonDimensionNumbers(1, 2)
 
@@ -69,3 +73,35 @@ def _in_bf16(matrix: jax.Array, coefficients: jax.Array) -> jax.Array:
         gram = rounded(x @ x.T)
         x = rounded(a * x + rounded(b * gram + c * (gram @ gram)) @ x)
     return x
+
+
+def momenta(options: argparse.Namespace) -> Iterator[tuple[str, np.ndarray]]:
+    """Stacks of each shape, from ten points along a run of the demo's model with Optax's Muon."""
+    by_shape = collections.defaultdict(list)
+    for _, state in quality.checkpoints("Optax's Muon", options):
+        mu = state[1].inner_states["muon"].inner_state[0].mu
+        for path, leaf in jax.tree.leaves_with_path(mu):
+            rows = leaf.size // leaf.shape[-1] if path[-2].key == "out" else len(leaf)
+            by_shape[rows, leaf.size // rows].append(np.array(leaf).reshape(rows, -1))
+    return ((f"momenta {shape}", np.stack(each)) for shape, each in by_shape.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.orthogonality", description=__doc__)
+    sizes = {name: train_lm.DEFAULTS[name] for name in ("width", "layers")}
+    for name, default in {"steps": 500, "side": 768, **sizes}.items():
+        parser.add_argument(f"--{name}", type=train_lm.positive, default=default)
+    options = parser.parse_args(namespace=argparse.Namespace(seeds=1))
+    # Four of each, as a GPU has a kernel for the products of stacks from that size on.
+    made_up = synthetic(options.side, 4 * options.side).items()
+    stacks = {name: np.stack([matrix] * 4) for name, matrix in made_up} | dict(momenta(options))
+    for preset in "standard", "polar_express":
+        for name, stack in stacks.items():
+            found = distances(stack, preset, ["float16"])
+            means = "  ".join(f"{way} {each.mean():.4f}" for way, each in found.items())
+            worst = (found["float16"] / found["bf16"]).max()
+            print(f"{preset:14} {name:20} {means}  f16 / bf16 at most {worst:.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

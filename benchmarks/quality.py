@@ -1,4 +1,4 @@
-"""Trains the example's model in each precision mode, and compares the held-out losses."""
+"""Trains the example's model in each precision mode and with Muon, and compares held-out losses."""
 
 import argparse
 import json
@@ -24,13 +24,21 @@ MODES: dict[str, tuple[Any, dict[str, Any]]] = {
     "8-bit moments": (jnp.float32, {"moments": "int8"}),
     "masters and 8 bits": (jnp.bfloat16, {"master_weights": True, "moments": "int8"}),
 }
+# Whose Muon, and its options. The parameters are in f32.
+MUONS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "Optax's Muon": (optax, {}),
+    "Muon in f16": (jax_mta, {"iteration_dtype": "float16"}),
+}
 EVALUATIONS = 10
 HELD_OUT_SEQUENCES = 256
 
 
-def curves(mode: str, options: argparse.Namespace) -> Iterator[list[float]]:
-    """For each seed. The model computes in f32, so only the optimizer differs between modes."""
-    dtype, settings = MODES[mode]
+def checkpoints(mode: str, options: argparse.Namespace) -> Iterator[tuple[float, Any]]:
+    """The held-out loss and the optimizer's state at each evaluation, for one seed after another.
+
+    The model computes in f32, so only the optimizer differs between modes.
+    """
+    dtype, settings = MODES.get(mode, MODES["f32"])
     alphabet, tokens = np.unique(np.frombuffer(train_lm.read_text(None), np.uint8), False, True)
     model = train_lm.Transformer(alphabet.size, options.width, options.layers)
     span = np.arange(train_lm.DEFAULTS["context"] + 1)
@@ -39,6 +47,8 @@ def curves(mode: str, options: argparse.Namespace) -> Iterator[list[float]]:
     held_out = tokens[starts[:, None] + span]
 
     def optimizer(seed: Any) -> Any:
+        if mode in MUONS:
+            return train_lm.make_muon(MUONS[mode][0], options.steps, **MUONS[mode][1])
         is_random = settings.keys() & {"stochastic_rounding", "moments"}
         seeded = settings | ({"seed": seed} if is_random else {})
         return train_lm.make_optimizer(jax_mta, options.steps, **seeded)
@@ -55,14 +65,13 @@ def curves(mode: str, options: argparse.Namespace) -> Iterator[list[float]]:
 
     for seed in range(options.seeds):
         params = optax.tree.cast(model.init(jax.random.key(seed), held_out[:1, :-1]), dtype)
-        state, losses = optimizer(seed).init(params), []
+        state = optimizer(seed).init(params)
         shape = options.steps, train_lm.DEFAULTS["batch"], 1
         batches = tokens[np.random.default_rng(seed).integers(cut - span.size, size=shape) + span]
         for stretch in np.array_split(batches, EVALUATIONS):
             for batch in stretch:
                 params, state = step(params, state, batch, seed)
-            losses.append(float(loss_of(params, held_out)))
-        yield losses
+            yield float(loss_of(params, held_out)), state
 
 
 def plot(losses: dict[str, Any], steps: int, path: pathlib.Path) -> None:
@@ -92,8 +101,11 @@ def main() -> None:
     options = parser.parse_args()
 
     losses = {}
-    for mode in (mode for mode in MODES if mode == "f32" or re.search(options.pattern, mode)):
-        losses[mode] = list(curves(mode, options))
+    for mode in (
+        mode for mode in MODES | MUONS if mode == "f32" or re.search(options.pattern, mode)
+    ):
+        flat = [loss for loss, _ in checkpoints(mode, options)]
+        losses[mode] = np.reshape(flat, (options.seeds, EVALUATIONS)).tolist()
         options.json.write_text(json.dumps(losses))
         last, of_f32 = (np.array(losses[each])[:, -1] for each in (mode, "f32"))
         change = last.mean() / of_f32.mean() - 1

@@ -105,3 +105,9 @@ def copy_meter() -> Callable[[], float]:
         targets[:] = jax.block_until_ready(copy(targets, sources))
 
     return lambda: 2 * parts * sources[0].nbytes / time_of(measure(step))
+
+
+def product_rate(side: int = 8192) -> float:
+    """The operations in a microsecond of a large matrix product in f16, on random data."""
+    x, product = jax.random.normal(jax.random.key(0), (side, side), jnp.float16), jax.jit(jnp.dot)
+    return 2 * side**3 / time_of(measure(lambda: product(x, x).block_until_ready()))

@@ -24,6 +24,7 @@ from jax.sharding import PartitionSpec as P
 from jaxlib import xla_client
 
 import jax_mta
+from benchmarks.muon import hidden_matrices, make_muon
 from benchmarks.transformer import GPT2, Transformer
 
 H100 = """
@@ -68,7 +69,7 @@ LAYOUTS = {
     "fsdp+tensor": Layout((4, 2), _blocks, _blocks),
     "zero-1": Layout((8, 1), _whole, _rows),
 }
-OFFLOADED = "offloaded"
+OFFLOADED, ONE_DEVICE = "offloaded", "one-device"
 
 
 def _placed(tree: Any, mesh: Any, spec: Callable[[int], P], memory: str | None = None) -> Any:
@@ -134,6 +135,45 @@ def offloaded_update(model: Transformer, contender: str, devices: Any) -> dict[s
     return _figures(compiled.hlo_modules()[0].to_string(), compiled.get_compiled_memory_stats())
 
 
+def muon_update(model: Transformer, layout: Layout, contender: str, devices: Any) -> dict[str, Any]:
+    """The hidden matrices alone, so that every product and every exchange is Muon's."""
+    mesh = Mesh(np.reshape(devices, layout.mesh), ("data", "model"))
+    shapes = hidden_matrices(model.shapes())
+    tx = make_muon(shapes, contender)
+    params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+
+    def step(params: Any, state: Any, grads: Any) -> Any:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, 0
+
+    state = jax.eval_shape(tx.init, params)
+    state = _placed(state, mesh, lambda rank: layout.state(rank) if rank == 2 else P())
+    params = _placed(params, mesh, layout.params)
+    compiled = _traced(step, contender, params, state, params).lower().compile()
+    text = compiled.as_text()
+    figures = _figures(text, compiled.memory_analysis()) | {"flops": _flops(text)}
+    del figures["leaves_left_to_xla"]  # That counts AdamW's roots.
+    return figures
+
+
+def _flops(text: str) -> int:
+    """Those of a device's matrix products, where a symmetric one counts in full."""
+    shapes = dict(re.findall(r"%(\S+) = \(?\w+\[([\d,]*)]", text))
+    total = 0
+    for line in text.splitlines():
+        if not re.search(r' dot\(|target="(__cublas|mosaic_gpu)', line):
+            continue
+        result, *operands = (
+            [*map(int, filter(None, shapes.get(name, "").split(",")))]
+            for name in re.findall(r"%([^\s,)]+)", line)
+        )
+        if axis := re.search(r'lhs_contracting_dim\w*(?:={|":\[")(\d)', line):
+            total += 2 * math.prod(result) * operands[0][int(axis[1])]
+        else:
+            total += 2 * math.prod(result) * max(operands[-1][1:])
+    return total
+
+
 def _figures(text: str, memory: Any) -> dict[str, Any]:
     counts, sizes = collections.Counter[str](), collections.Counter[str]()
     pattern = r"= (.*?) (all-[a-z-]+?|collective-[a-z]+|reduce-scatter)(?:-done)?\("
@@ -159,6 +199,9 @@ def main() -> None:
     names = [*LAYOUTS, OFFLOADED]
     parser.add_argument("layouts", nargs="*", default=names, help=", ".join(names))
     parser.add_argument("--layers", type=int, default=GPT2.layers)
+    parser.add_argument(
+        "--muon", action="store_true", help="Muon's update, in the place of the step"
+    )
     parser.add_argument("--json", type=pathlib.Path, help="write the figures there too")
     options = parser.parse_args()
     if unknown := set(options.layouts) - set(names):
@@ -168,12 +211,19 @@ def main() -> None:
     os.environ["JAX_MTA_GPU_TARGET"] = "sm_90"  # For the offloaded update, which has no devices.
     found = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x8")
     model, report = GPT2._replace(layers=options.layers), collections.defaultdict[str, Any](dict)
+    layouts, devices = dict(LAYOUTS), found.devices
+    if options.muon:
+        layouts[ONE_DEVICE] = Layout((1, 1), _whole, _whole)
+        options.layouts = [ONE_DEVICE, *(name for name in options.layouts if name != OFFLOADED)]
     for name in options.layouts:
         for contender in CONTENDERS:
-            if name == OFFLOADED:
-                report[name][contender] = offloaded_update(model, contender, found.devices)
+            if options.muon:
+                used = devices[: math.prod(layouts[name].mesh)]
+                report[name][contender] = muon_update(model, layouts[name], contender, used)
+            elif name == OFFLOADED:
+                report[name][contender] = offloaded_update(model, contender, devices)
             else:
-                report[name][contender] = whole_step(model, LAYOUTS[name], contender, found.devices)
+                report[name][contender] = whole_step(model, LAYOUTS[name], contender, devices)
             print(name, contender, report[name][contender], flush=True)
     if options.json:
         options.json.write_text(json.dumps(report))

@@ -31,6 +31,7 @@ def _built_in(rule: str, params: Tensors) -> Any:
         "radam": lambda: optim.RAdam(params, RATE, foreach=True),
         "adagrad": lambda: _adagrad(params),
         "rmsprop": lambda: optim.RMSprop(params, RATE, foreach=True),
+        "muon": lambda: optim.Muon(params, RATE, weight_decay=0.1),
         "sgd": lambda: optim.SGD(params, RATE, fused=True),
         "momentum": lambda: optim.SGD(params, RATE, 0.9, fused=True),
     }

@@ -1,4 +1,7 @@
-"""Trains a small character-level transformer twice: with Optax, then under `@jax_mta.fuse`."""
+"""Trains a small character-level transformer twice: with Optax, then under `@jax_mta.fuse`.
+
+With `--optimizer muon`, the second run also swaps Optax's Muon for ours.
+"""
 
 import argparse
 import pathlib
@@ -48,6 +51,33 @@ def make_optimizer(library: Any, steps: int, **options: Any) -> optax.GradientTr
     return optax.chain(library.clip_by_global_norm(1.0), adamw)
 
 
+def hidden_matrices(tree: Any) -> Any:
+    """Muon's dimension numbers. The embeddings, the last layer and the vectors are AdamW's."""
+    last = f"Dense_{sum(name.startswith('Dense_') for name in tree['params']) - 1}"
+
+    def numbers(path: Any, leaf: Any) -> Any:
+        *_, layer, kind = (key.key for key in path)
+        if kind != "kernel" or layer == last:
+            return None
+        # Attention has an axis for the heads, on the input's side only in its last projection.
+        axes = ((0, 1), 2) if layer == "out" else (0, tuple(range(1, leaf.ndim)))
+        return optax.contrib.MuonDimensionNumbers(*axes)
+
+    return jax.tree.map_with_path(numbers, tree)
+
+
+def make_muon(library: Any, steps: int, **options: Any) -> optax.GradientTransformation:
+    schedule = optax.warmup_cosine_decay_schedule(0.0, 2e-3, steps // 10, steps)
+    muon = (optax.contrib if library is optax else library).muon(
+        schedule,
+        weight_decay=0.1,
+        muon_weight_dimension_numbers=hidden_matrices,
+        consistent_rms=0.2,  # The size of AdamW's updates, so that one learning rate fits both.
+        **options,
+    )
+    return optax.chain(library.clip_by_global_norm(1.0), muon)
+
+
 class State(NamedTuple):
     params: Any
     optimizer: Any
@@ -62,12 +92,10 @@ class Result(NamedTuple):
 
 
 def train(
-    name: str, decorator: Callable[..., Any], model: nn.Module, batches: np.ndarray
+    name: str, decorator: Callable[..., Any], tx: Any, model: nn.Module, batches: np.ndarray
 ) -> Result:
-    """Nothing but the step's decorator differs between the two runs."""
     steps = len(batches)
     window = max(1, steps // 10)
-    tx = make_optimizer(optax, steps)
 
     def loss_of(params: Any, batch: jax.Array) -> jax.Array:
         logits = jnp.asarray(model.apply(params, batch[:, :-1]))
@@ -133,6 +161,7 @@ def main() -> None:
     )
     for name, default in DEFAULTS.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
+    parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw")
     options = parser.parse_args()
     if options.width % HEAD_WIDTH:
         parser.error(f"--width must be a multiple of {HEAD_WIDTH}")
@@ -151,8 +180,12 @@ def main() -> None:
     model = Transformer(alphabet.size, options.width, options.layers)
     print(f"{len(text):,} bytes of text, on {jax.devices()[0].device_kind}")
 
-    theirs = train("optax", lambda step: step, model, batches)
-    ours = train("jax_mta", jax_mta.fuse, model, batches)
+    # With AdamW, nothing but the step's decorator differs between the two runs.
+    stock = swapped = make_optimizer(optax, options.steps)
+    if options.optimizer == "muon":
+        stock, swapped = make_muon(optax, options.steps), make_muon(jax_mta, options.steps)
+    theirs = train("optax", lambda step: step, stock, model, batches)
+    ours = train("jax_mta", jax_mta.fuse, swapped, model, batches)
     print(f"\n{'':18}{'optax':>10}{'jax_mta':>10}")
     print(f"{'final loss':18}{theirs.loss:10.4f}{ours.loss:10.4f}")
     print(f"{'loss of average':18}{theirs.average_loss:10.4f}{ours.average_loss:10.4f}")

@@ -72,12 +72,23 @@ def by_halves(
     product: Product, scalars: jax.Array, left: jax.Array, right: jax.Array | None = None
 ) -> jax.Array:
     """As `in_full`, for a `right` that is symmetric, and that commutes with `left`."""
+    # The columns are an operand, so that products share kernels, each of which is slow to compile.
+    columns = np.array([-1 if each is None else each for each in product[1:]], np.int32)
+    operands = columns, scalars.astype(np.float32), left, left if right is None else right
     with jax.enable_x64(False):
-        return _launch(product, scalars.astype(np.float32), left, left if right is None else right)
+        return _launch(*operands, is_tall=product.is_tall, adds=product.added is not None)
 
 
-@functools.partial(jax.jit, static_argnums=0)  # So that equal products are lowered once.
-def _launch(product: Product, scalars: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("is_tall", "adds"))
+def _launch(
+    columns: jax.Array,
+    scalars: jax.Array,
+    left: jax.Array,
+    right: jax.Array,
+    *,
+    is_tall: bool,
+    adds: bool,
+) -> jax.Array:
     # Pallas takes half a second to import, and only Muon on one kind of GPU needs it.
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as gpu
@@ -88,17 +99,24 @@ def _launch(product: Product, scalars: jax.Array, left: jax.Array, right: jax.Ar
     def panel(number: jax.Array) -> Any:
         """The rows of a factor that one tile of the result needs, or its columns if it is tall."""
         spec = functools.partial(gpu.BlockSpec, transforms=swizzled, delay_release=1)
-        if product.is_tall:
+        if is_tall:
             return spec((_DEPTH, _TILE), lambda step: (step, number))
         return spec((_TILE, _DEPTH), lambda step: (number, step))
 
-    def block(scalars: Any, left: Any, right: Any, result: Any) -> None:
+    def block(columns: Any, scalars: Any, left: Any, right: Any, result: Any) -> None:
         matrix, (i, j) = lax.axis_index("matrix"), _place_in_triangle(lax.axis_index("tile"))
-        rows, columns = pl.ds(i * _TILE, _TILE), pl.ds(j * _TILE, _TILE)
+        down, across = pl.ds(i * _TILE, _TILE), pl.ds(j * _TILE, _TILE)
+
+        def factor(number: int, default: float) -> jax.Array:
+            column = columns[number]
+            return lax.select(column < 0, np.float32(default), scalars[matrix, lax.max(column, 0)])
+
+        scale, added = factor(0, default=1), factor(1, default=0)
+        diagonal = lax.select(i == j, factor(2, default=0), np.float32(0))
 
         def multiply(total: Any) -> jax.Array:
             def step(_: object, a: Any, b: Any) -> None:
-                a, b = (a.transpose((1, 0)), b) if product.is_tall else (a, b.transpose((1, 0)))
+                a, b = (a.transpose((1, 0)), b) if is_tall else (a, b.transpose((1, 0)))
                 gpu.wgmma(total, a, b)
                 gpu.wgmma_wait(1)
 
@@ -108,29 +126,26 @@ def _launch(product: Product, scalars: jax.Array, left: jax.Array, right: jax.Ar
             return total[...]
 
         def finish(total: jax.Array, tile: Any, mirrored: Any, loaded: Any) -> None:
-            if product.scale is not None:
-                total *= scalars[matrix, product.scale]
-            if product.added is not None:
-                gpu.copy_gmem_to_smem(right.at[matrix, rows, columns], tile, loaded)
+            total *= scale
+            if adds:
+                gpu.copy_gmem_to_smem(right.at[matrix, down, across], tile, loaded)
                 gpu.barrier_wait(loaded)
-                total += scalars[matrix, product.added] * tile[...].astype(np.float32)
-            if product.diagonal is not None:
-                row, column = (
-                    gpu.broadcasted_iota(np.int32, total.shape, axis, layout=gpu.Layout.WGMMA)
-                    for axis in (0, 1)
-                )
-                added = lax.select(i == j, scalars[matrix, product.diagonal], np.float32(0))
-                total = jnp.where(row == column, total + added, total)
+                total += added * tile[...].astype(np.float32)
+            row, column = (
+                gpu.broadcasted_iota(np.int32, total.shape, axis, layout=gpu.Layout.WGMMA)
+                for axis in (0, 1)
+            )
+            total = jnp.where(row == column, total + diagonal, total)
             tile[...] = rounded = total.astype(result.dtype)
             gpu.commit_smem()
-            gpu.copy_smem_to_gmem(tile, result.at[matrix, rows, columns])
+            gpu.copy_smem_to_gmem(tile, result.at[matrix, down, across])
 
             @pl.when(i != j)
             def _() -> None:
                 transposed = gpu.layout_cast(rounded, gpu.Layout.WGMMA_TRANSPOSED)
                 mirrored.transpose((1, 0))[...] = transposed
                 gpu.commit_smem()
-                gpu.copy_smem_to_gmem(mirrored, result.at[matrix, columns, rows])
+                gpu.copy_smem_to_gmem(mirrored, result.at[matrix, across, down])
 
             gpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -145,7 +160,7 @@ def _launch(product: Product, scalars: jax.Array, left: jax.Array, right: jax.Ar
         grid=(count, _tile_count(side)),
         grid_names=("matrix", "tile"),
         compiler_params=gpu.CompilerParams(lowering_semantics=gpu.LoweringSemantics.Lane),
-    )(scalars, left, right)
+    )(columns, scalars, left, right)
 
 
 def _place_in_triangle(tile: jax.Array) -> tuple[jax.Array, jax.Array]:

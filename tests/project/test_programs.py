@@ -19,8 +19,10 @@ from benchmarks.transformer import Transformer
 EXAMPLE = ROOT / "examples/train_lm.py"
 
 
-def test_example_learns_the_same_with_both_libraries():
-    done = run_python(EXAMPLE, "--steps=30", "--layers=1", "--width=32", "--context=16")
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_example_learns_the_same_with_both_libraries(optimizer):
+    sizes = "--steps=30", "--layers=1", "--width=32", "--context=16"
+    done = run_python(EXAMPLE, *sizes, "--optimizer", optimizer)
     assert done.returncode == 0, done.stderr
     first = float(re.search(r"step .* loss (\S+)", done.stdout)[1])
     theirs, ours = map(float, re.search(r"final loss +(\S+) +(\S+)", done.stdout).groups())
