@@ -48,7 +48,6 @@ def lower(
     operands: Sequence[Operand],
 ) -> list[ir.Value]:
     platform, devices = primitive.platforms(ctx)[0], split.Devices.of(ctx, invariant)
-    _warn_of_shards(program, operands)
     if reason := primitive.export_reason(ctx) or primitive.backend_reason(platform, PACK):
         reporting.note_reference(PACK, names, reason)
     own = program.iteration._replace(full_products_reason=_full_products_reason(ctx, platform))
@@ -71,17 +70,6 @@ def lower(
         x if x.type == to else stablehlo.convert(to, x)
         for x, to in zip(results, types, strict=True)
     ]
-
-
-def _warn_of_shards(program: Program, operands: Sequence[Operand]) -> None:
-    for axes, own in zip(program.axes, program.split(operands), strict=True):
-        if not axes.batch_rank and (varying := own[-1].aval.manual_axis_type.varying):
-            reporting.warn_once(
-                f"Muon got a matrix that differs along {sorted(map(str, varying))} of a shard_map. "
-                "As in Optax, it is taken to be whole, which is wrong if it is a shard. Call the "
-                "optimizer outside the shard_map. If each device has a matrix of its own, give "
-                "the leaf a batch axis."
-            )
 
 
 def _full_products_reason(ctx: mlir.LoweringRuleContext, platform: str) -> str | None:

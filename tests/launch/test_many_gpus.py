@@ -171,6 +171,19 @@ def test_xlas_gpu_compiler_for_8_h100s(tmp_path):
             assert ours["temporary_bytes"] <= 1.02 * theirs["temporary_bytes"]
 
 
+@pytest.mark.long
+def test_muon_for_8_h100s(tmp_path):
+    if not any(map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_cuda12_plugin"))):
+        pytest.skip("JAX's CUDA plugin is not installed")
+    options = "--muon", "--layers=8", "--json", tmp_path / "figures.json"
+    done = run_python("-m", "benchmarks.topology", "fsdp", *options, XLA_FLAGS="")
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    report = json.loads((tmp_path / "figures.json").read_text())
+    ours = report["fsdp"]["jax_mta"]
+    assert 8 * ours["flops"] == report["one-device"]["jax_mta"]["flops"]
+    assert ours["collectives"] == {"all-reduce": 1, "all-to-all": 6} and not ours["copies"]
+
+
 JOIN = """
 import sys, jax
 jax.config.update("jax_num_cpu_devices", 4)

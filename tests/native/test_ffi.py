@@ -54,6 +54,7 @@ LIST_OPS = {
 SUMS = {
     "adam_norms": (STEP + ADAM, 4, np.size),
     "sgd_norms": ([*STEP, 1, 0, 1], 2, lambda leaf: np.sum(leaf**2)),
+    "muon_norms": ([*STEP, 0, 1, 1, 1], 3, lambda leaf: np.sum(4 * leaf**2)),
     "accumulate_norms": ([1, 0, 1], 2, lambda leaf: np.sum(4 * leaf**2)),
     "sum_squares": (None, 1, lambda leaf: np.sum(leaf**2)),
     "sum_abs": (None, 1, np.sum),
@@ -62,12 +63,13 @@ SUMS = {
 # For the ops whose own array is their first: scalars, the inputs after it, and a leaf's result.
 ACCUMULATORS = {
     "accumulate": ([2, 0, 1], 1, lambda leaf: leaf + 2),
+    "pack": ([2, 3, 0], 1, lambda leaf: 2 * leaf + 3),
     "clear": ([0], 0, np.zeros_like),
 }
 
 
 def test_every_op_is_in_a_table():
-    steps = set(OPS) & set(ALL_OPS)
+    steps = {*OPS, "muon"} & set(ALL_OPS)
     assert {*steps, *LIST_OPS, *SUMS, *ACCUMULATORS, "generated"} == set(ALL_OPS)
 
 
@@ -211,6 +213,13 @@ BAD_CALLS = [
     ({name: value for name, value in GOOD.items() if name != "flags"}, "attribute flags"),
     (GOOD | {"op": "adam", "operands": [ones(14), ones(4), ones(4)]}, "lacks a required input"),
     (GOOD | {"op": "arithmetic"}, "an output that the op does not have"),
+    (GOOD | {"views": [1, 0, 1]}, "four entries"),
+    (GOOD | {"views": [3, 0, 1, 1]}, "names an operand that is not there"),
+    (GOOD | {"views": [1, 1, 3, 2]}, "has no parts 1 to 3 of 2"),
+    (GOOD | {"views": [1, -1, 0, 1]}, "has no parts -1 to 0 of 1"),
+    (GOOD | {"views": [1, 0, 0, 0]}, "has no parts 0 to 0 of 0"),
+    (GOOD | {"views": [1, 0, 1, 3]}, "has no parts 0 to 1 of 3"),
+    (GOOD | {"stacked": 1, "slots": [0b0101]}, "one result for each leaf"),
     (NORM | {"results": [like(2)]}, "too few results"),
     (NORM | {"results": [like(2)] * 3}, "too many results"),
     (NORM | {"results": [like(2), like(1)]}, "total must have 2"),
@@ -236,6 +245,14 @@ def test_bad_call_is_an_error(arguments, message):
         pytest.raises(Exception, match=f"jax_mta_{arguments['op']}: .*{message}"),
     ):
         call(**arguments)
+
+
+def test_leaves_can_be_parts_of_an_operand_and_of_one_result():
+    rows, leaves = np.arange(15, dtype=np.float32), {"flags": [0, 0], "result_dtypes": [0, 0]}
+    leaves |= {"slots": [0b11] * 2, "scalar_sets": [0, 1], "views": [1, 2, 3, 3, 2, 0, 1, 3]}
+    operands = [np.float32([1, 0, 0, -1, 0, 0]), rows, rows]
+    (stack,) = call("pack", [like(10)], operands, rows=1, stacked=1, **leaves)
+    assert stack.tolist() == [*rows[10:], *-rows[:5]]
 
 
 def test_the_calls_that_those_vary_are_good():

@@ -201,14 +201,14 @@ def test_devices_with_matrices_of_their_own_keep_them_apart(axes):
     assert_spread(make, mesh, shapes, [spec], wrap=wrap)
 
 
-def test_a_shard_in_a_shard_map_gets_a_warning():
+def test_a_shard_in_a_shard_map_is_refused():
     tx, mesh = jax_mta.scale_by_muon(), make_mesh(AxisType.Auto)
 
     @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"))
     def update(grads):
         return tx.update(grads, tx.init(grads))[0]
 
-    with pytest.warns(jax_mta.PerformanceWarning, match="wrong if it is a shard"):
+    with pytest.raises(ValueError, match=r"shape \(4, 8\).* only a shard"):
         jax.jit(update).lower(jnp.ones((16, 8)))
 
 
