@@ -170,7 +170,7 @@ def _flops(text: str) -> int:
         if axis := re.search(r'lhs_contracting_dim\w*(?:={|":\[")(\d)', line):
             total += 2 * math.prod(result) * operands[0][int(axis[1])]
         else:
-            total += 2 * math.prod(result) * max(operands[-1][1:])
+            total += 2 * math.prod(result) * max(max(x[1:]) for x in operands if len(x) == 3)
     return total
 
 
