@@ -58,6 +58,12 @@ def logits_of(params: Params, config: dict[str, Any], tokens: jax.Array) -> jax.
     return norm("ln_f", x) @ params["wte.weight"].T
 
 
+def tokens_of(tokenizer: tokenizers.Tokenizer) -> np.ndarray:
+    """The text is the help topics that ship with Python."""
+    text = " ".join(" ".join(topics.values()).split())
+    return np.array(tokenizer.compile().encode(text).ids, np.int32)
+
+
 def finetune(library: Any, params: Params, config: Any, batches: np.ndarray) -> list[float]:
     """`library` is optax or jax_mta. Nothing else differs between the two runs."""
     decayed = {name: array.ndim > 1 for name, array in params.items()}
@@ -101,9 +107,7 @@ def main() -> None:
 
     # On a GPU, the default would multiply with ten bits of precision, and blur the comparison.
     jax.config.update("jax_default_matmul_precision", "highest")
-    # The text is the help topics that ship with Python.
-    text = " ".join(" ".join(topics.values()).split())
-    tokens = np.array(tokenizer.compile().encode(text).ids, np.int32)
+    tokens = tokens_of(tokenizer)
     starts = np.random.default_rng(0).integers(
         tokens.size - CONTEXT, size=(options.steps, BATCH, 1)
     )

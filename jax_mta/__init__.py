@@ -1,10 +1,11 @@
 """Fused multi-tensor optimizers for JAX, as drop-in Optax transformations."""
 
 from jax_mta import _released_paths, foreach
-from jax_mta._base.reporting import MatrixStack, PerformanceWarning
+from jax_mta._base.reporting import MatrixStack, PerformanceWarning, PrecisionWarning, StatePart
 from jax_mta._explain.explanation import Explanation, Route, explain
 from jax_mta._fuse.mapping import tree_map
 from jax_mta._native.backends import LaunchCounts, export_checks, launch_counts
+from jax_mta._optax.formats.conversion import compress_state, decompress_state
 from jax_mta._optax.formats.packed import PackedState, pack_state, unpack_state
 from jax_mta._optax.formats.precision import PrecisionState
 from jax_mta._optax.optimizers.adabelief import adabelief
@@ -37,7 +38,9 @@ __all__ = [
     "PackedState",
     "PerformanceWarning",
     "PrecisionState",
+    "PrecisionWarning",
     "Route",
+    "StatePart",
     "adabelief",
     "adagrad",
     "adam",
@@ -47,6 +50,8 @@ __all__ = [
     "apply_if_finite",
     "apply_updates",
     "clip_by_global_norm",
+    "compress_state",
+    "decompress_state",
     "explain",
     "export_checks",
     "foreach",

@@ -28,4 +28,5 @@ def value_of(moment, scales):
 def master_of(param, rest):
     if rest is None or param.dtype != jnp.bfloat16:
         return np.float32(param if rest is None else rest)
-    return (np.float32(param).view(np.int32) + np.asarray(rest)).view(np.float32)
+    steps = np.int32(rest) * (256 if rest.dtype == np.int8 else 1)
+    return (np.float32(param).view(np.int32) + steps).view(np.float32)

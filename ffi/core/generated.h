@@ -105,6 +105,18 @@ MTA_INLINE float rounded(float value) {
   return Codec::decode(Codec::encode(value));
 }
 
+// Codecs for a value that has been rounded already. They keep the sign and the payload of a NaN.
+struct ExactBF16 : SoftwareBF16 {
+  static MTA_INLINE uint32_t encode(float value) { return bits_of(value) >> 16; }
+};
+
+struct ExactF16 : SoftwareF16 {
+  static MTA_INLINE uint32_t encode(float value) {
+    const uint32_t bits = bits_of(value), nan = (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff);
+    return value != value ? nan : SoftwareF16::encode(value);
+  }
+};
+
 template <class Integer, class T>
 MTA_INLINE Integer saturated(T value, Integer least, Integer most) {
   if (value >= static_cast<T>(most)) return most;

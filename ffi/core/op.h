@@ -73,7 +73,7 @@ struct Reduction {
   static constexpr Kind kKind = Kind::kReduction;
   static constexpr int kSums = 1;
   static constexpr Fold kFold = Fold::kSum;
-  static constexpr bool kRoot = false;  // Whether a leaf's own result is the root of its first sum.
+  static constexpr bool kRoot = false;  // Whether a leaf's own result is `norm_from` of its sums.
 };
 
 struct OpSpec {

@@ -24,6 +24,17 @@ MTA_INLINE T combine(Fold fold, T a, T b) {
   return fold == Fold::kSum ? a + b : maximum(a, b);
 }
 
+// What the second sum of squares multiplies each element by: see ops/sum_squares.h.
+template <class T>
+MTA_INLINE constexpr T shrinkage() {
+  return static_cast<T>(sizeof(T) == 4 ? 0x1p-96 : 0x1p-768);
+}
+
+template <class T>
+MTA_INLINE T norm_from(T squares, T shrunk_squares) {
+  return squares == infinity() ? root(shrunk_squares) * (1 / shrinkage<T>()) : root(squares);
+}
+
 // The blocks of a leaf, or of all leaves, and where their total goes.
 struct Segment {
   static constexpr uint64_t kMaxBlocks = (1u << 30) - 1;
@@ -42,7 +53,7 @@ struct Totals {
   uint8_t sums = 0;
   uint8_t written_sums = 0;
   Fold fold = Fold::kSum;
-  bool take_root = false;
+  bool take_root = false;  // The one result is `norm_from` of the two sums.
 
   template <class T>
   MTA_INLINE const T* partials_of(const Segment& segment, uint64_t row) const {
@@ -51,7 +62,6 @@ struct Totals {
 
   template <class T>
   MTA_INLINE void write(const Segment& segment, uint64_t row, int sum, T value) const {
-    if (take_root) value = root(value);
     const uint64_t at = row * results_per_row + sum;
     const auto dtype = static_cast<DType>(segment.dtype);
     if (dtype == DType::kF64) {

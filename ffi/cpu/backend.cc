@@ -53,13 +53,17 @@ void write_totals(const Call& call) {
   for (const Segment& segment : call.segments) {
     for (uint64_t row = 0; row < call.rows; ++row) {
       const T* partials = totals.partials_of<T>(segment, row);
-      for (int s = 0; s < totals.written_sums; ++s) {
+      const auto total_of = [&](int s) {
         const Fold fold = fold_of(totals.fold, s);
         double total = neutral<double>(fold);
         for (uint64_t block = 0; block < segment.blocks; ++block) {
           total = combine<double>(fold, total, partials[block * totals.sums + s]);
         }
-        totals.write(segment, row, s, static_cast<T>(total));
+        return static_cast<T>(total);
+      };
+      for (int s = 0; s < totals.written_sums; ++s) {
+        const T total = total_of(s);
+        totals.write(segment, row, s, totals.take_root ? norm_from(total, total_of(1)) : total);
       }
     }
   }

@@ -54,8 +54,9 @@ __global__ void __launch_bounds__(kTotalThreads)
     fold_partials(folds);
   }
   if (threadIdx.x != 0) return;
-  totals.write(segment, row, first, static_cast<T>(sums[0]));
-  if (totals.written_sums > first + 1) totals.write(segment, row, second, static_cast<T>(sums[1]));
+  const T own[2] = {static_cast<T>(sums[0]), static_cast<T>(sums[1])};
+  totals.write(segment, row, first, totals.take_root ? norm_from(own[0], own[1]) : own[0]);
+  if (totals.written_sums > first + 1) totals.write(segment, row, second, own[1]);
 }
 
 template <size_t Bytes>

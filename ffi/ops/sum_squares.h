@@ -12,7 +12,7 @@ struct SumSquares : Reduction {
 
   template <class T>
   static MTA_INLINE T term(int sum, uint32_t, T x) {
-    if (sum == 1) x *= static_cast<T>(sizeof(T) == 4 ? 0x1p-96 : 0x1p-768);
+    if (sum == 1) x *= shrinkage<T>();
     return x * x;
   }
 };

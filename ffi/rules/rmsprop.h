@@ -29,13 +29,14 @@ struct RmspropRule {
     const T v2 = (s.one_minus_decay * grad) + (s.decay * old_mu);
     const T v3 = s.moment_weight * v2;
     const T v4 = v1 - (v3 * v3);
-    const T v5 = s.step_size * (grad / (root((bool(flags & kCentered) ? v4 : v1) + s.eps_inside) + s.eps_outside));
-    const T v6 = v5 + (s.momentum * old_trace);
-    const T v7 = v5 + (s.momentum * (bool(flags & kNesterov) ? v6 : old_trace));
+    const T v5 = (v4 < T(0.0)) ? T(0.0) : v4;
+    const T v6 = s.step_size * (grad / (root((bool(flags & kCentered) ? v5 : v1) + s.eps_inside) + s.eps_outside));
+    const T v7 = v6 + (s.momentum * old_trace);
+    const T v8 = v6 + (s.momentum * (bool(flags & kNesterov) ? v7 : old_trace));
     moments[0] = v0;
     moments[1] = bool(flags & kCentered) ? v2 : old_mu;
-    moments[2] = bool(flags & kMomentum) ? v6 : old_trace;
-    return bool(flags & kMomentum) ? v7 : v5;
+    moments[2] = bool(flags & kMomentum) ? v7 : old_trace;
+    return bool(flags & kMomentum) ? v8 : v6;
   }
 };
 

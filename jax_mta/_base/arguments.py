@@ -2,11 +2,14 @@
 
 import contextlib
 import contextvars
+import re
 from collections.abc import Callable, Iterator
 
 import jax
+import numpy as np
 
 from jax_mta._base import reporting
+from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._base.trees import FlatTree, PyTree
 
 _is_applying = contextvars.ContextVar("is_applying", default=False)
@@ -20,6 +23,14 @@ def check_hyperparameter(caller: str, name: str, value: object) -> None:
     if isinstance(value, str | list | dict):  # YAML reads 1e-3 as text.
         kind = "text" if isinstance(value, str) else type(value).__name__
         raise TypeError(f"jax_mta.{caller}: {name} cannot be the {kind} {value!r}")
+    # Only these are ruined by a half type. The others are just a little off.
+    if re.search(r"(b1|b2|beta|^decay|eps)", name) and dtype_of(value) in HALF_DTYPES:
+        reporting.warn_once(
+            f"{caller} got hyperparameters in a half type. bf16 rounds 0.999 to 1, and f16 rounds "
+            "1e-8 to 0, which gives NaN. Give optax.inject_hyperparams a "
+            "hyperparam_dtype=jnp.float32, as it otherwise takes the parameters' dtype.",
+            reporting.PrecisionWarning,
+        )
 
 
 def chained(caller: str, state: PyTree, length: int) -> PyTree:
@@ -62,4 +73,14 @@ def warn_if_traced_without_params(grads: FlatTree) -> None:
         reporting.warn_once(
             f"{grads.caller} was traced without params. Call update(grads, state, params), and "
             "the parameters are updated in the same pass."
+        )
+
+
+def warn_of_f16_squares(caller: str, second_moments: PyTree) -> None:
+    if any(dtype_of(leaf) == np.float16 for leaf in jax.tree.leaves(second_moments)):
+        reporting.warn_once(
+            f"{caller} keeps its second moment in f16, where that of a gradient below about 5e-3 "
+            "stays zero, so steps can be many times the learning rate. Keep it in f32: give "
+            "master_weights=True for f16 parameters, and no nu_dtype of float16.",
+            reporting.PrecisionWarning,
         )

@@ -43,6 +43,11 @@ def promoted(*values: ArrayLike | DTypeLike | ResultType | None) -> ResultType:
     return ResultType(*jax.dtypes.result_type(*stand_ins, return_weak_type_flag=True))
 
 
+def dtype_of(leaf: object) -> np.dtype:
+    """What is no array has a dtype of its own here, as NumPy would take a bare None for f64."""
+    return getattr(leaf, "dtype", np.dtype(np.void))
+
+
 def cast_like(new: jax.Array, old: jax.Array) -> jax.Array:
     """Casts only if the dtypes differ, as deferred work is tied to the identity of `new`."""
     is_alike = not hasattr(old, "dtype") or getattr(new, "dtype", None) == old.dtype
@@ -50,6 +55,11 @@ def cast_like(new: jax.Array, old: jax.Array) -> jax.Array:
 
 
 def float_dtype(caller: str, name: str, dtype: DTypeLike | None) -> np.dtype | None:
+    if isinstance(dtype, jax.Array):
+        raise TypeError(
+            f"jax_mta.{caller}: {name} is an array. optax.inject_hyperparams takes a type such as "
+            'jnp.float32 for a schedule, so write it as text, as in "float32".'
+        )
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"jax_mta.{caller}: {name} must be a floating-point dtype, not {dtype}")
     return None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
@@ -68,3 +78,9 @@ def widen(array: jax.Array, math: DTypeLike) -> jax.Array:
 
 def abs_square(array: jax.Array) -> jax.Array:
     return (array.conj() * array).real
+
+
+def safe_sqrt(array: jax.Array) -> jax.Array:
+    """The square root, with a derivative of zero at zero, where JAX's would make a NaN."""
+    is_zero = array == 0
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, array)))

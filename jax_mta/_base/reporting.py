@@ -22,6 +22,10 @@ class PerformanceWarning(UserWarning):
     """The result is right, but slower than it could be. The message says what to change."""
 
 
+class PrecisionWarning(UserWarning):
+    """Rounding will spoil the training. The message says what to change."""
+
+
 UNNAMED = "(unnamed)"  # What `explain` calls an array that is no argument's leaf.
 
 
@@ -69,11 +73,22 @@ class MatrixStack:
     devices: int  # How many share the work, at most.
 
 
+@dataclasses.dataclass(frozen=True)
+class StatePart:
+    """A part of the state of an optimizer with precision options."""
+
+    function: str  # The one that has the options, such as "adamw" or "fuse".
+    name: str  # "masters", a moment's name, "scales", or "other" for what stays as Optax has it.
+    dtypes: tuple[str, ...]
+    bytes_held: int  # By all devices together, without replicas.
+
+
 @dataclasses.dataclass(eq=False)
 class Record:
     calls: list[KernelCall | ReferenceCall] = dataclasses.field(default_factory=list)
     advice: list[str] = dataclasses.field(default_factory=list)
     stacks: list[MatrixStack] = dataclasses.field(default_factory=list)
+    state: list[StatePart] = dataclasses.field(default_factory=list)
     kernel_sizes: set[int] = dataclasses.field(default_factory=set)  # Of elementwise calls' leaves.
     has_optax_clip: bool = False  # Whether a kernel does the scaling of Optax's clip.
 
@@ -86,7 +101,7 @@ def record() -> Record | None:
     return recording.value
 
 
-def warn_once(message: str) -> None:
+def warn_once(message: str, category: type[Warning] = PerformanceWarning) -> None:
     if current := record():
         current.advice.append(message)
         return
@@ -94,7 +109,7 @@ def warn_once(message: str) -> None:
         if message in _warned:
             return
         _warned.add(message)
-    warnings.warn(f"jax_mta: {message}", PerformanceWarning, stacklevel=2)
+    warnings.warn(f"jax_mta: {message}", category, stacklevel=2)
 
 
 def log_kernel(op: str, platform: str, leaves: int, calls: int) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike, DTypeLike
@@ -77,6 +78,12 @@ def align(arrays: Sequence[jax.Array], varying: Axes) -> list[jax.Array]:
         arrays = [array if aval.sharding == merged else place(array) for array, aval in pairs]
     varying |= varying_axes(arrays)
     return [vary(array, varying) for array in arrays]
+
+
+def where(condition: jax.Array, then: jax.Array, otherwise: jax.Array) -> jax.Array:
+    """`jnp.where` for arrays of one leaf, which under ZeRO-1 are not all split alike."""
+    condition, then, otherwise = align([condition, then, otherwise], frozenset())
+    return jnp.where(condition, then, otherwise)
 
 
 def if_auto(sharding: Sharding | None) -> NamedSharding | None:

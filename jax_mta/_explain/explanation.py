@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jax_mta._base import reporting
-from jax_mta._base.reporting import KernelCall, MatrixStack, Record, ReferenceCall
+from jax_mta._base.reporting import KernelCall, MatrixStack, Record, ReferenceCall, StatePart
 from jax_mta._base.sharding import Shape
 from jax_mta._explain import accounting, hlo
 from jax_mta._fuse.steps import decorator
@@ -53,6 +53,7 @@ class Explanation:
     xla_bytes: int = 0  # An estimate of what XLA moves for its part of the update.
     fused_bytes: int = 0  # What the update would move with that part fused in, if there is one.
     stacks: tuple[MatrixStack, ...] = ()  # Muon's.
+    state: tuple[StatePart, ...] = ()  # Of optimizers with precision options.
 
     @property
     def calls(self) -> int:
@@ -77,6 +78,9 @@ class Explanation:
                 leaves = _first(route.leaves, 3)
                 lines.append(f"{route.function}: the reference takes {leaves}: {route.reason}.")
         lines += map(_describe, self.stacks)
+        for part in self.state:
+            held = f"{_size(part.bytes_held)} in {' and '.join(part.dtypes)}"
+            lines.append(f"{part.function}: the state's {part.name}: {held}.")
         if self.xla_bytes:
             lines.append(
                 f"The update moves about {_size(self.bytes_moved)}, and XLA's own kernels "
@@ -129,9 +133,8 @@ def explain(step: Callable[..., object], /, *args: object, **kwargs: object) -> 
     kernels = accounting.Kernels(record.kernel_sizes, record.has_optax_clip)
     with reporting.recording(Record()):  # This one swallows the warnings of the second trace.
         xla = accounting.account(jitted, args, kwargs, kernels, shards)
-    found = Explanation(
-        routes, 2 * module.copied_bytes(), (), xla.bytes_moved, 0, (*record.stacks,)
-    )
+    found = Explanation(routes, 2 * module.copied_bytes(), (), xla.bytes_moved)
+    found = dataclasses.replace(found, stacks=(*record.stacks,), state=(*record.state,))
     is_donated = any(each.donated for each in jax.tree.leaves(lowered.args_info))
     record.advice += [_SWAP_MUON] * xla.has_stock_muon
     advice = dict.fromkeys([*record.advice, *_advice(found, xla.places, is_donated=is_donated)])

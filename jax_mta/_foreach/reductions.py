@@ -124,10 +124,10 @@ def unscale_and_check(
         raise TypeError(f"jax_mta.foreach.unscale_and_check: dtype cannot be {jnp.dtype(dtype)}")
     flat = FlatTree("foreach.unscale_and_check", "tree", tree)
     leaves = flat.inexact_arrays()
-    squared, finite = l2.measure(leaves, flat.names())
-    # `squared < 0` is never true, but it makes the scaling wait for the check. XLA would otherwise
+    size, finite = l2.measure(leaves, flat.names())
+    # `size < 0` is never true, but it makes the scaling wait for the check. XLA would otherwise
     # copy the leaves before they are scaled in place.
-    factor = jnp.where(squared < 0, 0, 1 / jnp.asarray(scale, squared.dtype))
+    factor = jnp.where(size < 0, 0, 1 / jnp.asarray(scale, size.dtype))
     unscaled = map_tree(
         "unscale_and_check",
         table.MUL,

@@ -52,7 +52,15 @@ def _convert(value: str, source: np.dtype, dtype: np.dtype) -> str:
 
 def _bitcast(value: str, source: np.dtype, dtype: np.dtype) -> str:
     if source in _CODECS:
-        value = f"static_cast<uint16_t>({_CODECS[source]}::encode({value}))"
+        value = f"static_cast<uint16_t>({half_to_bits(value, source)})"
     if dtype in _CODECS:
-        return f"{_CODECS[dtype]}::decode(unsigned_bits({value}))"
+        return half_from_bits(f"unsigned_bits({value})", dtype)
     return f"bit_cast<{cpp_type(dtype)}>({value})"
+
+
+def half_to_bits(value: str, dtype: np.dtype) -> str:
+    return f"Exact{_CODECS[dtype]}::encode({value})"
+
+
+def half_from_bits(bits: str, dtype: np.dtype) -> str:
+    return f"Exact{_CODECS[dtype]}::decode({bits})"

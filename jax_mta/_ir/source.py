@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_mta._base.dtypes import DTYPE_CODES
-from jax_mta._base.slots import slot_mask
+from jax_mta._base.dtypes import DTYPE_CODES, HALF_DTYPES
+from jax_mta._base.slots import input_slot, output_slot, slot_mask
 from jax_mta._ir import cases
-from jax_mta._ir.expressions import cpp_type, expression
+from jax_mta._ir.expressions import cpp_type, expression, half_from_bits, half_to_bits
 from jax_mta._ir.kernel import Variant
 from jax_mta._ir.operations import BOOL
 
@@ -54,11 +54,34 @@ def _storage(dtype: Stored) -> str:
     return "DType::kF32" if dtype is None else f"DType::kBits{8 * dtype.itemsize}"
 
 
-def _expression(variant: Variant, number: int, values: Sequence[str], arity: Arity) -> str:
+def _raw_slots(variant: Variant, stored: Sequence[Stored]) -> set[int]:
+    """The half-precision slots that are moved as bits, as a bitcast could see a NaN's payload.
+
+    The engine's own loads and stores are faster, but make all NaNs alike.
+    """
+    instructions = variant.instructions
+    casts = (each for each in instructions if each.op == "bitcast")
+    if not any({each.dtype, instructions[each.args[0]].dtype} & {*HALF_DTYPES} for each in casts):
+        return set()
+    held = {input_slot(each.detail): each.dtype for each in instructions if each.op == "array"}
+    results = enumerate(variant.results)
+    held |= {output_slot(array): instructions[n].dtype for array, n in results if n is not None}
+    return {
+        slot
+        for slot, dtype in held.items()
+        if dtype in HALF_DTYPES and str(stored[slot]) == dtype.name
+    }
+
+
+def _expression(
+    variant: Variant, number: int, values: Sequence[str], arity: Arity, raw: set[int]
+) -> str:
     """Of the instruction with this number. `values` are those of its arguments."""
     op, args, dtype, detail = variant.instructions[number]
     if op == "array":
         element = f"tile[{detail}][i]"
+        if input_slot(detail) in raw:
+            return half_from_bits(f"bits_of({element})", dtype)
         return element if dtype in DTYPE_CODES else f"bits_of({element})"
     if op == "scalar":
         return f"s.at[{detail}]"
@@ -71,7 +94,7 @@ def _expression(variant: Variant, number: int, values: Sequence[str], arity: Ari
     return expression(op, dtype, variant.instructions[args[-1]].dtype, values)
 
 
-def _statements(variant: Variant, arity: Arity) -> list[str]:
+def _statements(variant: Variant, arity: Arity, raw: set[int]) -> list[str]:
     """Loops over the tile, with the maxima of runs between them. Those need a whole tile."""
     instructions, ready, in_loop = variant.instructions, list[int](), list[int | None]()
     for op, args, *_ in instructions:
@@ -89,13 +112,17 @@ def _statements(variant: Variant, arity: Arity) -> list[str]:
 
     loops: dict[int | None, list[str]] = {loop: [] for loop in (None, *range(last + 1))}
     for n, instruction in enumerate(instructions):
-        code = _expression(variant, n, list(map(value, instruction.args)), arity)
+        code = _expression(variant, n, list(map(value, instruction.args)), arity, raw)
         code = f"static_cast<{cpp_type(instruction.dtype)}>({code})"
         loops[in_loop[n]].append(f"{'' if n in carried else 'const auto '}{value(n)} = {code};")
     for array, result in enumerate(variant.results):
         if result is not None:
-            form = "{}" if instructions[result].dtype in DTYPE_CODES else "holding<T>({})"
-            loops[last].append(f"tile[{array}][i] = {form.format(value(result))};")
+            code, dtype = value(result), instructions[result].dtype
+            if output_slot(array) in raw:
+                code = f"holding<T>({half_to_bits(code, dtype)})"
+            elif dtype not in DTYPE_CODES:
+                code = f"holding<T>({code})"
+            loops[last].append(f"tile[{array}][i] = {code};")
     terms = []
     for numbers, count in ((variant.sums, arity.sums), (variant.maxima, arity.maxima)):
         terms += [*map(value, numbers), *["0"] * (count - len(numbers))]
@@ -149,10 +176,11 @@ using Base = Generated<{arity.arrays}, {arity.columns}, {arity.terms}, Fold({ari
 
 
 def _functor_body(variant: Variant, stored: Sequence[Stored], arity: Arity) -> str:
-    slots = slot_mask(cases.slots(variant))
+    slots, raw = slot_mask(cases.slots(variant)), _raw_slots(variant, stored)
+    stored = [np.dtype(np.uint16) if slot in raw else each for slot, each in enumerate(stored)]
     all_half = all(dtype.itemsize <= 2 for dtype in stored if isinstance(dtype, np.dtype))
     span, facts = (", class Span", "Span span") if variant.positional else ("", "uint32_t, DType")
-    statements = "".join(f"    {line}\n" for line in _statements(variant, arity))
+    statements = "".join(f"    {line}\n" for line in _statements(variant, arity, raw))
     return f"""\
   using Codes = FixedCodes<{slots}, {int(all_half)}, {", ".join(map(_storage, stored))}>;
   static constexpr bool kPositional = {int(variant.positional)};

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jax_mta._base import reporting, sharding
-from jax_mta._base.dtypes import abs_square, math_dtype, widen
+from jax_mta._base.dtypes import abs_square, math_dtype, safe_sqrt, widen
 from jax_mta._base.eligibility import reference_reason
 from jax_mta._launch import policy, primitive
 from jax_mta._launch.custom_call import Operand, Target, emit_jax, emit_reference, launch
@@ -37,7 +37,7 @@ class ReductionOp(NamedTuple):
     name: str
     terms: tuple[Callable[[jax.Array], jax.Array], ...]  # One for each sum.
     is_max: bool = False
-    root: bool = False  # Whether a leaf's own result is the square root of its first sum.
+    root: bool = False  # Whether a leaf's own result is `norm_from` of its sums.
     flags: int = 0
 
     def combine(self, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -47,6 +47,13 @@ class ReductionOp(NamedTuple):
 def shrinkage(dtype: DTypeLike) -> float:
     """The factor that keeps the second sum of squares from overflow. See ffi/ops/sum_squares.h."""
     return 2.0 ** (-3 * jnp.finfo(dtype).maxexp // 4)
+
+
+def norm_from(squares: jax.Array, shrunk_squares: jax.Array) -> jax.Array:
+    """The root of the first sum of squares, or where that has overflowed, from the second."""
+    overflowed = jnp.isinf(squares)
+    root = safe_sqrt(jnp.where(overflowed, shrunk_squares, squares))
+    return jnp.where(overflowed, root * (1 / shrinkage(root.dtype)), root)
 
 
 def _shrunk_square(x: jax.Array) -> jax.Array:
@@ -114,11 +121,11 @@ class ReductionCall:
                 yield (jnp.max if is_max else jnp.sum)(terms, tuple(axes))
 
         if self.sums is None:
-            return list(map(self._finish, fold(0), self.leaves))
+            return list(map(self._finish, self.leaves, *map(fold, range(len(self.op.terms)))))
         return [functools.reduce(self.op.combine, fold(term)) for term in self.sums]
 
-    def _finish(self, value: jax.Array, leaf: _SourceSpec) -> jax.Array:
-        return (jnp.sqrt(value) if self.op.root else value).astype(leaf.dtype)
+    def _finish(self, leaf: _SourceSpec, *sums: jax.Array) -> jax.Array:
+        return (norm_from(*sums) if self.op.root else sums[0]).astype(leaf.dtype)
 
     def pruned(self, used_results: Sequence[bool]) -> tuple[Self, list[bool]]:
         if self.sums is None:
@@ -172,7 +179,8 @@ class ReductionCall:
         def results_from(sums: jax.Array) -> list[jax.Array]:
             if self.sums is not None:
                 return [sums[..., 0, term] for term in self.sums]
-            return [self._finish(sums[..., i, 0], leaf) for i, leaf in enumerate(self.leaves)]
+            by_leaf = ([sums[..., i, term] for term in range(terms)] for i in range(len(operands)))
+            return [self._finish(x, *own) for x, own in zip(self.leaves, by_leaf, strict=True)]
 
         def on_whole_leaves(*arrays: jax.Array) -> list[jax.Array]:
             totals = Totals(terms, maxima, self.math.name, chunk, per_leaf=not total)

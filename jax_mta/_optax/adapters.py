@@ -7,7 +7,8 @@ import optax
 
 from jax_mta._base.arguments import check_slots
 from jax_mta._base.trees import PyTree
-from jax_mta._optax.formats.packed import is_packed
+from jax_mta._optax.formats.packed import PackedState
+from jax_mta._optax.formats.precision import PrecisionState
 
 
 def is_transformation(tx: object) -> bool:
@@ -48,6 +49,12 @@ def taking_extras(tx: optax.GradientTransformation) -> optax.GradientTransformat
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
+def _innermost(state: optax.OptState) -> optax.OptState:
+    """The state within our formats. Its counts are as they would be without them."""
+    is_stored = isinstance(state, PackedState | PrecisionState)
+    return _innermost(state.inner_state) if is_stored else state
+
+
 def with_methods_of(
     original: object, wrapped: optax.GradientTransformationExtraArgs
 ) -> optax.GradientTransformationExtraArgs:
@@ -63,8 +70,8 @@ def with_methods_of(
             found = getattr(original, name)
             if name == "gradient_transformation":
                 return lambda: wrapped
-            if name == "has_updated":  # It reads only counts, which stay unpacked in `inner_state`.
-                return lambda state: found(state.inner_state if is_packed(state) else state)
+            if name == "has_updated":
+                return lambda state: found(_innermost(state))
             return found
 
     return Wrapped(*wrapped)

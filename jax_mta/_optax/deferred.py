@@ -14,7 +14,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_mta._base import reporting
 
 T = TypeVar("T")
 
@@ -57,6 +59,12 @@ class Applied(NamedTuple):
     is_difference: bool
 
 
+class Narrowed(NamedTuple):
+    """Notes on a sum that is wider than the parameter that, cast back, it is `new_param`."""
+
+    new_param: jax.Array
+
+
 class Frozen(NamedTuple):
     """Notes that a result equals `old`, or zero if that is None, whenever a skip flag is set."""
 
@@ -72,7 +80,7 @@ class MostlySet:
 _notes: dict[tuple[type, int], object] = {}
 
 
-def note(leaf: object, fact: Origin | Applied | Frozen | MostlySet) -> None:
+def note(leaf: object, fact: Origin | Applied | Narrowed | Frozen | MostlySet) -> None:
     """Attaches a note to a tracer for as long as the tracer lives."""
     if isinstance(leaf, jax.core.Tracer):  # Eagerly, a note would only keep arrays in memory.
         key = type(fact), id(leaf)
@@ -108,11 +116,7 @@ def note_applied(
     update: jax.Array, param: jax.Array | None, new_param: jax.Array, *, is_difference: bool = False
 ) -> None:
     """Makes `param + update`, as in `optax.apply_updates`, return `new_param`."""
-    if isinstance(update, jax.core.Tracer):
-        note(update, Applied(param, new_param, is_difference))
-        with contextlib.suppress(TypeError, AttributeError):
-            tracer_class: type = type(update)
-            update.__class__ = _deferring_subclass(tracer_class)
+    _note_and_defer(update, Applied(param, new_param, is_difference))
 
 
 def new_param_of(param: object, update: object) -> jax.Array | None:
@@ -126,20 +130,67 @@ def is_difference(update: object) -> bool:
     return applied is not None and applied.is_difference
 
 
+def _note_and_defer(leaf: jax.Array, fact: Applied | Narrowed) -> None:
+    if isinstance(leaf, jax.core.Tracer):
+        note(leaf, fact)
+        with contextlib.suppress(TypeError, AttributeError):
+            tracer_class: type = type(leaf)
+            leaf.__class__ = _deferring_subclass(tracer_class)
+
+
+def _warn_of_a_changed_difference() -> None:
+    reporting.warn_once(
+        "the updates of an optimizer with master_weights or stochastic_rounding are scaled or "
+        "added to. If that changes the step, as a later link of a chain does, it misses the "
+        "masters, and the parameters may never move. Give the option to the whole chain instead, "
+        "as in jax_mta.fuse(optax.chain(...), master_weights=True).",
+        reporting.PrecisionWarning,
+    )
+
+
 @functools.cache
 def _deferring_subclass(tracer_class: Any) -> type:
     """A subclass is needed as Python then tries its `__radd__` before the parameter's `__add__`."""
 
-    def deferring(name: str) -> Callable[[jax.Array, ArrayLike], jax.Array]:
+    def adding(name: str) -> Callable[[jax.Array, ArrayLike], jax.Array]:
         def add(update: jax.Array, other: ArrayLike) -> jax.Array:
             new_param = new_param_of(other, update)
-            if new_param is not None and is_difference(update):
-                return new_param.astype(update.dtype)
-            if new_param is not None and jnp.result_type(other, update) == new_param.dtype:
+            if new_param is None:
+                if is_difference(update) and name == "__add__":  # As weight decay is added.
+                    _warn_of_a_changed_difference()
+                return getattr(tracer_class, name)(update, other)
+            dtype = update.dtype if is_difference(update) else jnp.result_type(other, update)
+            if dtype == new_param.dtype:
                 return new_param
-            return getattr(tracer_class, name)(update, other)
+            plain = getattr(tracer_class, name)
+            total = new_param.astype(dtype) if is_difference(update) else plain(update, other)
+            _note_and_defer(total, Narrowed(new_param))
+            return total
 
         return add
 
-    members = {name: deferring(name) for name in ("__add__", "__radd__")}
-    return type(tracer_class)(tracer_class.__name__, (tracer_class,), {"__slots__": (), **members})
+    def scaling(name: str) -> Callable[[jax.Array, ArrayLike], jax.Array]:
+        def scale(update: jax.Array, other: ArrayLike) -> jax.Array:
+            result = getattr(tracer_class, name)(update, other)
+            # A norm multiplies by an array, and a skipped step by a flag.
+            is_scaled = result is not NotImplemented and is_difference(update)
+            if (
+                is_scaled
+                and jnp.ndim(other) == 0 < update.ndim
+                and jnp.result_type(other) != jnp.bool_
+            ):
+                _warn_of_a_changed_difference()
+            return result
+
+        return scale
+
+    def astype(total: jax.Array, dtype: DTypeLike, *rest: Any, **options: Any) -> jax.Array:
+        narrowed = None if rest or options else find(Narrowed, total)
+        if narrowed and narrowed.new_param.dtype == dtype:
+            return narrowed.new_param
+        return tracer_class.astype(total, dtype, *rest, **options)
+
+    members: dict[str, object] = {name: adding(name) for name in ("__add__", "__radd__")}
+    members |= {name: scaling(name) for name in ("__mul__", "__rmul__", "__truediv__")}
+    members |= {"astype": astype, "__slots__": ()}
+    return type(tracer_class)(tracer_class.__name__, (tracer_class,), members)

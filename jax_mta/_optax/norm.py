@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mta._base import sharding
-from jax_mta._base.dtypes import math_dtype
+from jax_mta._base.dtypes import math_dtype, safe_sqrt
 from jax_mta._base.reporting import Name
 from jax_mta._base.trees import FlatTree, has_values
 from jax_mta._launch import reduction
@@ -18,7 +18,7 @@ from jax_mta._optax import deferred
 
 
 class Measure(NamedTuple):
-    squared_norm: jax.Array  # In f32 or, if any leaf needs it, f64.
+    norm: jax.Array  # In f32 or, if any leaf needs it, f64.
     finite: jax.Array
 
 
@@ -29,7 +29,7 @@ def norm_dtype(*leaves: jax.Array) -> np.dtype:
 def global_norm(flat: FlatTree) -> jax.Array:
     leaves = flat.arrays()
     dtype = norm_dtype(*jax.tree.leaves(leaves))
-    return jnp.sqrt(measure(leaves, flat.names()).squared_norm).astype(dtype)
+    return measure(leaves, flat.names()).norm.astype(dtype)
 
 
 def measure(leaves: Sequence[jax.Array | None], names: Sequence[Name]) -> Measure:
@@ -46,8 +46,8 @@ def measure(leaves: Sequence[jax.Array | None], names: Sequence[Name]) -> Measur
     math = math_dtype(dtypes)
     if not groups:
         return Measure(jnp.zeros((), math), jnp.array(True))
-    squares, flags = zip(*(_measure_group(group, math) for group in groups.values()), strict=True)
-    return Measure(functools.reduce(jnp.add, squares), functools.reduce(jnp.logical_and, flags))
+    norms, flags = zip(*(_measure_group(group, math) for group in groups.values()), strict=True)
+    return Measure(functools.reduce(jnp.hypot, norms), functools.reduce(jnp.logical_and, flags))
 
 
 def _measure_group(
@@ -61,14 +61,11 @@ def _measure_group(
         squared, shrunk = reduction.over_rows(shared.sums, [origin.row for origin, _ in group])
     for skip in shared.skips:  # Skipped gradients count as zeros.
         squared, shrunk = jnp.where(skip, 0, squared), jnp.where(skip, 0, shrunk)
-    finite = jnp.isfinite(shrunk)
+    norm, finite = reduction.norm_from(squared, shrunk), jnp.isfinite(shrunk)
     if shared.factors:
         factor = functools.reduce(jnp.multiply, (f.astype(squared.dtype) for f in shared.factors))
-        # The raw squares may overflow where the scaled ones would not. The shrunk sum serves then.
-        restored = factor / reduction.shrinkage(shrunk.dtype)
-        overflowed = jnp.isinf(squared)
-        squared = jnp.where(overflowed, shrunk, squared)
-        weight = jnp.where(overflowed, restored, factor)
-        squared = squared * weight * weight
-        finite &= (jnp.abs(factor) <= 1) | jnp.isfinite(jnp.sqrt(shrunk) * restored)
-    return Measure(squared.astype(math), finite)
+        # The raw norm may overflow where the scaled one would not.
+        rescued = safe_sqrt(shrunk) * jnp.abs(factor / reduction.shrinkage(shrunk.dtype))
+        norm = jnp.where(jnp.isinf(squared), rescued, norm * jnp.abs(factor))
+        finite &= (jnp.abs(factor) <= 1) | jnp.isfinite(rescued)
+    return Measure(norm.astype(math), finite)

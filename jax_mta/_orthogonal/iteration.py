@@ -76,12 +76,12 @@ def _run(iteration: Iteration, x: jax.Array, scalars: jax.Array, steps: range) -
     product = symmetric.in_full if full_products_reason(iteration, x.shape) else symmetric.by_halves
     r, q = product(Product(is_tall), scalars, x), None
     for step in steps:
-        a = COEFFICIENTS + 3 * step % (scalars.shape[-1] - COEFFICIENTS)
-        # After the first step, `z` leaves out `a I`, whose size would swamp the rest in f16. Each
-        # product with it then adds `a` times the other factor.
-        first = q is None
-        z = product(Product(scale=a + 2, added=a + 1, diagonal=a if first else None), scalars, r, r)
-        times_z = Product(added=None if first else a)
+        first = COEFFICIENTS + 3 * step % (scalars.shape[-1] - COEFFICIENTS)
+        a, b, c = range(first, first + 3)  # The columns of the scalars that hold them.
+        # After a run's first step, `z` leaves out `a I`, whose size would swamp the rest in f16.
+        # Each product with it then adds `a` times the other factor.
+        z = product(Product(scale=c, added=b, diagonal=a if q is None else None), scalars, r, r)
+        times_z = Product(added=None if q is None else a)
         q = z if q is None else product(times_z, scalars, z, q)
         if step != steps[-1]:
             r = product(times_z, scalars, z, product(times_z, scalars, z, r))

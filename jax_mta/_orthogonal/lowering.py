@@ -90,7 +90,11 @@ def _full_products_reason(ctx: mlir.LoweringRuleContext, platform: str) -> str |
 def _pallas_problem() -> str | None:
     """Pallas is experimental, so the kernel is tried once, while there is still a way back."""
     stack, scalars = ShapedArray((1, 128, 128), np.float16), ShapedArray((1, 1), np.float32)
-    sample = functools.partial(symmetric.by_halves, symmetric.Product(False, 0, 0, 0))
+    products = symmetric.Product(is_tall=True), symmetric.Product(added=0)
+
+    def sample(scalars: jax.Array, stack: jax.Array) -> list[jax.Array]:
+        return [symmetric.by_halves(product, scalars, stack) for product in products]
+
     try:
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
             jax.jit(sample).trace(scalars, stack).lower(lowering_platforms=("cuda",))

@@ -12,7 +12,8 @@ from jax_mta._base.sharding import Shape
 
 # The columns of a matrix's scalars. The matrix is a weighted sum of at most two arrays, whose
 # weights come first. Last come three coefficients for each step, or three for all of them.
-WEIGHTS, EPS, STEPS, COEFFICIENTS = 2, 2, 3, 4
+WEIGHT_COUNT = 2
+EPS, STEPS, COEFFICIENTS = range(WEIGHT_COUNT, WEIGHT_COUNT + 3)
 
 
 def scalar_row(
@@ -32,7 +33,7 @@ def scalar_row(
 def divided(row: jax.Array, divisors: jax.Array) -> jax.Array:
     """A row for each of `divisors`, with its weights divided by that."""
     divisors = divisors[..., None]
-    is_weight = jnp.expand_dims(jnp.arange(row.size) < WEIGHTS, range(divisors.ndim - 1))
+    is_weight = jnp.expand_dims(jnp.arange(row.size) < WEIGHT_COUNT, range(divisors.ndim - 1))
     return row.reshape(is_weight.shape) / jnp.where(is_weight, divisors, 1)
 
 
@@ -54,8 +55,7 @@ class MatrixAxes(NamedTuple):
 
     def matrix_shape(self, shape: Shape) -> tuple[int, int]:
         sizes = shape[self.batch_rank :]
-        rows, columns = (math.prod(sizes[axis] for axis in axes) for axes in self[1:])
+        rows, columns = (
+            math.prod(sizes[axis] for axis in axes) for axes in (self.rows, self.columns)
+        )
         return rows, columns
-
-    def transposed(self) -> "MatrixAxes":
-        return MatrixAxes(self.batch_rank, self.columns, self.rows)

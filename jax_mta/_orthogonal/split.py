@@ -28,7 +28,7 @@ class Devices(NamedTuple):
     """All devices of the program. Inside a shard_map, XLA splits the arrays over only some."""
 
     peers: Sequence[Sequence[int]]  # The groups that XLA splits over.
-    values: Sequence[int]  # For each group, a number. Groups with one number have equal arrays.
+    values: Sequence[int]  # Two groups have equal entries here if their arrays are equal.
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext, invariant: Axes) -> "Devices":
@@ -95,8 +95,8 @@ def _split(
     version, platform, (peers, values), (iteration, axes, *rest) = json.loads(text)
     call.check_version(version)
     program = Program(Iteration(*iteration), [MatrixAxes(*each) for each in axes], *rest)
-    if order := len(peers) > 1 and given[-1][0].held:
-        peers = np.take(peers, order, axis=1).tolist()
+    if len(peers) > 1:  # Inside a shard_map, put the peers in XLA's order. See `_numbers`.
+        peers = np.take(peers, given[-1][0].held, axis=1).tolist()
     devices, operands, leaves = Devices(peers, values), [given[0]], []
     shapes = [each[-1] for each in program.split(shapes)]
     for own, shape, (*_, cuts) in zip(program.axes, shapes, program.split(given), strict=True):

@@ -19,7 +19,7 @@ from jax_mta._launch.kernel_call import IN_PLACE
 from jax_mta._launch.partitioning import tiling
 from jax_mta._launch.partitioning.tiling import Tiling
 from jax_mta._orthogonal.iteration import orthogonalize
-from jax_mta._orthogonal.settings import WEIGHTS, Iteration, MatrixAxes
+from jax_mta._orthogonal.settings import WEIGHT_COUNT, Iteration, MatrixAxes
 from jax_mta._orthogonal.teams import Mosaic, Team
 
 # A device holds at most this many elements of a stack, unless its one matrix is larger. The
@@ -69,7 +69,11 @@ class Stack(NamedTuple):
     @property
     def shape(self) -> Shape:
         """On each device. Where the team does not divide the matrices, some devices get zeros."""
-        return (-(-self.size // self.team.size), *self.matrix)
+        return (_ceil_div(self.size, self.team.size), *self.matrix)
+
+
+def _ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
 
 
 def plan(
@@ -88,9 +92,10 @@ def plan(
         numbers = range(math.prod(tile[: own.batch_rank]))
         matrices[team, (rows, columns)] += [(leaf, mosaic, number) for number in numbers]
     for (team, matrix), members in matrices.items():
-        each = -(-len(members) // team.size)
-        at_most = max(1, MAX_STACK_ELEMENTS // (math.prod(matrix) * team.shape[0]))
-        step = team.size * -(-each // -(-each // at_most))
+        # As few stacks as the bound allows, and of nearly equal size.
+        per_device = _ceil_div(len(members), team.size)
+        at_most = max(1, MAX_STACK_ELEMENTS // (math.prod(matrix) * len(team.replicas[0])))
+        step = team.size * _ceil_div(per_device, _ceil_div(per_device, at_most))
         for first in range(0, len(members), step):
             pieces = []
             for _, run in itertools.groupby(members[first : first + step], lambda x: x[0]):
@@ -182,8 +187,8 @@ def _pack_by_kernel(
 ) -> list[jax.Array]:
     """Each matrix is a leaf of the call, as it has weights of its own."""
     dtype = packed_dtype(program.iteration, scalars.dtype)
-    is_weight = (jnp.arange(WEIGHTS + 1) < WEIGHTS)[None]
-    operands = [jnp.where(is_weight, scalars[:, : WEIGHTS + 1], skip.astype(scalars.dtype))]
+    is_weight = (jnp.arange(WEIGHT_COUNT + 1) < WEIGHT_COUNT)[None]
+    operands = [jnp.where(is_weight, scalars[:, : WEIGHT_COUNT + 1], skip.astype(scalars.dtype))]
     views = []
     for piece in stack.pieces:
         _, *arrays = leaves[piece.leaf]

@@ -164,6 +164,6 @@ def _launch(
 
 
 def _place_in_triangle(tile: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The tiles are numbered row by row. The half keeps an approximate root from falling short."""
+    """The tiles are numbered row by row. With 1 for 1.5, a rounded root could be too small."""
     row = ((jnp.sqrt(8 * tile.astype(np.float32) + 1.5) - 1) / 2).astype(np.int32)
     return row, tile - lax.div(row * (row + 1), 2)

@@ -54,7 +54,6 @@ LOSSES = {
         32,
     ),
     "a division": (OURS, {"step": divided}, "test_advice.py:", 8, 32),
-    "bf16 parameters": (OURS, {"dtype": jnp.bfloat16}, "from Optax's apply_updates.", 8, 28),
     "a link in front": (
         optax.chain(optax.add_decayed_weights(0.1), jax_mta.adam(0.1)),
         {},

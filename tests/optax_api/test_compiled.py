@@ -49,10 +49,24 @@ def test_half_types_are_one_pass(dtype):
     assert_one_pass(compile_step(tx, dtype=dtype), ["sum_squares", "adam"])
 
 
-def test_our_apply_updates_is_one_pass_for_wider_updates():
-    tx = jax_mta.adamw(0.1, mu_dtype=jnp.float32)
-    step = make_step(tx, jax_mta.apply_updates)
+@pytest.mark.parametrize("library", [jax_mta, optax])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jax_mta.fuse], ids=["swap", "fused"])
+def test_apply_updates_is_one_pass_for_wider_updates(wrap, library):
+    tx = wrap(jax_mta.adamw(0.1, mu_dtype=jnp.float32))
+    step = make_step(tx, library.apply_updates)
     assert_one_pass(compile_step(tx, step, jnp.bfloat16, jnp.float32), ["adam"])
+
+
+def test_a_wider_sum_keeps_its_bits_unless_it_is_cast_back():
+    tx, params = jax_mta.adamw(0.1, mu_dtype=jnp.float32), random_tree(0, (900,), jnp.bfloat16)
+
+    def sums(grads):
+        updates, _ = tx.update(grads, tx.init(params), own := params + 0)
+        total = own + updates
+        return updates, total, total.astype(jnp.float16), total.astype(jnp.bfloat16)
+
+    updates, *totals = by_kernel(lambda: jax.jit(sums)(random_tree(1, (900,))))
+    assert_same_bits(totals, [(params + updates).astype(total.dtype) for total in totals])
 
 
 def test_either_order_of_the_sum_is_one_pass():

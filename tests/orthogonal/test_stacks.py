@@ -78,6 +78,7 @@ STEPS = {
     "clip": (WRAPPERS["clip"], make_step),
     "guard": (WRAPPERS["guard"], make_step),
     "accumulation": (WRAPPERS["accumulation"], make_step),
+    "narrow momentum": (lambda lib: clip_muon(lib, mu_dtype=jnp.bfloat16), make_step),
     "loss scaling": (lambda lib: lib.with_loss_scaling(clip_muon(lib)), make_step),
     "logged norms": (WRAPPERS["clip"], lambda tx: jax_mta.fuse(logging(tx))),
 }

@@ -20,7 +20,9 @@ each_module = pytest.mark.parametrize(
 def entries(module):
     """Each name that is written after the module's, with its parameters or an empty string."""
     prefix = module.__name__.rpartition(".")[2]
-    return re.findall(rf"(?:^|`){prefix}\.(\w+)(\([^)]*\))?", REFERENCE, re.MULTILINE)
+    return re.findall(
+        rf"(?:^|`){prefix}\.(\w+)(\((?:[^()]|\([^()]*\))*\))?", REFERENCE, re.MULTILINE
+    )
 
 
 def normalized(parameters):
@@ -44,7 +46,7 @@ def test_reference_has_the_real_signatures(module):
     real = {
         (name, real_parameters(export))
         for name, export in exports.items()
-        if callable(export) and export is not jax_mta.PerformanceWarning
+        if callable(export) and not name.endswith("Warning")
     }
     assert {(name, normalized(text)) for name, text in entries(module) if text} == real
 

@@ -50,7 +50,8 @@ def before_slice(operand: Operand) -> View | None:
     starts, stops, strides = (list(ir.DenseI64ArrayAttr(slicing.attributes[x])) for x in names)
     if any(starts[1:]) or stops[1:] != source.type.shape[1:] or set(strides) != {1}:
         return None
-    # XLA could fuse anything else with the slice, and never store the whole.
+    # Under MultiSteps the product is in a branch. XLA could fuse anything else with the slice, and
+    # never store the whole.
     producer = producer_of(buffer_of(source))
     if producer is None or producer.name not in ("stablehlo.dot_general", "stablehlo.case"):
         return None

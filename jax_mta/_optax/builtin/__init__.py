@@ -3,7 +3,6 @@
 from jax_mta._ir.rule import rule as rule
 from jax_mta._optax.builtin.factory import AdamOptions as AdamOptions
 from jax_mta._optax.builtin.factory import Options as Options
-from jax_mta._optax.builtin.factory import PrecisionOptions as PrecisionOptions
 from jax_mta._optax.builtin.factory import built_in as built_in
 from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY as COUPLED_DECAY
 from jax_mta._optax.builtin.recipe import Recipe as Recipe

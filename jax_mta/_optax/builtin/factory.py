@@ -23,17 +23,14 @@ P = ParamSpec("P")
 # The docstring of `adam` says what each of these does.
 class Options(TypedDict, total=False):
     maximize: bool
-    packed: bool
-
-
-class PrecisionOptions(Options, total=False):
-    master_weights: bool
+    master_weights: bool | str
     stochastic_rounding: bool
     seed: ArrayLike | None
     moments: str | None
+    packed: bool
 
 
-class AdamOptions(PrecisionOptions, total=False):
+class AdamOptions(Options, total=False):
     nu_dtype: DTypeLike | None
 
 
@@ -47,7 +44,7 @@ def _public_signature(describe: Callable[..., Recipe]) -> inspect.Signature:
     if parameters[-1].kind == inspect.Parameter.VAR_KEYWORD:
         options = typing.get_args(parameters.pop().annotation)[0].__annotations__
         for name in sorted(options, key=_ORDER.index):
-            default = False if options[name] is bool else None
+            default = False if options[name] in (bool, bool | str) else None
             kind = inspect.Parameter.KEYWORD_ONLY
             parameters += [inspect.Parameter(name, kind, default=default, annotation=options[name])]
     return inspect.Signature(parameters, return_annotation=Transformation)

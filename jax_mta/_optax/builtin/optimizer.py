@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jax_mta._base.arguments import needs_params
+from jax_mta._base.arguments import needs_params, warn_of_f16_squares
 from jax_mta._base.dtypes import ResultType, promoted
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax.builtin import layout
@@ -21,6 +21,7 @@ from jax_mta._optax.builtin.oracle import Factory, Oracle, Scheduled
 from jax_mta._optax.builtin.recipe import Recipe, StepInfo, extra_option, is_zero
 from jax_mta._optax.builtin.tree_step import step_trees
 from jax_mta._optax.builtin.trust_ratio import TRUSTED
+from jax_mta._optax.formats.moments import Moments
 from jax_mta._optax.formats.options import DTYPE_OPTIONS, StateFormat
 
 MASKS = "mask", "weight_decay_mask", "trust_ratio_mask"
@@ -55,9 +56,9 @@ class Optimizer:
         self._layout = Oracle(stock, {**generic, **counted}).layout(recipe.rule.moments)
         self._moments = [m for m in recipe.rule.moments if m in jax.tree.leaves(self._layout)]
 
-        self.format = StateFormat(caller, self._moments, arguments)
+        self.format = StateFormat(caller, arguments, list(Moments(self._layout).trees))
         self._oracle = oracle.with_arguments(**no_dtypes if self.format.is_precise else {})
-        self._nu_dtype = None if self.format.is_precise else self.format.dtypes.get("nu")
+        self._nu_dtype = None if self.format.is_precise else self.format.nu_dtype
         self._stock_init = stock(**{**self._oracle.arguments, **counted}).init
 
     def init(self, params: optax.Params) -> optax.OptState:
@@ -109,6 +110,8 @@ class Optimizer:
             expects_params="learning_rate" in arguments,
         )
         new |= zip(self._moments, moments, strict=True)
+        if recipe.rule.name != "adamax":  # Its second moment is no square.
+            warn_of_f16_squares(caller, [new[name] for name in self._second_moments])
         return updates, layout.write(caller, self._layout, state, new)
 
     def _flags(self, grads: FlatTree, decay_flags: int) -> list[int]:

@@ -9,32 +9,51 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mta._base import sharding
-from jax_mta._base.dtypes import HALF_DTYPES
+from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._ir import intrinsics
 from jax_mta._optax import deferred, freezing
 from jax_mta._optax.formats import quantized, rounding
 from jax_mta._optax.formats.quantized import Quantized
-
-# By the parameter's dtype. f16 has a narrower exponent, so it is no half of an f32.
-MASTER_DTYPES: dict[np.dtype, np.dtype] = {
-    np.dtype(jnp.bfloat16): np.dtype(np.int16),
-    np.dtype(jnp.float16): np.dtype(np.float32),
-}
+from jax_mta._optax.formats.rounding import Noise, NoNoise
 
 
-def dtype_of(leaf: object) -> np.dtype:
-    """None has a dtype of its own here, as NumPy would take a bare None for f64."""
-    return getattr(leaf, "dtype", np.dtype(np.void))
+def master_dtype(param: object, bits: int) -> np.dtype:
+    """f16 has a narrower exponent than f32, so it is no half of one."""
+    if bits and dtype_of(param) == jnp.bfloat16:
+        return np.dtype(np.int8 if bits == 24 else np.int16)
+    return np.dtype(np.float32) if bits and dtype_of(param) == np.float16 else dtype_of(None)
 
 
-def new_master(param: jax.Array) -> jax.Array | None:
-    if param.dtype == jnp.bfloat16:
-        return jnp.zeros_like(param, np.int16)
-    return param.astype(np.float32) if param.dtype == jnp.float16 else None
+def new_master(param: Any, bits: int) -> jax.Array | None:
+    if (dtype := master_dtype(param, bits)) == dtype_of(None):
+        return None
+    return param.astype(dtype) if dtype == np.float32 else jnp.zeros_like(param, dtype)
 
 
-def _widened(array: Any) -> Any:
-    return array.astype(np.float32) if dtype_of(array) in HALF_DTYPES else array
+def _split(
+    value: jax.Array, dtype: np.dtype, noise: Noise | NoNoise
+) -> tuple[jax.Array, jax.Array]:
+    if dtype == np.float32:
+        return rounding.nearest_f16(value).astype(np.float16), value
+    return rounding.split_master(value, dtype, noise)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def with_master(value: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """The parameter, and its master of this dtype."""
+    return _split(jnp.array(value, np.float32), dtype, NoNoise())
+
+
+@jax.jit
+def master_value(param: jax.Array, master: jax.Array) -> jax.Array:
+    if master.dtype != np.float32:
+        return rounding.join_master(param, master)
+    is_current = rounding.nearest_f16(master) == widened(param)  # Other code may have changed it.
+    return sharding.where(is_current, master, widened(param))
+
+
+def widened(array: Any) -> Any:
+    return jnp.asarray(array, np.float32) if dtype_of(array) in HALF_DTYPES else array
 
 
 class Encoded(NamedTuple):
@@ -78,7 +97,7 @@ class StoredLeaf:
         # Then the stored parameter is computed here, and the update is only the difference to it.
         sets_param = self.master is not None or is_rounded
         olds = (self.param if sets_param else None), self.master, self._stored
-        target = wide_param + step if sets_param else None
+        target = _stepped(self.param, wide_param, step) if sets_param else None
         structure: Any
         flat, structure = jax.tree.flatten(
             _encode(self.grad, target, moments, olds, key, stochastic=stochastic)
@@ -87,7 +106,7 @@ class StoredLeaf:
         param, master, stored = structure.unflatten(flat)
 
         if sets_param:  # The `where` keeps an infinite parameter from becoming NaN.
-            update = jnp.where(param == self.param, 0, _widened(param) - _widened(self.param))
+            update = jnp.where(param == self.param, 0, widened(param) - widened(self.param))
         else:
             dtype = dtype_of(self.grad if self.param is None else self.param)
             update = step.astype(dtype) if dtype in HALF_DTYPES else step
@@ -105,14 +124,19 @@ class StoredLeaf:
 
 
 @jax.jit
+def _stepped(param: jax.Array, wide_param: jax.Array, step: jax.Array) -> jax.Array:
+    """An infinite parameter, as in a mask of logits, stays so. Weight decay would make it NaN."""
+    target = wide_param + step
+    return sharding.where(
+        jnp.abs(widened(param)) == np.inf, widened(param).astype(target.dtype), target
+    )
+
+
+@jax.jit
 def _decode(param: Any, master: Any, moments: Sequence[Any]) -> list[Any]:
-    if dtype_of(master) == np.int16:
-        param = rounding.join_master(param, master)
-    elif master is not None:  # Other code may have changed the parameter.
-        is_current = rounding.nearest_f16(master) == _widened(param)
-        param = jnp.where(is_current, *sharding.align([master, _widened(param)], frozenset()))
-    wide = (quantized.decode(x) if isinstance(x, Quantized) else _widened(x) for x in moments)
-    return [_widened(param), *wide]
+    param = param if master is None else master_value(param, master)
+    wide = (quantized.decode(x) if isinstance(x, Quantized) else widened(x) for x in moments)
+    return [widened(param), *wide]
 
 
 @functools.partial(jax.jit, static_argnames="stochastic")
@@ -121,9 +145,11 @@ def _encode(
 ) -> Any:
     """The new parameter, master and moments, each stored as its old one is."""
     old_param, old_master, old_moments = olds
-    noise = rounding.Noise(key[0] + key[1], grad)
+    noise = Noise(key[0] + key[1], grad)
 
     def store(values: jax.Array, old: Any) -> Any:
+        if old is None:
+            return None
         if isinstance(old, Quantized):
             return quantized.encode(_by_bits(values), old.codes.dtype, noise)
         if stochastic and old.dtype == jnp.bfloat16:
@@ -133,10 +159,7 @@ def _encode(
     stored = list(map(store, moments, old_moments))
     if old_master is None:
         return None if target is None else store(target, old_param), None, stored
-    if old_master.dtype == np.int16:
-        return *rounding.split_master(_by_bits(target)), stored
-    master = _by_bits(target)
-    return rounding.nearest_f16(master).astype(np.float16), master, stored
+    return *_split(_by_bits(target), old_master.dtype, noise), stored
 
 
 @jax.custom_jvp

@@ -12,7 +12,7 @@ from jax_mta._base.dtypes import float_dtype
 from jax_mta._base.trees import PyTree
 from jax_mta._optax import fused_update
 from jax_mta._optax.formats.packed import packing
-from jax_mta._optax.formats.precision import Precision
+from jax_mta._optax.formats.precision import NO_MOMENTS, Modes, Precision
 
 # The option that sets the dtype of each moment.
 DTYPE_OPTIONS = {
@@ -21,47 +21,40 @@ DTYPE_OPTIONS = {
     "nu_max": "nu_dtype",
     "trace": "accumulator_dtype",
 }
+# Checkpoints of these are in version 1 of the format, and have to fit what their `init` gives.
+_IN_VERSION_1 = "adam", "adamw", "nadam", "nadamw", "amsgrad", "lion", "sgd"
 
 
-def fused(caller: str, tx: Transformation, *, packed: bool) -> Transformation:
-    tx = packing(caller, tx) if _flag(caller, "packed", packed) else tx
-
-    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: object) -> PyTree:
-        return fused_update.update(caller, tx, updates, state, params, **extras)
-
-    return Transformation(lambda params: tx.init(params), update)  # Functions, for `deepcopy`.
-
-
-def packed_if(caller: str, tx: Transformation, packed: bool) -> Transformation:
-    return fused(caller, tx, packed=True) if _flag(caller, "packed", packed) else tx
-
-
-def _flag(caller: str, name: str, value: object) -> bool:
+def _flag(caller: str, name: str, value: object, choices: str = "True or False") -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"jax_mta.{caller}: {name} must be True or False, not {value!r}")
+        kind = "the text " * isinstance(value, str)
+        raise TypeError(f"jax_mta.{caller}: {name} must be {choices}, not {kind}{value!r}")
     return bool(value)
 
 
 class StateFormat:
-    """Takes the names of an optimizer's moments, and the arguments of its factory."""
+    """Takes the arguments of a factory. A built-in optimizer also names its `Moments`."""
 
-    def __init__(self, caller: str, moments: Sequence[str], arguments: Mapping[str, Any]) -> None:
-        self._caller, self._packed = caller, arguments.get("packed", False)
-        asked = {
-            **arguments,
-            "nu_dtype": float_dtype(caller, "nu_dtype", arguments.get("nu_dtype")),
-        }
-        self.dtypes = {name: asked.get(DTYPE_OPTIONS.get(name, "")) for name in moments}
-        self._masters, self._stochastic = (
-            _flag(caller, name, arguments.get(name, False))
-            for name in ("master_weights", "stochastic_rounding")
-        )
-        stored, seed = arguments.get("moments"), arguments.get("seed")
+    def __init__(
+        self, caller: str, arguments: Mapping[str, Any], moments: Sequence[str] | None = None
+    ) -> None:
+        self._caller, self._is_built_in = caller, moments is not None
+        self._packed = _flag(caller, "packed", arguments.get("packed", False))
+        self.nu_dtype = float_dtype(caller, "nu_dtype", arguments.get("nu_dtype"))
+        self._dtypes = {name: arguments.get(DTYPE_OPTIONS[name]) for name in moments or ()}
+        masters, stored = arguments.get("master_weights", False), arguments.get("moments")
+        is_24 = isinstance(masters, str) and masters == "24bit"
+        choices = 'True or False, or "24bit"'
         if stored is not None and not (isinstance(stored, str) and stored == "int8"):
             raise ValueError(f'jax_mta.{caller}: moments must be None or "int8", not {stored!r}')
-        self._quantizes = stored is not None
+        self._modes = Modes(
+            24 if is_24 else 32 * _flag(caller, "master_weights", masters, choices),
+            _flag(caller, "stochastic_rounding", arguments.get("stochastic_rounding", False)),
+            stored is not None,
+        )
         # Then `Precision` stores the moments, and the optimizer within sees them in f32.
-        self.is_precise = self._masters or self._stochastic or self._quantizes
+        self.is_precise = any(self._modes)
+        seed = arguments.get("seed")
         self._seed = 0 if seed is None else self._checked_seed(seed)
         if problem := self._conflict(has_seed=seed is not None):
             raise ValueError(f"jax_mta.{caller}: {problem}")
@@ -75,23 +68,39 @@ class StateFormat:
         return seed
 
     def _conflict(self, *, has_seed: bool) -> str | None:
-        if has_seed and not self._stochastic and not self._quantizes:
-            return "seed does nothing without stochastic_rounding or moments"
-        if self._quantizes and not self.dtypes:
-            return "moments does nothing without momentum"
+        master_bits, stochastic, quantizes = self._modes
+        if has_seed and not (stochastic or quantizes or master_bits == 24):
+            return "seed does nothing without stochastic_rounding, moments or a 24-bit master"
+        if quantizes and self._is_built_in and not self._dtypes:
+            return NO_MOMENTS
         for name, option in DTYPE_OPTIONS.items():
-            if (dtype := self.dtypes.get(name)) is None or not self.is_precise:
+            if (dtype := self._dtypes.get(name)) is None or not self.is_precise:
                 continue
-            if self._quantizes:
+            if quantizes:
                 return f"moments cannot be combined with {option}"
             dtype = float_dtype(self._caller, option, dtype)
-            if self._stochastic and dtype == jnp.float16:
+            if stochastic and dtype == jnp.float16:
                 return f"stochastic_rounding is for bfloat16, and {option} is float16"
         return None
 
     def around(self, tx: Transformation) -> Transformation:
-        if not self.is_precise:
-            return packed_if(self._caller, tx, self._packed)
-        modes = self._masters, self._stochastic, self._quantizes
-        precise = Precision(self._caller, tx, self.dtypes, *modes, self._seed)
-        return fused(self._caller, precise, packed=self._packed)
+        """Returns `tx` itself if no option is on."""
+        return self.fused(tx) if self.is_precise or self._packed else tx
+
+    def fused(self, tx: Transformation) -> Transformation:
+        caller, modes = self._caller, self._modes
+        if self.is_precise:
+            version = 1 if caller in _IN_VERSION_1 and modes.master_bits != 24 else 2
+            dtypes = self._dtypes if self._is_built_in else None
+            tx = Precision(caller, tx, modes, self._seed, version, dtypes)
+        tx = packing(caller, tx) if self._packed else tx
+
+        def update(updates: PyTree, state: PyTree, params: PyTree = None, **more: object) -> PyTree:
+            return fused_update.update(caller, tx, updates, state, params, **more)
+
+        return Transformation(lambda params: tx.init(params), update)  # Functions, for `deepcopy`.
+
+
+def packed_if(caller: str, tx: Transformation, packed: bool) -> Transformation:
+    """Optimizers that follow an earlier release's guide call this."""
+    return StateFormat(caller, {"packed": packed}).around(tx)

@@ -4,18 +4,23 @@ A code's magnitude, plus eight times its run's scale, is the leading 11 bits of 
 magnitude. So a scale is a power of two, and nothing is ever divided by it.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
+from jax_mta._base import sharding, windows
 from jax_mta._ir import intrinsics
-from jax_mta._optax.formats.rounding import QUIET_NAN, Noise, bits_of, from_bits
+from jax_mta._optax.formats import stamps
+from jax_mta._optax.formats.rounding import QUIET_NAN, Noise, NoNoise, bits_of, from_bits
 
 # Smaller leaves, such as biases and gains, hold little of the memory.
 MIN_ELEMENTS = 4096
+CODE_DTYPES = np.int8, np.uint8
 
 _DROPPED_BITS = 20
 _SIGN = np.int32(-(2**31))
@@ -34,7 +39,7 @@ def decode(moment: Quantized) -> jax.Array:
     return from_bits(jnp.where(codes == 0, 0, bits))
 
 
-def encode(values: jax.Array, dtype: np.dtype, noise: Noise) -> Quantized:
+def encode(values: jax.Array, dtype: np.dtype, noise: Noise | NoNoise) -> Quantized:
     """Rounds stochastically: a step of a thousandth would never reach the next code otherwise."""
     is_signed, bits = dtype == np.int8, bits_of(values)
     magnitude = jnp.minimum(bits & np.uint32(2**31 - 1) if is_signed else bits, QUIET_NAN)
@@ -45,3 +50,49 @@ def encode(values: jax.Array, dtype: np.dtype, noise: Noise) -> Quantized:
     codes = jnp.maximum(rounded - (scales << 3), 0 if is_signed else jnp.minimum(rounded, 1))
     codes = jnp.where(bits.astype(np.int32) < 0, -codes, codes) if is_signed else codes
     return Quantized(codes.astype(dtype), scales.astype(np.uint8))
+
+
+def zero_scales(like: jax.Array) -> jax.Array:
+    """For a moment of this array's shape, and split as it is."""
+    return _placed(jnp.zeros(windows.runs_shape(like.shape), np.uint8), like)
+
+
+def _placed(scales: jax.Array, like: jax.Array) -> jax.Array:
+    placed, spec = sharding.of_array(like) if isinstance(like, jax.Array) else None, None
+    if isinstance(placed, jax.NamedSharding):
+        spec = windows.runs_spec(like.shape, placed.spec, placed.mesh.shape)
+    return stamps.on_mesh_of(like, scales, spec)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def of_constant(value: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    """The code and the scale of a moment that has one value throughout."""
+    codes, scales = _to_nearest(jnp.full(windows.RUN, value), dtype)
+    return codes[0], scales[0]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _to_nearest(values: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    codes, scales = encode(values.astype(np.float32), dtype, NoNoise())
+    return codes, intrinsics.first_of_runs.bind(scales)[0]
+
+
+def to_nearest(values: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """The codes and the scales as they are stored."""
+    codes, scales = _to_nearest(values, dtype)
+    return _placed_as(codes, values), _placed(scales, values)
+
+
+@jax.jit
+def _from_stored(codes: jax.Array, scales: jax.Array) -> jax.Array:
+    return decode(Quantized(codes, intrinsics.spread.bind(scales, codes)[0]))
+
+
+def from_stored(codes: jax.Array, scales: jax.Array) -> jax.Array:
+    return _placed_as(_from_stored(codes, scales), codes)
+
+
+def _placed_as(array: jax.Array, like: jax.Array) -> jax.Array:
+    """Where shards cut through runs, XLA may have split the result in another way."""
+    declared = sharding.of_concrete([like])
+    return jax.device_put(array, like.sharding) if declared else array

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_mta._base import sharding
 from jax_mta._ir import intrinsics
 
 QUIET_NAN = np.uint32(0x7FC00000)
@@ -50,9 +51,23 @@ class Noise:
         number, is_second = divmod(next(self._draws), 2)
         if is_second:
             return self._word & np.uint32(2**bits - 1)
-        key = self._key + np.uint32(number * _ODD % 2**32)
+        key = self._key + np.uint32(number * _ODD % 2**32) if number else self._key
         self._word: jax.Array = _mix(intrinsics.position.bind(self._like)[0] + key)
         return self._word >> np.uint32(32 - bits)
+
+    def spare_byte(self) -> jax.Array:
+        """The lowest bits of the first hash, which hardly count in a draw. They cost no other."""
+        return _mix(intrinsics.position.bind(self._like)[0] + self._key) & np.uint32(0xFF)
+
+
+class NoNoise:
+    """In the place of `Noise`, it makes a rounding go to the nearest."""
+
+    def draw(self, bits: int) -> np.uint32:
+        return np.uint32(1 << (bits - 1))
+
+    def spare_byte(self) -> np.uint32:
+        return self.draw(8)
 
 
 def _guarded_bits(values: jax.Array) -> jax.Array:
@@ -77,14 +92,23 @@ def nearest_f16(values: jax.Array) -> jax.Array:
     return from_bits(bits_of(jnp.abs(values) + large - large) | (bits & np.uint32(1 << 31)))
 
 
-def split_master(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The nearest bf16, with ties away from zero, and the signed distance from it in f32 steps."""
+def split_master(
+    values: jax.Array, dtype: np.dtype, noise: Noise | NoNoise
+) -> tuple[jax.Array, jax.Array]:
+    """The nearest bf16, with ties away from zero, and the signed distance from it.
+
+    An int16 has that in steps of f32, and an int8 in 256 of them, rounded with the noise.
+    """
     bits = _guarded_bits(values)
-    return _high_half(bits + np.uint32(0x8000)), bits.astype(np.int16)
+    if dtype == np.int16:
+        return _high_half(bits + np.uint32(0x8000)), bits.astype(np.int16)
+    bits += noise.spare_byte()
+    return _high_half(bits + np.uint32(0x8000)), (bits >> np.uint32(8)).astype(np.int8)
 
 
 def join_master(param: jax.Array, rest: jax.Array) -> jax.Array:
     high = lax.bitcast_convert_type(param.astype(np.float32), np.int32)
     steps = rest.astype(np.int32)
-    # Where other code has set a parameter to zero, a step back from it would be a NaN.
-    return from_bits(high + jnp.where(((high + steps) ^ high) < 0, 0, steps))
+    joined = from_bits(high + (steps << 8 if rest.dtype == np.int8 else steps))
+    # Other code may have set a parameter to zero or infinity, and a step beyond those is a NaN.
+    return sharding.where(joined != joined, from_bits(high), joined)

@@ -6,6 +6,7 @@ the version and a digest of the layout are in a key, in the shape of an array, a
 
 import hashlib
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -26,15 +27,17 @@ def _digest(description: str) -> int:
 class Format(NamedTuple):
     name: str
     version: int
+    marks: int = 1  # How many shapes a stamp can have, to tell a fact that its key cannot.
 
-    def stamp(self, description: str, like: Any) -> Stamp:
+    def stamp(self, description: str, like: Any, mark: int = 0) -> Stamp:
         """It lies on the devices that the array `like` lies on."""
         digest = _digest(description)
-        array = np.full(self._shape(digest), digest, np.uint32)
-        return {f"{self.name}_v{self.version}_{digest:08x}": on_mesh_of(like, array)}
+        shape = jax.ShapeDtypeStruct(self._shape(digest, mark), np.uint32)
+        return filled({f"{self.name}_v{self.version}_{digest:08x}": shape}, like)
 
-    def _shape(self, digest: int) -> tuple[int, int, int]:
-        return self.version, 1 + digest % 64, 1 + digest // 64 % 64
+    def _shape(self, digest: int, mark: int) -> tuple[int, int, int]:
+        last = digest // 64 % 64
+        return self.version, 1 + digest % 64, 1 + last - last % self.marks + mark % self.marks
 
     def check(self, caller: str, stamp: Any, description: str | None = None) -> None:
         """Without a description, the key is trusted to be that of the right one."""
@@ -49,16 +52,30 @@ class Format(NamedTuple):
             if version != self.version:
                 raise ValueError(
                     f"jax_mta.{caller}: the {self.name} state has format version {version}, and "
-                    f"this jax_mta reads version {self.version}"
+                    f"this jax_mta reads version {self.version} here"
                 )
         digest = int(found[2], 16) if description is None else _digest(description)
         is_known = not isinstance(array, jax.core.Tracer)
-        fits = int(found[2], 16) == digest and array.shape == self._shape(digest)
+        fits = int(found[2], 16) == digest and array.shape == self._shape(
+            digest, array.shape[2] - 1
+        )
         if not fits or (is_known and np.any(np.asarray(array) != digest)):
             raise ValueError(
                 f"jax_mta.{caller}: the {self.name} state was made for another tree, or with "
                 "other options"
             )
+
+
+def filled(stamp: Mapping[str, Any], like: Any) -> Stamp:
+    """The stamp of this key and shape, on the devices that the array `like` lies on."""
+    ((key, array),) = stamp.items()
+    return {key: on_mesh_of(like, np.full(array.shape, int(key[-8:], 16), np.uint32))}
+
+
+def version_of(stamp: Any) -> int:
+    """By its key. It is 1 for what is no stamp, which `Format.check` then refuses."""
+    found = re.search(r"_v([1-9]\d*)_", str(list(stamp) if isinstance(stamp, dict) else ""))
+    return int(found[1]) if found else 1
 
 
 def on_mesh_of(like: Any, array: Any, spec: jax.P | None = None) -> jax.Array:

@@ -33,7 +33,7 @@ _SAFETY = 1.01  # The paper divides the matrix by this in those steps, as a marg
 
 def _polar_express(steps: int) -> Coefficients:
     safe = [(a / _SAFETY, b / _SAFETY**3, c / _SAFETY**5) for a, b, c in _POLAR_EXPRESS]
-    return (*safe, *[_CONVERGED] * steps)[:steps]
+    return (*safe, *[_CONVERGED] * steps)[:steps] or STANDARD  # No rows would be no array of rows.
 
 
 def resolved(caller: str, coefficients: Coefficients, steps: ArrayLike) -> Coefficients:

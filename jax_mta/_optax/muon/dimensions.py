@@ -4,12 +4,11 @@ import math
 import operator
 from typing import NamedTuple, Self
 
-import jax
 import numpy as np
 from optax.contrib import MuonDimensionNumbers
 
 from jax_mta._base.sharding import Shape
-from jax_mta._base.trees import FlatTree, PyTree
+from jax_mta._base.trees import FlatTree, PyTree, nodes_of
 from jax_mta._orthogonal.settings import MatrixAxes
 
 
@@ -20,7 +19,7 @@ def _is_leaf(node: object) -> bool:
 def spread(flat: FlatTree, role: str, numbers: PyTree) -> list[MuonDimensionNumbers | None]:
     """Each leaf's, from a prefix of the tree, or from a function of the tree that gives one."""
     # A tree can be callable too, as an Equinox model is.
-    if jax.tree_util.all_leaves([numbers]) and callable(numbers):
+    if callable(numbers) and not nodes_of(numbers, MuonDimensionNumbers):
         numbers = numbers(flat.tree)
     found = flat.spread(role, numbers, _is_leaf)
     for index, each in enumerate(found):
@@ -53,9 +52,13 @@ class Dimensions(NamedTuple):
         batch = tuple(axis for axis in range(len(shape)) if axis not in reduction + output)
         return cls(batch, reduction, output)
 
+    @property
+    def sides(self) -> tuple[tuple[int, ...], ...]:
+        return self.reduction, self.output
+
     def fans(self, shape: Shape) -> tuple[int, int]:
         """The sizes of a matrix's input and output."""
-        fan_in, fan_out = (math.prod(shape[axis] for axis in axes) for axes in self[1:])
+        fan_in, fan_out = (math.prod(shape[axis] for axis in axes) for axes in self.sides)
         return fan_in, fan_out
 
     @property
@@ -65,4 +68,4 @@ class Dimensions(NamedTuple):
     def of_matrices(self) -> MatrixAxes:
         """For the leaf once its batch axes have been moved to the front."""
         others = sorted(self.reduction + self.output)
-        return MatrixAxes(len(self.batch), *(tuple(map(others.index, x)) for x in self[1:]))
+        return MatrixAxes(len(self.batch), *(tuple(map(others.index, x)) for x in self.sides))

@@ -36,7 +36,9 @@ class Momentum(NamedTuple):
     iteration_dtype: DTypeLike | None
 
     def init(self, params: optax.Params) -> MuonState:
-        return stock_scale_by_muon(*self[:5]).init(params)
+        return stock_scale_by_muon(self.ns_coeffs, self.ns_steps, mu_dtype=self.mu_dtype).init(
+            params
+        )
 
     def update(
         self,
@@ -60,9 +62,17 @@ class Momentum(NamedTuple):
             dimensions.append(Dimensions((), (0,), (1,)) if leaf.grad.ndim == 2 else own)
 
         steps = len(state.ns_coeffs) if np.ndim(state.ns_coeffs) == 2 else self.ns_steps
-        options = passes.Options(state.ns_coeffs, steps, self.eps, *self[-3:])
+        options = passes.Options(
+            state.ns_coeffs,
+            steps,
+            self.eps,
+            self.adaptive,
+            self.preconditioning,
+            self.iteration_dtype,
+        )
         results = passes.run(step, options, list(leaves.values()), dimensions)
-        # Leaves with one factor get a last pass of their own, which frees their stack.
+        # The last pass makes one call for each factor. With a factor for each shape, a stack is
+        # applied and freed before the next one is made.
         factors = {each: factor_of(*each) for each in dict.fromkeys(fans)} if factor_of else {}
         updates = {}
         for (index, leaf), own_fans, result in zip(leaves.items(), fans, results, strict=True):

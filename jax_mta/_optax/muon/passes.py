@@ -1,11 +1,15 @@
 """Muon's work on flat leaves, up to the orthogonalized matrices.
 
 One pass advances the momentum and measures each matrix of the direction, which is never stored.
-The orthogonalization makes it again, from the gradient and the new momentum, as it packs a stack.
+The orthogonalization makes it again, from the gradient and the momentum, as it packs a stack.
+
+A momentum of a half type would give another direction once it is stored, which its norm would not
+fit. So there the direction is made from the old momentum, and that is advanced afterwards.
 """
 
 import collections
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,7 +19,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base import sharding
-from jax_mta._base.dtypes import ResultType, abs_square, math_dtype, widen
+from jax_mta._base.dtypes import ResultType, abs_square, math_dtype, safe_sqrt, widen
 from jax_mta._ir.rule import rule
 from jax_mta._launch.elementwise import Member
 from jax_mta._optax import deferred
@@ -26,6 +30,10 @@ from jax_mta._optax.muon.dimensions import Dimensions
 from jax_mta._orthogonal import primitive, settings
 from jax_mta._orthogonal.primitive import MatrixLeaf, Orthogonalization
 from jax_mta._orthogonal.settings import Iteration
+
+# In a smaller matrix, the two terms of the direction may well cancel in all elements at once. What
+# is left is then rounding error, which would differ between the norm and the stack.
+_LEAST_ELEMENTS = 8
 
 
 class Scalars(NamedTuple):
@@ -60,7 +68,7 @@ class _Direction(NamedTuple):
 
     scalars: jax.Array
     arrays: Sequence[jax.Array]
-    mu: jax.Array
+    mu: jax.Array | None  # The new one. None if it has yet to be advanced.
     stored: jax.Array | None = None  # The direction itself, in the leaf's own order of axes.
 
 
@@ -70,72 +78,78 @@ class Result(NamedTuple):
     dual_norm: jax.Array | None  # The factor of `adaptive`.
 
 
+class _CallKey(NamedTuple):
+    """What the leaves of one orthogonalization have in common."""
+
+    sides: frozenset[int]  # Tall and wide matrices go together, as devices can share them out so.
+    terms: int
+    dtype: np.dtype
+    math: np.dtype
+    skips: deferred.IdentityTuple
+    varying: sharding.Axes
+
+
 def run(
     step: Step, options: Options, leaves: Sequence[StepLeaf], axes: Sequence[Dimensions]
 ) -> list[Result]:
-    directions = dict(_measured(step, options, leaves, axes))
-    others = {i: leaf for i, leaf in enumerate(leaves) if i not in directions}
-    for i, (whole, mu) in zip(others, leaf_step.run_step(step, [*others.values()]), strict=True):
-        directions[i] = _from_stored(options, whole, mu, axes[i])
-
-    calls = collections.defaultdict[tuple, list[int]](list)
-    for i, leaf in enumerate(leaves):
-        own = directions[i]
-        # Tall and wide matrices are in one call, as devices can share them out together.
-        shape = frozenset(axes[i].of_matrices().matrix_shape(own.arrays[0].shape))
-        math = math_dtype(x.dtype for x in (*own.arrays, own.scalars))
-        skips, varying = (
-            deferred.origin(leaf.grad).skips,
-            sharding.varying_axes([*own.arrays, own.scalars]),
+    def advanced(numbers: list[int]) -> dict[int, tuple[jax.Array, ...]]:
+        return dict(
+            zip(numbers, leaf_step.run_step(step, [leaves[i] for i in numbers]), strict=True)
         )
-        calls[len(own.arrays), leaf.update_type.dtype, math, skips, varying, shape].append(i)
 
-    results = {}
-    for (*key, _), numbers in calls.items():
+    directions = dict(_measured(step, options, leaves, axes))
+    for i, (stored, mu) in advanced([i for i in range(len(leaves)) if i not in directions]).items():
+        directions[i] = _from_stored(options, stored, mu, axes[i])
+
+    calls = collections.defaultdict[_CallKey, list[int]](list)
+    for i, leaf in enumerate(leaves):
+        operands = [directions[i].scalars, *directions[i].arrays]
+        key = _CallKey(
+            frozenset(axes[i].fans(leaf.grad.shape)),
+            len(directions[i].arrays),
+            leaf.update_type.dtype,
+            math_dtype(each.dtype for each in operands),
+            deferred.origin(leaf.grad).skips,
+            sharding.varying_axes(operands),
+        )
+        calls[key].append(i)
+    matrices: dict[int, jax.Array] = {}
+    for key, numbers in calls.items():
         members = [MatrixLeaf(axes[i].of_matrices(), leaves[i].name) for i in numbers]
         operands = [x for i in numbers for x in (directions[i].scalars, *directions[i].arrays)]
-        for i, x in zip(numbers, _orthogonalized(options, members, operands, *key), strict=True):
-            x, stored, dual = (
-                jnp.moveaxis(x, axes[i].leading, axes[i].batch),
-                directions[i].stored,
-                None,
-            )
-            if options.adaptive and stored is not None:
-                dual = jnp.sum(stored.conj().astype(x.dtype) * x)
-            results[i] = Result(x, directions[i].mu, dual)
-    return [results[i] for i in range(len(leaves))]
+        matrices.update(zip(numbers, _orthogonalized(options, key, members, operands), strict=True))
+
+    late = advanced([i for i in range(len(leaves)) if directions[i].mu is None])
+    results = []
+    for i, own in sorted(directions.items()):
+        x, dual_norm = jnp.moveaxis(matrices[i], axes[i].leading, axes[i].batch), None
+        if options.adaptive and own.stored is not None:
+            dual_norm = jnp.sum(own.stored.conj().astype(x.dtype) * x)
+        results.append(Result(x, late[i][1] if own.mu is None else own.mu, dual_norm))
+    return results
 
 
 def _orthogonalized(
-    options: Options,
-    leaves: Sequence[MatrixLeaf],
-    operands: Sequence[jax.Array],
-    terms: int,
-    dtype: np.dtype,
-    math: np.dtype,
-    skips: deferred.IdentityTuple,
-    varying: sharding.Axes,
+    options: Options, key: _CallKey, leaves: Sequence[MatrixLeaf], operands: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
+    is_complex = jnp.issubdtype(key.dtype, jnp.complexfloating)
     named = None if is_complex else options.dtype
-    steps = None if isinstance(options.steps, jax.core.Tracer) else int(options.steps)  # type: ignore[arg-type]
-    precision = jax.default_matmul_precision.value
     iteration = Iteration(
-        jnp.dtype(dtype if named is None else named).name,
-        steps,
+        jnp.dtype(key.dtype if named is None else named).name,
+        None if isinstance(options.steps, jax.core.Tracer) else int(np.asarray(options.steps)),
         options.preconditioning,
-        precision,
-        "it is the reference",
+        jax.default_matmul_precision.value,
+        full_products_reason="it is the reference",
     )
-    skip = functools.reduce(jnp.logical_or, skips) if skips else jnp.zeros((), bool)
+    skip = functools.reduce(jnp.logical_or, key.skips) if key.skips else jnp.zeros((), bool)
     call = Orthogonalization(
         tuple(leaves),
-        terms,
+        key.terms,
         iteration,
         has_named_dtype=named is not None,
-        wide=np.promote_types(math, np.complex64) if is_complex else math,
-        mostly_skips=any(map(deferred.is_mostly_set, skips)),
-        invariant=sharding.tracked_axes() - varying - sharding.varying_axes([skip]),
+        wide=np.promote_types(key.math, np.complex64) if is_complex else key.math,
+        mostly_skips=any(map(deferred.is_mostly_set, key.skips)),
+        invariant=sharding.tracked_axes() - key.varying - sharding.varying_axes([skip]),
     )
     return primitive.run(call, [skip, *operands])
 
@@ -146,10 +160,7 @@ def _scalars(options: Options, weights: Sequence[ArrayLike], squared_norms: jax.
     row = settings.scalar_row(weights, options.eps, options.steps, options.coefficients, dtype)
     if options.preconditioning != "frobenius":
         return settings.divided(row, jnp.ones_like(squared_norms))
-    # The inner `where` keeps the derivative finite at a norm of zero.
-    is_zero = squared_norms == 0
-    norms = jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, squared_norms)))
-    return settings.divided(row, norms + row[settings.EPS])
+    return settings.divided(row, safe_sqrt(squared_norms) + row[settings.EPS])
 
 
 def _from_stored(
@@ -171,18 +182,21 @@ def _measured(
         by_batch = collections.defaultdict[tuple, dict[int, Member]](dict)
         for i, member in members.items() if group.reference_reason is None else ():
             leaf, rank = leaves[i], len(axes[i].batch)
-            # A momentum that is rounded when it is stored would not give the same direction again.
-            is_exact = leaf.moment_types[0].dtype == leaf.update_type.dtype  # type: ignore[union-attr]
-            if is_exact and axes[i].batch == axes[i].leading:
+            is_large = math.prod(axes[i].fans(leaf.grad.shape)) >= _LEAST_ELEMENTS
+            if is_large and axes[i].batch == axes[i].leading:
                 grad, mu = sharding.align([member.arrays[0], member.arrays[2]], group.varying)
+                mu_type = member.spec.types[2]
+                advances = mu_type.dtype == group.math
+                spec = member.spec._replace(
+                    given=(True, False, True),
+                    wanted=(False, False, advances),
+                    types=(ResultType(group.math), None, mu_type),
+                    sharding=None if rank else member.spec.sharding,  # It has no axes of a vmap.
+                )
                 batch = mu.shape[:rank], jax.typeof(mu).sharding.spec[:rank]
-                types = None, None, *leaf.moment_types
-                declared = None if rank else member.spec.sharding
-                own = Member.of(0, (grad, None, mu), types, sharding=declared, name=leaf.name)
-                types = ResultType(group.math), *types[1:]
-                by_batch[batch][i] = own._replace(spec=own.spec._replace(types=types))
-        for (batch, _), own_members in by_batch.items():
-            yield from _measure(step, options, group, len(batch), own_members, leaves)
+                by_batch[batch, advances][i] = Member(spec, (grad, None, mu))
+        for ((shape, _), _), own in by_batch.items():
+            yield from _measure(step, options, group, len(shape), own, leaves)
 
 
 def _measure(
@@ -203,9 +217,13 @@ def _measure(
     for _ in range(batch_rank):  # Each matrix has its own norm.
         advance = jax.vmap(advance)
     new_mus, norms = advance([member.arrays for member in members.values()])
+    beta, one_minus_beta, mu_weight, grad_weight = step.scalars
     with jax.numpy_dtype_promotion("standard"):
-        weights = step.scalars.grad_weight * group.grad_scale(), step.scalars.mu_weight
+        if new_mus[0] is None:
+            grad_weight, mu_weight = grad_weight + mu_weight * one_minus_beta, mu_weight * beta
+        weights = grad_weight * group.grad_scale(), mu_weight
     rows = jnp.unstack(_scalars(options, weights, norms), axis=batch_rank)
     for (i, member), mu, scalars in zip(members.items(), new_mus, rows, strict=True):
+        grad, _, old_mu = member.arrays
         deferred.note_frozen(mu, leaves[i].moments[0], group.skips)
-        yield i, _Direction(scalars, [member.arrays[0], mu], mu)
+        yield i, _Direction(scalars, [grad, old_mu if mu is None else mu], mu)

@@ -104,6 +104,8 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
     nu_dtype: DTypeLike | None = None,
+    seed: ArrayLike | None = None,
+    moments: str | None = None,
     packed: bool = False,
 ) -> Recipe:
     """Adam's direction, without a learning rate, as `optax.scale_by_adam`.

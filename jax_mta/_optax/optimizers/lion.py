@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base.trees import PyTree
-from jax_mta._optax.builtin import PrecisionOptions, Recipe, StepInfo, built_in, rule
+from jax_mta._optax.builtin import Options, Recipe, StepInfo, built_in, rule
 
 DECAY = 1
 
@@ -38,7 +38,7 @@ def lion(
     mu_dtype: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 1e-3,
     mask: PyTree = None,
-    **options: Unpack[PrecisionOptions],
+    **options: Unpack[Options],
 ) -> Recipe:
     """Steps by the sign of the momentum, as `optax.lion`.
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax_mta._base.dtypes import DTYPE_CODES, float_dtype
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import adapters
 from jax_mta._optax.builtin import COUPLED_DECAY, Recipe, built_in
+from jax_mta._optax.formats.options import StateFormat
 from jax_mta._optax.muon import coefficients, dimensions
 from jax_mta._optax.muon.coefficients import Coefficients
 from jax_mta._optax.muon.momentum import Momentum
@@ -24,16 +26,21 @@ from jax_mta._optax.optimizers.adam import adamw
 _PRECONDITIONINGS = "frobenius", "spectral", "aol", "schatten"
 
 
+def _check_scalar(caller: str, name: str, value: Any) -> None:
+    check_hyperparameter(caller, name, value)
+    if value is None or callable(value) or np.ndim(value):
+        raise TypeError(f"jax_mta.{caller}: {name} must be a scalar, not {value!r}")
+
+
 def _checked(caller: str, given: Momentum) -> Momentum:
-    for name in ("ns_steps", "beta", "eps", "nesterov", "adaptive"):
+    for name in ("ns_steps", "nesterov", "adaptive"):
         check_hyperparameter(caller, name, getattr(given, name))
     steps = given.ns_steps
     is_count = steps is not None and np.ndim(steps) == 0 and jnp.result_type(steps).kind in "iu"
     if not is_count or (not isinstance(steps, jax.core.Tracer) and np.asarray(steps) < 0):
         raise ValueError(f"jax_mta.{caller}: ns_steps must be a whole number, not {steps!r}")
-    for name, value in {"beta": given.beta, "eps": given.eps}.items():
-        if value is None or callable(value) or np.ndim(value):
-            raise TypeError(f"jax_mta.{caller}: {name} must be a scalar, not {value!r}")
+    _check_scalar(caller, "beta", given.beta)
+    _check_scalar(caller, "eps", given.eps)
     if given.preconditioning not in _PRECONDITIONINGS:
         raise ValueError(
             f"jax_mta.{caller}: preconditioning must be one of {', '.join(_PRECONDITIONINGS)}, "
@@ -60,6 +67,8 @@ def scale_by_muon(
     preconditioning: str = "frobenius",
     weight_dimension_numbers: PyTree = None,
     iteration_dtype: DTypeLike | None = None,
+    seed: ArrayLike | None = None,
+    moments: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Muon's direction, without a learning rate, as `optax.contrib.scale_by_muon`.
 
@@ -80,7 +89,8 @@ def scale_by_muon(
         numbers = dimensions.spread(grads, "weight_dimension_numbers", weight_dimension_numbers)
         return momentum.update(grads, state, numbers)
 
-    return adapters.transformation(momentum.init, update)
+    stored = StateFormat(caller, {"seed": seed, "moments": moments})
+    return stored.around(adapters.transformation(momentum.init, update))
 
 
 def _stock_descent(
@@ -125,6 +135,10 @@ def muon(
     muon_weight_dimension_numbers: PyTree = None,
     consistent_rms: ArrayLike | None = None,
     iteration_dtype: DTypeLike | None = None,
+    master_weights: bool | str = False,
+    stochastic_rounding: bool = False,
+    seed: ArrayLike | None = None,
+    moments: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Orthogonalized momentum for matrices and AdamW for other leaves, as `optax.contrib.muon`.
 
@@ -145,6 +159,7 @@ def muon(
             for AdamW's. By default, Muon takes the leaves with two axes.
         iteration_dtype: The dtype of the Newton-Schulz steps. By default it is the leaf's, as in
             Optax, but float16 on a GPU, unless `jax.default_matmul_precision` asks for more.
+        master_weights, stochastic_rounding, seed, moments: As in `adam`.
 
     >>> tx, params = muon(1.0, iteration_dtype="float32"), jnp.zeros((2, 8))
     >>> updates, state = tx.update(jnp.eye(2, 8), tx.init(params), params)
@@ -159,7 +174,8 @@ def muon(
     of_adam |= {"eps_root": adam_eps_root, "weight_decay": adam_weight_decay}
     for name, value in of_adam.items():
         check_hyperparameter("muon", f"adam_{name}", value)
-    check_hyperparameter("muon", "consistent_rms", consistent_rms)
+    if consistent_rms is not None:
+        _check_scalar("muon", "consistent_rms", consistent_rms)
     adam = adamw(**of_adam, eps=eps, mu_dtype=mu_dtype, nesterov=nesterov)
     factor_of = functools.partial(_shape_factor, consistent_rms)
 
@@ -178,9 +194,9 @@ def muon(
             raise needs_params("muon")
         return partitioned("updates", updates).update(updates, state, params)
 
-    return adapters.transformation(
-        lambda params: partitioned("params", params).init(params), update
-    )
+    tx = adapters.transformation(lambda params: partitioned("params", params).init(params), update)
+    of_params = {"master_weights": master_weights, "stochastic_rounding": stochastic_rounding}
+    return StateFormat("muon", {**of_params, "seed": seed, "moments": moments}).around(tx)
 
 
 def _of_matrices(

@@ -33,6 +33,8 @@ def _rule(
     if flags & CENTERED:
         mu = s.one_minus_decay * grad + s.decay * mu
         variance -= abs_square(jnp.multiply(s.moment_weight, mu))
+        # With a steady gradient the two nearly cancel, and rounding can leave less than zero.
+        variance = jnp.where(variance < 0, 0, variance)
     update = s.step_size * (grad / (jnp.sqrt(variance + s.eps_inside) + s.eps_outside))
     update, trace = with_momentum(flags, s.momentum, update, trace)
     return update, nu, mu, trace

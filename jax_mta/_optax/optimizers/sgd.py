@@ -11,7 +11,6 @@ from jax_mta._base.trees import PyTree
 from jax_mta._optax.builtin import (
     COUPLED_DECAY,
     Options,
-    PrecisionOptions,
     Recipe,
     StepInfo,
     built_in,
@@ -61,7 +60,7 @@ def sgd(
     dampening: ArrayLike | None = None,
     coupled_weight_decay: ArrayLike | None = None,
     mask: PyTree = None,
-    **options: Unpack[PrecisionOptions],
+    **options: Unpack[Options],
 ) -> Recipe:
     """Gradient descent with optional momentum, as `optax.sgd`.
 

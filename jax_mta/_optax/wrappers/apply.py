@@ -9,8 +9,8 @@ from jax_mta._optax import deferred
 def apply_updates(params: optax.Params, updates: optax.Updates) -> optax.Params:
     """Returns `params + updates` in the parameters' dtypes, as `optax.apply_updates`.
 
-    With a jax_mta optimizer this costs no pass of its own. Nor does Optax's function, unless the
-    updates are wider than the parameters, as with bf16 parameters and f32 gradients.
+    With a jax_mta optimizer this costs no pass of its own. Nor does Optax's function. This one also
+    names the leaf in its errors.
 
     Args:
         params: A tree of arrays. A leaf that is None stays None.

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jax_mta._base.arguments import check_hyperparameter
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import adapters, norm, scaling, stock
 from jax_mta._optax.wrappers.shardings import with_noted_shardings
@@ -45,17 +46,18 @@ def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtr
     >>> print(jnp.array_str(updates, precision=3))
     [ 0.6 -0.8]
     """
+    check_hyperparameter("clip_by_global_norm", "max_norm", max_norm)
 
     def update(updates: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         if jnp.size(max_norm) != 1:
             raise ValueError("jax_mta.clip_by_global_norm: max_norm must be a scalar")
         grads = FlatTree("clip_by_global_norm", "updates", updates)
         leaves = grads.inexact_arrays()
-        squared = norm.measure(leaves, grads.names()).squared_norm
-        limit = jnp.asarray(max_norm, squared.dtype).reshape(())
-        within = jnp.sqrt(squared) < limit
+        size = norm.measure(leaves, grads.names()).norm
+        limit = jnp.asarray(max_norm, size.dtype).reshape(())
+        within = size <= limit
         # The inner `where` keeps the derivative finite at a norm of zero.
-        factor = jnp.where(within, 1, limit / jnp.sqrt(jnp.where(within, 1, squared)))
+        factor = jnp.where(within, 1, limit / jnp.where(within, 1, size))
 
         scaled = scaling.scale(leaves, factor, [getattr(leaf, "dtype", None) for leaf in leaves])
         return grads.structure.unflatten(scaled), state

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import optax
+from jax.typing import ArrayLike
 
 from jax_mta._fuse.steps.decorator import fuse_function
 from jax_mta._optax import adapters
-from jax_mta._optax.formats import options
+from jax_mta._optax.formats.options import StateFormat
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,11 +22,25 @@ def fuse(tx: Callable[P, R]) -> Callable[P, R]: ...
 
 @overload
 def fuse(
-    tx: optax.GradientTransformation | optax.MultiSteps, *, packed: bool = False
+    tx: optax.GradientTransformation | optax.MultiSteps,
+    *,
+    master_weights: bool | str = False,
+    stochastic_rounding: bool = False,
+    seed: ArrayLike | None = None,
+    moments: str | None = None,
+    packed: bool = False,
 ) -> optax.GradientTransformationExtraArgs: ...
 
 
-def fuse(tx: Any, *, packed: bool = False) -> Any:
+def fuse(
+    tx: Any,
+    *,
+    master_weights: bool | str = False,
+    stochastic_rounding: bool = False,
+    seed: ArrayLike | None = None,
+    moments: str | None = None,
+    packed: bool = False,
+) -> Any:
     """Returns a step or a transformation with the same results, on kernels generated from it.
 
     Elementwise work on all leaves becomes one kernel for each stage between reductions. What is not
@@ -34,6 +49,8 @@ def fuse(tx: Any, *, packed: bool = False) -> Any:
     Args:
         tx: A transformation, or a function to be called under `jax.jit`. The function may be a
             whole training step, or only apply the gradients.
+        master_weights, stochastic_rounding, seed, moments: For a transformation, as in `adam`.
+            Every link of it sees f32 parameters and gradients.
         packed: Whether a transformation's state is stored in a few flat buffers.
 
     In a function, it finds the optimizer's part itself, and leaves the model as it is. Logged
@@ -59,8 +76,10 @@ def fuse(tx: Any, *, packed: bool = False) -> Any:
     >>> round(float(updates["w"][0]), 3)
     -0.111
     """
+    of_params = {"master_weights": master_weights, "stochastic_rounding": stochastic_rounding}
+    options = {**of_params, "seed": seed, "moments": moments, "packed": packed}
     if adapters.is_transformation(tx) and not isinstance(tx, type):
-        fused = options.fused("fuse", adapters.taking_extras(tx), packed=packed)
+        fused = StateFormat("fuse", options).fused(adapters.taking_extras(tx))
         return adapters.with_methods_of(tx, fused)
     if not callable(tx):
         raise TypeError(f"jax_mta.fuse: tx is {type(tx)}, neither a function nor a transformation")
@@ -69,8 +88,9 @@ def fuse(tx: Any, *, packed: bool = False) -> Any:
             f"jax_mta.fuse: tx is {type(tx)}, which makes a transformation. Call it first, as in "
             "fuse(optax.adam(1e-3))."
         )
-    if packed is not False:
-        raise TypeError("jax_mta.fuse: packed is for a transformation, and tx is a function")
+    for name, value in options.items():
+        if value is not False and value is not None:
+            raise TypeError(f"jax_mta.fuse: {name} is for a transformation, and tx is a function")
     return fuse_function(tx)
 
 

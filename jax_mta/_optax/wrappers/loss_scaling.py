@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jax_mta._base.arguments import chained
+from jax_mta._base.arguments import chained, check_hyperparameter
 from jax_mta._base.trees import FlatTree, PyTree, has_values, nodes_of
 from jax_mta._optax import adapters, norm, scaling
 from jax_mta._optax.formats.precision import PrecisionState
@@ -105,6 +105,7 @@ def loss_scale(state: optax.OptState) -> jax.Array:
 
 
 def _check(name: str, value: ArrayLike, least: float | numbers.Real, most: float) -> None:
+    check_hyperparameter("with_loss_scaling", name, value)
     if callable(value) or jnp.ndim(value) != 0:
         raise TypeError(f"jax_mta.with_loss_scaling: {name} must be a scalar")
     if isinstance(value, numbers.Real) and not least <= value <= most:

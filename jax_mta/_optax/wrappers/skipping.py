@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jax_mta._base.arguments import chained
+from jax_mta._base.arguments import chained, check_hyperparameter
 from jax_mta._base.dtypes import ResultType
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import deferred, norm, stock
@@ -53,6 +53,7 @@ def apply_if_finite(
     >>> print(updates, state.notfinite_count)
     [0. 0.] 1
     """
+    check_hyperparameter("apply_if_finite", "max_consecutive_errors", max_consecutive_errors)
     inner = optax.with_extra_args_support(inner)
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: object) -> PyTree:

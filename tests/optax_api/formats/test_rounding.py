@@ -25,7 +25,7 @@ def test_a_master_is_exact_for_every_finite_value_and_nan_stays_nan():
     values, is_nan = bits.view(np.float32), np.isnan(bits.view(np.float32))
 
     def there_and_back(x):
-        param, rest = rounding.split_master(x)
+        param, rest = rounding.split_master(x, np.dtype(np.int16), rounding.NoNoise())
         back = rounding.join_master(param, rest)
         # Platforms differ in the bits of a NaN.
         return (

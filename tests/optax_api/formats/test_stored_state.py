@@ -31,6 +31,7 @@ CHECKPOINTS = {
     "packed_v1": ({"packed": True}, ["f4"] * 3),
     "precision_v1_rounding": ({"stochastic_rounding": True, "seed": 1}, [BF16, BF16, "f4"]),
     "precision_v1_int8": ({"master_weights": True, "moments": "int8"}, [BF16, BF16, "f2"]),
+    "precision_v2_24bit": ({"master_weights": "24bit", "moments": "int8"}, [BF16, BF16, "f4"]),
 }
 every_checkpoint = pytest.mark.parametrize("name", CHECKPOINTS)
 
@@ -66,10 +67,13 @@ def test_a_saved_state_opens_and_training_goes_on(name):
     stock, opened = optax.adamw(0.1), in_optaxs_layout(params, state)
     assert_close(opened, train_steps(stock, optax.tree.cast(start, "f4")), tolerance)
 
+    assert_same_bits(jax_mta.decompress_state(params, state), opened)
+
     grads = optax.tree.cast_like(random_tree(9, SHAPES), params)
     ours = in_optaxs_layout(*by_kernel(lambda: jax.jit(make_step(tx))(params, state, grads)))
     expected = make_step(stock)(*opened, optax.tree.cast(grads, "f4"))
-    assert_close(ours[0], expected[0], 0.01 if name.endswith("rounding") else 1e-6)
+    by_format = {"precision_v1_rounding": 0.01, "precision_v2_24bit": 2e-5}
+    assert_close(ours[0], expected[0], by_format.get(name, 1e-6))
     assert_close(ours[1], expected[1], tolerance)
 
 
@@ -111,8 +115,11 @@ def test_another_version_is_an_error(name):
     tx, params = setup_of(name)
     state = tx.init(params)
     ((key, stamp),) = state.format.items()
-    for other in ({key.replace("_v1_", "_v2_"): stamp}, {key: jnp.concatenate([stamp] * 2)}):
-        with pytest.raises(ValueError, match="format version 2, and this jax_mta reads version 1"):
+    version = len(stamp)
+    for other in ({key.replace(f"_v{version}_", "_v7_"): stamp}, {key: stamp[np.zeros(7, int)]}):
+        with pytest.raises(
+            ValueError, match=f"version 7, and this jax_mta reads version {version}"
+        ):
             jax.jit(tx.update)(params, state._replace(format=other), params)
     with pytest.raises(ValueError, match="made for another tree"):
         tx.update(params, state._replace(format={key: stamp + 1}), params)
@@ -129,3 +136,15 @@ def test_orbax(tmp_path):
         assert_same_bits(checkpointer.restore(tmp_path / "state", tx.init(params)), state)
         with pytest.raises(ValueError, match="packed_v1_"):
             checkpointer.restore(tmp_path / "state", tx.init(params | {"table": np.ones(6, BF16)}))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
+def test_orbax_refuses_masters_for_parameters_of_another_dtype(dtype, tmp_path):
+    tx = jax_mta.fuse(optax.adamw(0.1), master_weights=True)
+    params, state = train_steps(tx, random_tree(0, SHAPES, BF16), 1)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        assert_same_bits(checkpointer.restore(tmp_path / "state", tx.init(params)), state)
+        with pytest.raises(Exception, match="shape"):
+            checkpointer.restore(tmp_path / "state", tx.init(optax.tree.cast(params, dtype)))

@@ -42,12 +42,13 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", ["muon", "scale_by_muon"])
-def test_the_signature_is_optaxs_and_a_dtype(name):
+def test_the_signature_is_optaxs_and_then_our_options(name):
     ours, theirs = (
         [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
         for function in (getattr(jax_mta, name), getattr(optax.contrib, name))
     )
-    assert ours == [*theirs, ("iteration_dtype", inspect.Parameter.KEYWORD_ONLY, None)]
+    assert ours[: len(theirs)] == theirs
+    assert {kind for _, kind, _ in ours[len(theirs) :]} == {inspect.Parameter.KEYWORD_ONLY}
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
@@ -87,7 +88,7 @@ def test_numbers_from_a_function_and_from_a_prefix():
         return jax.tree.map(lambda leaf: Numbers(1, 2) if leaf.ndim == 3 else None, tree)
 
     expected = history(muon(optax, 0.5, muon_weight_dimension_numbers=prefix), shapes)
-    for numbers in prefix, by_rank:
+    for numbers in prefix, by_rank, jax.tree_util.Partial(by_rank):
         tx = jax_mta.muon(0.5, muon_weight_dimension_numbers=numbers)
         assert_close(history(tx, shapes), expected, 1e-4)
 
@@ -128,6 +129,21 @@ def test_dtypes_are_optaxs(dtype, grad_dtype, mu_dtype):
         return jax.eval_shape(lambda: tx.update(grads, tx.init(params), params))
 
     assert_same_types(*(types(muon(x, 0.1, mu_dtype=mu_dtype)) for x in (jax_mta, optax)))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (4, 8)])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+def test_the_norm_fits_a_direction_whose_terms_nearly_cancel(dtype, shape):
+    tx = jax_mta.scale_by_muon("polar_express", iteration_dtype="float32")
+
+    def second_direction(first, second):
+        grads = [jnp.full(shape, each, dtype) for each in (first, second)]
+        return tx.update(grads[1], tx.update(grads[0], tx.init(grads[0]))[1])[0]
+
+    second = np.linspace(-0.46, -0.48, 256)
+    sizes = np.float32([[1.25] * 256 + [1e-6], [*second, 1e-6]])
+    directions = by_kernel(lambda: jax.jit(jax.vmap(second_direction))(*sizes))
+    assert (np.linalg.norm(np.float32(directions), axis=(1, 2)) < 1.2).all()
 
 
 def test_f64():
@@ -172,6 +188,8 @@ def test_injected_hyperparameters_and_traced_steps():
         ({"nesterov": "False"}, "nesterov cannot be the text"),
         ({"consistent_rms": "2e-1"}, "consistent_rms cannot be the text"),
         ({"beta": SCHEDULE}, "beta must be a scalar"),
+        ({"consistent_rms": SCHEDULE}, "consistent_rms must be a scalar"),
+        ({"iteration_dtype": jnp.float32(0)}, "iteration_dtype is an array"),
         ({"ns_steps": 5.0}, "ns_steps must be a whole number"),
         ({"ns_steps": -1}, "ns_steps must be a whole number"),
         ({"ns_coeffs": "polar"}, "ns_coeffs must be numbers"),

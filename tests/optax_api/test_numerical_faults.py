@@ -1,0 +1,175 @@
+"""Where Optax gives a NaN or stops training, we give the right number, or name the cause."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import assert_same_bits, by_kernel, make_step, random_tree
+
+import jax_mta
+from jax_mta import PrecisionWarning, foreach
+
+BF16, F16 = jnp.bfloat16, jnp.float16
+
+
+def one_step(tx, params, grads, **extras):
+    def step(params, grads):
+        return optax.apply_updates(params, tx.update(grads, tx.init(params), params, **extras)[0])
+
+    return by_kernel(lambda: jax.jit(step)(params, grads))
+
+
+@pytest.mark.parametrize("option", ["master_weights", "stochastic_rounding"])
+@pytest.mark.parametrize(
+    "link",
+    [
+        optax.contrib.reduce_on_plateau(0.1),
+        optax.scale(0.1),
+        optax.scale_by_schedule(lambda _: 0.1),
+        optax.add_decayed_weights(-0.1),
+    ],
+    ids=["plateau", "factor", "schedule", "decay"],
+)
+def test_a_link_after_the_masters_gets_a_warning_with_the_cure(link, option):
+    tx, params = optax.chain(jax_mta.adam(1e-4, **{option: True}), link), jnp.ones(8, BF16)
+    with pytest.warns(PrecisionWarning, match=r"jax_mta.fuse\(optax.chain"):
+        jax.eval_shape(lambda: tx.update(params, tx.init(params), params + 0, value=1.0))
+
+
+def test_a_logged_norm_and_optaxs_accumulation_get_no_warning():
+    tx, params = optax.MultiSteps(jax_mta.adam(0.1, master_weights=True), 2), jnp.ones(8, BF16)
+    for each in tx, tx.inner_opt:
+        updates = jax.jit(lambda p: optax.tree.norm(each.update(p, each.init(p), p)[0]))(params)  # noqa: B023
+    assert updates > 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (BF16, {"master_weights": True}),
+        (BF16, {"master_weights": "24bit"}),
+        (F16, {"master_weights": True}),
+        (BF16, {"stochastic_rounding": True}),
+    ],
+)
+def test_a_parameter_that_is_set_to_infinity_stays_so(dtype, options):
+    tx, params = jax_mta.adamw(0.01, weight_decay=0.1, **options), random_tree(0, (512,), dtype)
+    step, grads = jax.jit(make_step(tx)), random_tree(1, (512,), dtype)
+    params, state = step(params, tx.init(params), grads)  # Masters on both sides of the parameters.
+    params = params.at[:200].set(-jnp.inf).at[200:400].set(jnp.inf).at[400:].set(0)
+    new, _ = by_kernel(lambda: step(*step(params, state, grads), grads))
+    assert_same_bits(new[:400], params[:400])
+    assert (abs(new[400:]) > 0).all() and (abs(new[400:]) < 0.03).all()
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize(
+    ("factory", "options"),
+    [(jax_mta.adamw, {}), (jax_mta.adamw, {"master_weights": True}), (jax_mta.muon, {})],
+)
+def test_injected_hyperparameters_of_a_half_type_get_a_warning(factory, options, dtype):
+    params = jnp.ones((2, 4), dtype)
+    with pytest.warns(PrecisionWarning, match="hyperparam_dtype"):
+        optax.inject_hyperparams(factory)(1e-3, **options).init(params)
+    optax.inject_hyperparams(factory, hyperparam_dtype=jnp.float32)(1e-3, **options).init(params)
+
+
+@pytest.mark.parametrize("options", [{}, {"eps_in_sqrt": False}, {"bias_correction": True}])
+def test_centered_rmsprop_stays_finite_on_steady_gradients(options):
+    tx, grads = jax_mta.rmsprop(1e-3, centered=True, **options), jnp.linspace(0.5, 5, 4096)
+    start = jnp.zeros(4096), tx.init(grads)
+    run = jax.jit(lambda: jax.lax.fori_loop(0, 300, lambda _, x: make_step(tx)(*x, grads), start))
+    assert np.isfinite(by_kernel(run)[0]).all()
+
+
+@pytest.mark.parametrize("decorate", [lambda step: step, jax_mta.fuse], ids=["swap", "decorator"])
+def test_a_norm_whose_square_overflows(decorate):
+    tx = optax.chain(jax_mta.clip_by_global_norm(1.0), jax_mta.sgd(1.0))
+    grads = [jnp.array([3e20, 2, 2]), jnp.array([4e20, 0], BF16)]
+
+    def step(params, grads):
+        new, _ = make_step(tx)(params, tx.init(params), grads)
+        norms = jax_mta.global_norm(grads), foreach.global_norm(grads), *foreach.norm(grads)
+        return new, norms
+
+    (new,), norms = by_kernel(lambda: jax.jit(decorate(step))([jnp.zeros(3)], grads[:1]))
+    np.testing.assert_allclose([new[0], *norms], [-1, 3e20, 3e20, 3e20], 1e-6)
+    _, norms = jax.jit(decorate(step))(optax.tree.zeros_like(grads), grads)
+    np.testing.assert_allclose(np.float32(norms), [5e20, 5e20, 3e20, 4e20], 4e-3)
+
+
+def test_a_norm_whose_square_overflows_in_f64_and_when_scaled():
+    with jax.enable_x64():
+        assert float(foreach.norm(jnp.array([3e200, 4e200]))) == pytest.approx(5e200)
+    tx = jax_mta.with_loss_scaling(
+        optax.chain(jax_mta.clip_by_global_norm(1.0), jax_mta.sgd(1.0)), 4.0
+    )
+    np.testing.assert_allclose(
+        one_step(tx, jnp.zeros(2), jnp.array([3e30, 4e30])), [-0.6, -0.8], 1e-6
+    )
+
+
+def test_a_clip_at_zero_gives_zeros():
+    tx = optax.chain(jax_mta.clip_by_global_norm(0.0), jax_mta.sgd(1.0))
+    for grads in jnp.zeros(3), jnp.ones(3):
+        assert one_step(tx, jnp.ones(3), grads).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("tx", "dtype"),
+    [
+        (jax_mta.adam(1e-3, eps=1e-4), F16),
+        (jax_mta.adam(1e-3, eps=1e-4, nu_dtype=F16), jnp.float32),
+        (jax_mta.adam(1e-3, eps=1e-4, nu_dtype=F16, master_weights=True), BF16),
+        (jax_mta.rmsprop(1e-3, eps=1e-4), F16),
+    ],
+)
+def test_an_f16_second_moment_gets_a_warning(tx, dtype):
+    with pytest.warns(PrecisionWarning, match="master_weights=True"):
+        one_step(tx, jnp.zeros(4, dtype), jnp.full(4, 4e-3, dtype))
+
+
+def test_the_cure_for_an_f16_second_moment_gives_steps_of_the_rate():
+    tx = jax_mta.adam(1e-3, eps=1e-4, master_weights=True)
+    new = one_step(tx, jnp.zeros(4, F16), jnp.full(4, 4e-3, F16))
+    np.testing.assert_allclose(np.float32(new), -1e-3, 0.03)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: jax_mta.adamw(1e-3, eps="1e-8"), "eps"),
+        (lambda: jax_mta.sgd(1e-3, maximize="False"), "maximize"),
+        (lambda: jax_mta.sgd(1e-3, master_weights="False"), "master_weights"),
+        (lambda: jax_mta.fuse(optax.sgd(0.1), stochastic_rounding="no"), "stochastic_rounding"),
+        (lambda: jax_mta.clip_by_global_norm("1e0"), "max_norm"),
+        (lambda: jax_mta.apply_if_finite(optax.sgd(0.1), "3"), "max_consecutive_errors"),
+        (lambda: jax_mta.with_loss_scaling(optax.sgd(0.1), "1e4"), "initial_scale"),
+    ],
+)
+def test_text_is_named_as_text(make, name):
+    with pytest.raises(TypeError, match=f"{name} .*the text"):
+        make()
+
+
+def test_equinoxs_apply_updates_gets_the_cure():
+    tx, params = jax_mta.adam(0.1, master_weights=True), {"w": jnp.ones(4, BF16)}
+    step = jax.jit(make_step(tx, eqx.apply_updates))
+    with pytest.raises(ValueError, match=r"\['w'].*use optax.apply_updates"):
+        step(*step(params, tx.init(params), params), params)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_a_bitcast_keeps_every_bit_of_a_half_type(dtype):
+    bits = np.arange(2**16, dtype=np.uint16)
+    cast = jax.lax.bitcast_convert_type
+    for function, given, expected in (
+        (lambda x: cast(x, np.uint16), bits.view(dtype), bits),
+        (lambda x: cast(x ^ 1, dtype), bits, (bits ^ 1).view(dtype)),
+        (lambda x: cast(cast(x, np.int16) ^ 1, dtype), bits.view(dtype), (bits ^ 1).view(dtype)),
+        (lambda x: cast(cast(x ^ 1, dtype), np.uint16), bits, bits ^ 1),
+    ):
+        ours = by_kernel(lambda: jax_mta.tree_map(function, [jnp.asarray(given)] * 2))  # noqa: B023
+        assert_same_bits(ours, [expected] * 2)
