@@ -80,14 +80,15 @@ class Case:
         return None
 
     def optimizer(self, contender: str) -> Any:
+        options = PRECISIONS[self.precision].options if self.precision else {}
         if contender == "fuse":
-            return jax_mta.fuse(self.optimizer("optax"))
+            stock = dataclasses.replace(self, precision=None).optimizer("optax")
+            return jax_mta.fuse(stock, **options)
         library: Any = optax if contender in ("optax", "flatten") else jax_mta
         schedule = optax.cosine_decay_schedule(3e-4, 10_000)
         mask = {name: len(shape) > 1 for name, shape in self.shapes.items()}
         if not any(mask.values()):
             mask = dict.fromkeys(mask, True)
-        options = PRECISIONS[self.precision].options if self.precision else {}
         if contender == "packed":
             options = options | {"packed": True}
         # One flat vector has no leaves to mask.
@@ -245,7 +246,7 @@ def basic_cases() -> Iterator[Case]:
         yield Case(f"bf16/{tree}", TREES[tree](), dtype=jnp.bfloat16)
         yield Case(f"undonated/{tree}", TREES[tree](), donate=False)
         for name, mode in PRECISIONS.items():
-            ours: Any = {"contenders": ("jax_mta",), "dtype": mode.dtype, "precision": name}
+            ours: Any = {"contenders": ("jax_mta", "fuse"), "dtype": mode.dtype, "precision": name}
             yield Case(f"precision/{name}/{tree}", TREES[tree](), **ours)
     for rule in STOCK:
         for tree in ("resnet50", "gpt2")[: 1 + (rule in STOCK_PASSES)]:

@@ -43,6 +43,7 @@ PRECISIONS = {
     "rounding": Precision(jnp.bfloat16, {"stochastic_rounding": True}, 14),
     "int8": Precision(jnp.float32, {"moments": "int8"}, 16.125),
     "masters+int8": Precision(jnp.bfloat16, {"master_weights": True, "moments": "int8"}, 14.125),
+    "24bit+int8": Precision(jnp.bfloat16, {"master_weights": "24bit", "moments": "int8"}, 12.125),
 }
 
 

@@ -1,5 +1,7 @@
 """The iteration in half types: how far it is from f64, and the kernel for symmetric products."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,23 +88,35 @@ def on_hopper():
         pytest.skip("the kernel is for Hopper GPUs")
 
 
-@pytest.mark.gpu
+@contextlib.contextmanager
+def hopper_or_its_interpreter(shape):
+    if ON_GPU:
+        yield on_hopper()
+        return
+    if jax.__version_info__ < (0, 11) or max(shape) > 1000:
+        pytest.skip("Pallas's interpreter is too old for the kernel, or too slow for this size")
+    from jax.experimental.pallas import mosaic_gpu
+
+    with mosaic_gpu.force_gpu_interpret_mode(mosaic_gpu.InterpretGPUParams()):
+        yield
+
+
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize(
     ("shape", "product"),
     [
-        ((3, 384, 576), Product()),
-        ((3, 576, 384), Product(is_tall=True)),
+        ((2, 256, 320), Product()),
+        ((2, 320, 256), Product(is_tall=True)),
         ((2, 128, 128), Product(scale=0, added=1, diagonal=2)),
-        ((3, 640, 640), Product(scale=2, added=0, diagonal=1)),
+        ((2, 384, 384), Product(scale=2, added=0, diagonal=1)),
         ((1, 4096, 4096), Product(added=1)),
     ],
 )
 def test_half_of_a_product_gives_the_whole(shape, product, dtype):
-    on_hopper()
     x, scalars = random_tree(0, shape, dtype) / 16, random_tree(1, (shape[0], 3))
     factors = [x + x.mT] * 2 if shape[1] == shape[2] else [x]
-    ours = symmetric.by_halves(product, scalars, *factors)
+    with hopper_or_its_interpreter(shape):
+        ours = symmetric.by_halves(product, scalars, *factors)
     exact = symmetric.in_full(product, scalars, *(each.astype(np.float32) for each in factors))
     assert distance(ours, exact) < jnp.finfo(dtype).eps / 2
 
