@@ -176,6 +176,10 @@ class Reader:
             return None
         if params.get("out_dtype") not in (None, args[0].dtype) or args[0].dtype != args[-1].dtype:
             return None
+        # With 8-bit moments a kernel is bound by its instructions, and noise hides a last bit.
+        divides_by_a_scalar = op == "div" and args[0].shape and not args[1].shape
+        if divides_by_a_scalar and self.storage.is_quantized and dtype == np.float32:
+            return apply("mul", args[0], apply("div", self.graph.constant(1, dtype), args[1]))
         return apply(op, *args, dtype=dtype)
 
     def _power(self, base: Node, exponent: int) -> Node:

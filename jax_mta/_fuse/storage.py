@@ -31,6 +31,7 @@ class Storage:
         self.windows: dict[Node, Window] = {}
         self.avals: dict[Node, ShapedArray] = {}
         self.writes: dict[int, tuple[Node, list[Write]]] = {}  # By output: the buffer, and those.
+        self.is_quantized = False  # Whether any window has a value for each run.
 
     def _node(self, window: Window, aval: ShapedArray) -> Node:
         if (key := (window, aval.shape)) not in self._nodes:
@@ -53,6 +54,7 @@ class Storage:
         window = self.windows.get(runs, Window(runs, runs.dtype, None))
         if runs.op != "input" or window.per_run or not runs.shape:
             return None
+        self.is_quantized = True
         return [self._node(window._replace(per_run=True), aval)]
 
     def select(self, condition: Node, chosen: Node, other: Node) -> Node:
