@@ -8,7 +8,7 @@ namespace mta::ops {
 struct Pack : Elementwise {
   static constexpr int kArrays = 2;
   static constexpr uint32_t kRequiredArrays = 1, kWrittenArrays = 1;
-  static constexpr bool kMaySkip = true;  // Only with kInPlace. The stack is then left unwritten.
+  static constexpr bool kMaySkip = true;  // Nothing reads the stack of a skipped step.
 
   template <class T>
   struct Scalars {
@@ -27,6 +27,7 @@ struct Pack : Elementwise {
 
   template <class BF16, class F16, class T, int N>
   static MTA_INLINE void apply(const Scalars<T>& s, uint32_t, DType, T (&tile)[kArrays][N]) {
+    if (skips(s)) return;
     MTA_UNROLL
     for (int i = 0; i < N; ++i) tile[0][i] = s.weights[0] * tile[0][i] + s.weights[1] * tile[1][i];
   }

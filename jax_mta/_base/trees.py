@@ -1,6 +1,7 @@
 """Flattens the trees of an update side by side, with errors that name the leaf."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -46,6 +47,10 @@ class FlatTree:
 
     def paths(self) -> list[str]:
         return _paths(self.tree, self._is_leaf)
+
+    @functools.cached_property
+    def key_paths(self) -> list[tuple]:
+        return [path for path, _ in jax.tree.leaves_with_path(self.tree, is_leaf=self._is_leaf)]
 
     def with_leaves(self, by_index: Mapping[int, object]) -> PyTree:
         """A tree of this structure, with None where `by_index` has no leaf."""

@@ -79,8 +79,9 @@ class Explanation:
                 lines.append(f"{route.function}: the reference takes {leaves}: {route.reason}.")
         lines += map(_describe, self.stacks)
         for part in self.state:
+            name = "other state" if part.name == "other" else part.name
             held = f"{_size(part.bytes_held)} in {' and '.join(part.dtypes)}"
-            lines.append(f"{part.function}: the state's {part.name}: {held}.")
+            lines.append(f"{part.function} holds {held} as {name}.")
         if self.xla_bytes:
             lines.append(
                 f"The update moves about {_size(self.bytes_moved)}, and XLA's own kernels "

@@ -138,12 +138,12 @@ def _note_and_defer(leaf: jax.Array, fact: Applied | Narrowed) -> None:
             leaf.__class__ = _deferring_subclass(tracer_class)
 
 
-def _warn_of_a_changed_difference() -> None:
+def warn_of_a_changed_difference() -> None:
     reporting.warn_once(
-        "the updates of an optimizer with master_weights or stochastic_rounding are scaled or "
-        "added to. If that changes the step, as a later link of a chain does, it misses the "
-        "masters, and the parameters may never move. Give the option to the whole chain instead, "
-        "as in jax_mta.fuse(optax.chain(...), master_weights=True).",
+        "other code uses the updates of an optimizer with master_weights or stochastic_rounding. "
+        "If it changes the step, as a later link of a chain does, that misses the masters, and the "
+        "parameters may never move. Give the option to the whole chain instead, as in "
+        "jax_mta.fuse(optax.chain(...), master_weights=True).",
         reporting.PrecisionWarning,
     )
 
@@ -157,7 +157,7 @@ def _deferring_subclass(tracer_class: Any) -> type:
             new_param = new_param_of(other, update)
             if new_param is None:
                 if is_difference(update) and name == "__add__":  # As weight decay is added.
-                    _warn_of_a_changed_difference()
+                    warn_of_a_changed_difference()
                 return getattr(tracer_class, name)(update, other)
             dtype = update.dtype if is_difference(update) else jnp.result_type(other, update)
             if dtype == new_param.dtype:
@@ -172,14 +172,14 @@ def _deferring_subclass(tracer_class: Any) -> type:
     def scaling(name: str) -> Callable[[jax.Array, ArrayLike], jax.Array]:
         def scale(update: jax.Array, other: ArrayLike) -> jax.Array:
             result = getattr(tracer_class, name)(update, other)
-            # A norm multiplies by an array, and a skipped step by a flag.
+            # Only a scalar counts. A logged norm multiplies by an array, and MultiSteps by a bool.
             is_scaled = result is not NotImplemented and is_difference(update)
             if (
                 is_scaled
                 and jnp.ndim(other) == 0 < update.ndim
                 and jnp.result_type(other) != jnp.bool_
             ):
-                _warn_of_a_changed_difference()
+                warn_of_a_changed_difference()
             return result
 
         return scale

@@ -172,7 +172,8 @@ uint32_t draw_flags(const std::string& op) {
 
 // The number of the scalar that skips an op, or -1.
 int skip_scalar(const std::string& op) {
-  return op == "arithmetic" || op == "functions" ? -1 : op == "clear" ? 0 : 1;
+  if (op == "arithmetic" || op == "functions") return -1;
+  return op == "clear" ? 0 : op == "pack" ? 2 : 1;
 }
 
 bool is_in_place(const Leaf& leaf, int arrays) {

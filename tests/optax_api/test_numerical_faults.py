@@ -10,6 +10,7 @@ from support import assert_same_bits, by_kernel, make_step, random_tree
 
 import jax_mta
 from jax_mta import PrecisionWarning, foreach
+from jax_mta._base import reporting
 
 BF16, F16 = jnp.bfloat16, jnp.float16
 
@@ -28,14 +29,44 @@ def one_step(tx, params, grads, **extras):
         optax.contrib.reduce_on_plateau(0.1),
         optax.scale(0.1),
         optax.scale_by_schedule(lambda _: 0.1),
-        optax.add_decayed_weights(-0.1),
+        optax.clip(1e-3),
+        jax_mta.sgd(-0.1),
     ],
-    ids=["plateau", "factor", "schedule", "decay"],
+    ids=["plateau", "factor", "schedule", "clip", "ours"],
 )
 def test_a_link_after_the_masters_gets_a_warning_with_the_cure(link, option):
     tx, params = optax.chain(jax_mta.adam(1e-4, **{option: True}), link), jnp.ones(8, BF16)
     with pytest.warns(PrecisionWarning, match=r"jax_mta.fuse\(optax.chain"):
         jax.eval_shape(lambda: tx.update(params, tx.init(params), params + 0, value=1.0))
+
+
+def test_the_warning_comes_eagerly_through_wrappers_and_for_a_factor_by_hand(monkeypatch):
+    adam, params = jax_mta.adam(1e-4, master_weights=True), jnp.ones(8, BF16)
+    accumulating = optax.MultiSteps(adam, 2).gradient_transformation()
+    named = optax.named_chain(("first", accumulating), ("second", optax.scale(0.1)))
+    for run in (
+        lambda: named.update(params, named.init(params), params),
+        jax.jit(lambda: 0.1 * adam.update(params, adam.init(params), params + 0)[0]),
+    ):
+        monkeypatch.setattr(reporting, "_warned", set())
+        with pytest.warns(PrecisionWarning, match="whole chain"):
+            run()
+
+
+def test_groups_in_a_chain_get_no_warning():
+    adam, params = jax_mta.adam(0.1, master_weights=True), [jnp.ones(8, BF16)] * 2
+    masked = optax.masked(adam, [True, False]), optax.masked(adam, [False, True])
+    assert one_step(optax.chain(optax.scale(2.0), *masked), params, params)[1][0] < 1
+
+
+def test_an_infinite_parameter_spoils_no_other():
+    params = jnp.array([-jnp.inf, 1, 2], BF16)
+    for tx in (
+        jax_mta.lamb(0.1, master_weights=True),
+        jax_mta.adam(0.1, coupled_weight_decay=0.1, master_weights=True),
+    ):
+        new, state = jax.jit(make_step(tx))(params, tx.init(params), jnp.ones_like(params))
+        assert new[0] == -np.inf and 0.7 < new[1] < 1 and np.isfinite(state.inner_state[0].mu).all()
 
 
 def test_a_logged_norm_and_optaxs_accumulation_get_no_warning():
@@ -144,6 +175,7 @@ def test_the_cure_for_an_f16_second_moment_gives_steps_of_the_rate():
         (lambda: jax_mta.sgd(1e-3, maximize="False"), "maximize"),
         (lambda: jax_mta.sgd(1e-3, master_weights="False"), "master_weights"),
         (lambda: jax_mta.fuse(optax.sgd(0.1), stochastic_rounding="no"), "stochastic_rounding"),
+        (lambda: jax_mta.adamw(1e-3, mask="False"), "mask"),
         (lambda: jax_mta.clip_by_global_norm("1e0"), "max_norm"),
         (lambda: jax_mta.apply_if_finite(optax.sgd(0.1), "3"), "max_consecutive_errors"),
         (lambda: jax_mta.with_loss_scaling(optax.sgd(0.1), "1e4"), "initial_scale"),
@@ -158,6 +190,10 @@ def test_equinoxs_apply_updates_gets_the_cure():
     tx, params = jax_mta.adam(0.1, master_weights=True), {"w": jnp.ones(4, BF16)}
     step = jax.jit(make_step(tx, eqx.apply_updates))
     with pytest.raises(ValueError, match=r"\['w'].*use optax.apply_updates"):
+        step(*step(params, tx.init(params), params), params)
+    tx = jax_mta.adam(0.1, stochastic_rounding=True)
+    step = jax.jit(make_step(tx, eqx.apply_updates))
+    with pytest.warns(PrecisionWarning, match=r"use optax.apply_updates"):
         step(*step(params, tx.init(params), params), params)
 
 

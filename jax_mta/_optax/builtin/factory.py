@@ -94,6 +94,8 @@ def _checked(caller: str, parameter: inspect.Parameter, value: object, shared: l
     name, default, in_optax = parameter.name, parameter.default, parameter.name in shared
     if not in_optax and parameter.kind != parameter.KEYWORD_ONLY and value is not default:
         raise TypeError(f"jax_mta.{caller}: {name} needs a newer Optax than {optax.__version__}")
+    if name in MASKS and isinstance(value, str):
+        check_hyperparameter(caller, name, value)
     if name in (*MASKS, *_CHECKED_BY_FORMAT) or name.endswith("dtype"):
         return value
     check_hyperparameter(caller, name, value)

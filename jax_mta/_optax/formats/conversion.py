@@ -1,6 +1,8 @@
 """Converts between Optax's state with f32 parameters, and the state of the precision options."""
 
 import functools
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
+from jax_mta._base import sharding
 from jax_mta._base.dtypes import dtype_of, float_dtype
 from jax_mta._base.trees import FlatTree, PyTree, nodes_of
 from jax_mta._optax.formats import leaf, quantized, stamps
@@ -59,15 +62,13 @@ def compress_state(
 
     like = jax.eval_shape(lambda tree: tx.init(flat.structure.unflatten(narrowed(tree))), params)
     new = FlatTree(caller, "the state of tx", jax.eval_shape(unpack_state, like), _is_precise)
-    rounded: dict[int, jax.Array] = {}
-    parts = [
-        _compressed(flat, part, model, rounded)
-        if _is_precise(model)
-        else _like(new, i, part, model)
-        for i, (model, part) in enumerate(
-            zip(new.leaves, new.flatten_up_to("state", state), strict=True)
-        )
-    ]
+    parts, rounded = new.flatten_up_to("state", state), dict[int, jax.Array]()
+    for index, model in enumerate(new.leaves):
+        if _is_precise(model):
+            parts[index], own_rounded = _compressed(flat, parts[index], model)
+            rounded |= own_rounded
+        else:
+            parts[index] = _like(new, index, parts[index], model)
     pairs = enumerate(zip(flat.leaves, dtypes, strict=True))
     params = flat.structure.unflatten(rounded[i] if i in rounded else _cast(*x) for i, x in pairs)
     state = new.structure.unflatten(parts)
@@ -79,45 +80,48 @@ def _cast(array: Any, dtype: np.dtype | None) -> Any:
 
 
 def _like(flat: FlatTree, index: int, array: Any, model: Any) -> Any:
+    _check_shape(flat, index, array, model)
+    return _cast(array, model.dtype)
+
+
+def _check_shape(flat: FlatTree, index: int, array: Any, model: Any) -> None:
     if np.shape(array) != model.shape:
         raise ValueError(
             f"{flat.describe(index)} of the state has shape {np.shape(array)}, and tx needs "
             f"{model.shape}"
         )
-    return _cast(array, model.dtype)
 
 
 def _compressed(
-    params: FlatTree, state: optax.OptState, model: PrecisionState, rounded: dict[int, jax.Array]
-) -> PrecisionState:
-    """Adds to `rounded` the parameters that get a master, as they are rounded in their own way."""
-    masters = {}
-    for index, like in _by_index(params, model.masters).items():
-        rounded[index], masters[index] = leaf.with_master(params.leaves[index], like.dtype)
+    params: FlatTree, state: optax.OptState, model: PrecisionState
+) -> tuple[PrecisionState, dict[int, jax.Array]]:
+    """Also returns the parameters that get a master, as they are rounded in their own way."""
+    if nodes_of(model.inner_state, PrecisionState):
+        raise ValueError(f"jax_mta.{params.caller}: tx has precision options within others")
+    masters = Column(params, model.masters)
+    pairs = {i: leaf.with_master(params.leaves[i], x.dtype) for i, x in masters.by_index.items()}
 
     inner = FlatTree(params.caller, "the state of tx", model.inner_state, lambda _: False)
-    arrays = inner.flatten_up_to("state", state)
-    stored: list[Any] = []
-    for index, (array, like) in enumerate(zip(arrays, inner.leaves, strict=True)):
-        is_coded = like.dtype in quantized.CODE_DTYPES and dtype_of(array) != like.dtype
-        own = _like(inner, index, array, like.update(dtype=dtype_of(array)) if is_coded else like)
-        stored.append(_Coded(*quantized.to_nearest(own, like.dtype)) if is_coded else own)
-    moments = Moments(inner.structure.unflatten(stored))
+    stored = inner.flatten_up_to("state", state)
+    for index, (array, like) in enumerate(zip(stored, inner.leaves, strict=True)):
+        if like.dtype in quantized.CODE_DTYPES and dtype_of(array) != like.dtype:
+            _check_shape(inner, index, array, like)
+            stored[index] = _Coded(*quantized.to_nearest(array, like.dtype))
+        else:
+            stored[index] = _like(inner, index, array, like)
+    moments = Moments(inner.structure.unflatten(stored)).trees
 
-    def scales(name: str) -> PyTree:
-        coded = params.flatten_up_to(name, moments.trees[name])
-        pairs = zip(coded, params.flatten_up_to("scales", model.scales[name]), strict=True)
-        return params.structure.unflatten(getattr(x, "scales", like) for x, like in pairs)
+    def scales_of(name: str) -> PyTree:
+        by_path = dict(jax.tree.leaves_with_path(moments[name]))
+        return jax.tree.map_with_path(lambda path, _: by_path[path].scales, model.scales[name])
 
-    has_scales = [name for name, tree in model.scales.items() if jax.tree.leaves(tree)]
-    like = next(iter(jax.tree.leaves(params.leaves)), None)
     return PrecisionState(
-        stamps.filled(model.format, like),
+        stamps.filled(model.format, next(iter(jax.tree.leaves(params.leaves)), None)),
         jnp.zeros((), np.uint32),
-        None if model.masters is None else _filled(params, model.masters, masters),
-        model.scales | {name: scales(name) for name in has_scales},
+        masters.replaced({index: master for index, (_, master) in pairs.items()}),
+        {name: scales_of(name) for name in model.scales},
         inner.structure.unflatten(x.codes if isinstance(x, _Coded) else x for x in stored),
-    )
+    ), {index: param for index, (param, _) in pairs.items()}
 
 
 class _Coded:
@@ -127,24 +131,13 @@ class _Coded:
         self.codes, self.scales = codes, scales
 
 
-def _by_index(params: FlatTree, tree: PyTree) -> dict[int, Any]:
-    """The arrays of a tree like the parameters, which has None or a mask's node for the rest."""
-    entries = params.flatten_up_to("the masters or scales", tree) if jax.tree.leaves(tree) else []
-    return {index: entry for index, entry in enumerate(entries) if hasattr(entry, "dtype")}
-
-
-def _filled(params: FlatTree, tree: PyTree, arrays: dict[int, jax.Array]) -> PyTree:
-    entries = enumerate(params.flatten_up_to("the masters", tree))
-    return params.structure.unflatten(arrays.get(index, entry) for index, entry in entries)
-
-
 def decompress_state(
     params: optax.Params, state: optax.OptState
 ) -> tuple[optax.Params, optax.OptState]:
     """Converts to Optax's layout, with the masters as parameters and the moments in f32.
 
-    It is exact. It goes leaf by leaf, keeps each leaf's sharding, and leaves its arguments as they
-    are. Parameters of a half type that have no master become f32 too.
+    It rounds nothing, goes leaf by leaf, keeps each leaf's sharding, and leaves its arguments as
+    they are. Parameters of a half type that have no master become f32 too.
 
     Args:
         params: The parameters that go with `state`.
@@ -156,9 +149,16 @@ def decompress_state(
     >>> print(params.dtype, state[0].mu.dtype)
     float32 float32
     """
+    if any(nodes_of(params, kind) for kind in (PrecisionState, PackedState)):
+        raise TypeError("jax_mta.decompress_state takes the parameters first, and then the state")
     flat, masters = FlatTree("decompress_state", "params", params), dict[int, jax.Array]()
     convert = functools.partial(_decompressed, flat, masters)
     state = jax.tree.map(convert, unpack_state(state), is_leaf=_is_precise)
+    if any(re.search(r"(precision|packed)_v\d+_", x) for x in FlatTree("", "", state).paths()):
+        raise ValueError(
+            "jax_mta.decompress_state: the state has plain containers in the place of our classes. "
+            "Restore the checkpoint into the result of tx.init."
+        )
     wide = (masters[i] if i in masters else leaf.widened(x) for i, x in enumerate(flat.leaves))
     return flat.structure.unflatten(wide), state
 
@@ -168,20 +168,30 @@ def _decompressed(params: FlatTree, masters: dict[int, jax.Array], state: PyTree
     if not _is_precise(state):
         return state
     FORMATS[min(stamps.version_of(state.format), max(FORMATS))].check(params.caller, state.format)
-    for index, master in _by_index(params, state.masters).items():
+    own_masters = Column(params, state.masters, any_shape=True).by_index
+    if len(own_masters) != len(jax.tree.leaves(state.masters)):
+        raise ValueError(f"jax_mta.{params.caller}: the masters are of another tree than params")
+    for index, master in own_masters.items():
         param = params.leaves[index]
         dtypes = (leaf.master_dtype(param, bits) for bits in (24, 32))
         if master.dtype not in dtypes or master.shape != param.shape:
             raise ValueError(f"{params.describe(index)} does not fit its master")
-        masters[index] = leaf.master_value(param, master)
+        masters[index] = _master_or_infinity(param, master)
 
     moments, trees = Moments(state.inner_state), {}
     for name, tree in moments.trees.items():
-        column = Column(params.structure, params.leaves, tree)
-        arrays = list(map(leaf.widened, column.arrays))
-        for index, scales in _by_index(params, state.scales.get(name)).items():
-            if arrays[index] is None:
-                raise ValueError(f"{params.describe(index)} does not fit its moments")
-            arrays[index] = quantized.from_stored(arrays[index], scales)
-        trees[name] = column.replaced(arrays)
-    return moments.replaced(trees)
+        scales = dict(jax.tree.leaves_with_path(state.scales.get(name)))
+        trees[name] = jax.tree.map_with_path(functools.partial(_moment, scales), tree)
+    convert = functools.partial(_decompressed, params, masters)
+    return jax.tree.map(convert, moments.replaced(trees), is_leaf=_is_precise)
+
+
+def _moment(scales: Mapping[tuple, jax.Array], path: tuple, stored: jax.Array) -> jax.Array:
+    return quantized.from_stored(stored, scales[path]) if path in scales else leaf.widened(stored)
+
+
+@jax.jit
+def _master_or_infinity(param: jax.Array, master: jax.Array) -> jax.Array:
+    return sharding.where(
+        leaf.is_infinite(param), leaf.widened(param), leaf.master_value(param, master)
+    )

@@ -52,6 +52,10 @@ def master_value(param: jax.Array, master: jax.Array) -> jax.Array:
     return sharding.where(is_current, master, widened(param))
 
 
+def is_infinite(param: jax.Array) -> jax.Array:
+    return jnp.abs(widened(param)) == np.inf
+
+
 def widened(array: Any) -> Any:
     return jnp.asarray(array, np.float32) if dtype_of(array) in HALF_DTYPES else array
 
@@ -61,6 +65,7 @@ class Encoded(NamedTuple):
     master: jax.Array | None
     moments: Sequence[jax.Array | None]
     scales: Sequence[jax.Array | None]
+    is_difference: bool = False  # The update is that between the old and the new parameter.
 
 
 class StoredLeaf:
@@ -72,13 +77,18 @@ class StoredLeaf:
         self.grad, self.param, self.master = grad, param, master
         self.moments, self.scales = moments, scales
 
-    def decode(self) -> list[Any]:
+    def decode(self, *, stochastic: bool) -> list[Any]:
         """The parameter and the moments, for the optimizer."""
         self._stored = [
             codes if scales is None else Quantized(codes, intrinsics.spread.bind(scales, codes)[0])
             for codes, scales in zip(self.moments, self.scales, strict=True)
         ]
-        return _decode(self.param, self.master, self._stored)
+        self._stochastic = stochastic
+        # Then the stored parameter is computed here, and the update is only the difference to it.
+        self._sets_param = self.master is not None or (
+            stochastic and dtype_of(self.param) == jnp.bfloat16
+        )
+        return _decode(self.param, self.master, self._stored, hides_infinity=self._sets_param)
 
     def encode(
         self,
@@ -87,15 +97,11 @@ class StoredLeaf:
         moments: Sequence[Any],
         key: tuple[jax.Array, Any],
         skips: deferred.IdentityTuple,
-        *,
-        stochastic: bool,
     ) -> Encoded:
         """Takes the optimizer's results. The key is in two parts, which are added."""
         if step is None:
             return Encoded(None, self.master, self.moments, self.scales)
-        is_rounded = stochastic and dtype_of(self.param) == jnp.bfloat16
-        # Then the stored parameter is computed here, and the update is only the difference to it.
-        sets_param = self.master is not None or is_rounded
+        sets_param, stochastic = self._sets_param, self._stochastic
         olds = (self.param if sets_param else None), self.master, self._stored
         target = _stepped(self.param, wide_param, step) if sets_param else None
         structure: Any
@@ -120,23 +126,23 @@ class StoredLeaf:
                 (scales[index],) = intrinsics.first_of_runs.bind(moment.scales)
                 deferred.note_frozen(scales[index], self.scales[index], skips)
         moments = [each.codes if isinstance(each, Quantized) else each for each in stored]
-        return Encoded(update, master, moments, scales)
+        return Encoded(update, master, moments, scales, sets_param)
 
 
 @jax.jit
 def _stepped(param: jax.Array, wide_param: jax.Array, step: jax.Array) -> jax.Array:
-    """An infinite parameter, as in a mask of logits, stays so. Weight decay would make it NaN."""
+    """An infinite parameter, as in a mask of logits, stays so."""
     target = wide_param + step
-    return sharding.where(
-        jnp.abs(widened(param)) == np.inf, widened(param).astype(target.dtype), target
-    )
+    return sharding.where(is_infinite(param), widened(param).astype(target.dtype), target)
 
 
-@jax.jit
-def _decode(param: Any, master: Any, moments: Sequence[Any]) -> list[Any]:
-    param = param if master is None else master_value(param, master)
+@functools.partial(jax.jit, static_argnames="hides_infinity")
+def _decode(param: Any, master: Any, moments: Sequence[Any], *, hides_infinity: bool) -> list[Any]:
+    value = widened(param) if master is None else master_value(param, master)
+    if hides_infinity:  # Through a decay or a norm, it would spoil the moments or other elements.
+        value = sharding.where(is_infinite(param), jnp.zeros_like(value), value)
     wide = (quantized.decode(x) if isinstance(x, Quantized) else widened(x) for x in moments)
-    return [widened(param), *wide]
+    return [value, *wide]
 
 
 @functools.partial(jax.jit, static_argnames="stochastic")

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
-from jax_mta._base.trees import PyTree
+from jax_mta._base.trees import FlatTree, PyTree
 
 # By the name of Optax's class. Each is an average that forgets, so rounding errors fade. Those
 # named nu cannot be negative. Sums that never forget are left out, such as Adagrad's, and moments
@@ -62,26 +63,26 @@ class Moments:
 
 
 class Column:
-    """One moment's entry for each leaf of a tree. `arrays` has None where the moment has no array
-    of the leaf's shape, as for a leaf that a mask leaves out.
+    """Pairs the arrays of a tree in the state with the leaves of the parameters, by their paths.
+
+    A leaf has no array if a mask leaves it out, or if the state is not like the parameters.
     """
 
-    def __init__(self, structure: Any, leaves: list[Any], tree: PyTree) -> None:
-        self._structure, self._tree = structure, tree
-        try:
-            self._entries = structure.flatten_up_to(tree)
-        except ValueError:  # It is not like the parameters, as under optax.flatten.
-            self._entries = None
-        pairs = zip(self._entries or [None] * len(leaves), leaves, strict=True)
-        self.arrays = [x if _is_like(x, leaf) else None for x, leaf in pairs]
+    def __init__(self, like: FlatTree, tree: PyTree, *, any_shape: bool = False) -> None:
+        self._flat = FlatTree(like.caller, "state", tree)
+        positions = {path: position for position, path in enumerate(self._flat.key_paths)}
+        self._positions = {i: positions[x] for i, x in enumerate(like.key_paths) if x in positions}
+        self.by_index: dict[int, Any] = {}
+        for index, position in self._positions.items():
+            entry, leaf = self._flat.leaves[position], like.leaves[index]
+            if hasattr(entry, "dtype") and (
+                any_shape or leaf is None or entry.shape == np.shape(leaf)
+            ):
+                self.by_index[index] = entry
 
-    def replaced(self, arrays: list[Any]) -> PyTree:
-        """The moment's tree, with these in the place of its `arrays`."""
-        if self._entries is None:
-            return self._tree
-        rows = zip(self._entries, self.arrays, arrays, strict=True)
-        return self._structure.unflatten(entry if old is None else new for entry, old, new in rows)
-
-
-def _is_like(entry: object, leaf: object) -> bool:
-    return hasattr(entry, "dtype") and getattr(entry, "shape", ()) == getattr(leaf, "shape", None)
+    def replaced(self, by_index: Mapping[int, Any]) -> PyTree:
+        """The tree with these entries for those leaves."""
+        leaves = list(self._flat.leaves)
+        for index, entry in by_index.items():
+            leaves[self._positions[index]] = entry
+        return self._flat.structure.unflatten(leaves)

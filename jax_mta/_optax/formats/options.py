@@ -91,8 +91,7 @@ class StateFormat:
         caller, modes = self._caller, self._modes
         if self.is_precise:
             version = 1 if caller in _IN_VERSION_1 and modes.master_bits != 24 else 2
-            dtypes = self._dtypes if self._is_built_in else None
-            tx = Precision(caller, tx, modes, self._seed, version, dtypes)
+            tx = Precision(caller, tx, modes, self._seed, version, self._is_built_in, self._dtypes)
         tx = packing(caller, tx) if self._packed else tx
 
         def update(updates: PyTree, state: PyTree, params: PyTree = None, **more: object) -> PyTree:

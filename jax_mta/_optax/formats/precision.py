@@ -4,7 +4,7 @@ All of it is plain jax.numpy, which is its reference. It becomes one pass by bei
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,14 +18,17 @@ from jax_mta._base.arguments import chained, needs_params, warn_of_f16_squares
 from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import deferred, freezing
-from jax_mta._optax.formats import initial, quantized, rounding, stamps
+from jax_mta._optax.formats import initial, later_links, quantized, rounding, stamps
 from jax_mta._optax.formats.leaf import StoredLeaf, master_dtype, new_master, widened
 from jax_mta._optax.formats.moments import Column, Moments
 
-# The second can have any optimizer within and a 24-bit master, and its stamp tells the half types.
-FORMATS = {1: stamps.Format("precision", 1), 2: stamps.Format("precision", 2, marks=4)}
+FORMATS = {1: stamps.Format("precision", 1), 2: stamps.Format("precision", 2, shapes_vary=True)}
 
 _NARROW = (*HALF_DTYPES, np.dtype(np.float32))
+_CAST_BACK = (
+    "If adding the updates has widened it, as eqx.apply_updates does, use optax.apply_updates, "
+    "which casts the sum back. For Equinox, give it eqx.filter(model, eqx.is_array)"
+)
 
 
 class PrecisionState(NamedTuple):
@@ -55,34 +58,34 @@ class Precision:
     modes: Modes
     seed: ArrayLike
     version: int
-    # Of a built-in optimizer, the dtype that was asked for each moment. It computes in f32 itself,
-    # and takes the gradients as they are. None for any other optimizer.
-    dtypes: Mapping[str, DTypeLike | None] | None
+    is_built_in: bool  # It then computes in f32 by itself, and takes the gradients as they are.
+    dtypes: Mapping[str, DTypeLike | None]  # For its moments, the dtypes that were asked for.
 
     def init(self, params: optax.Params) -> PrecisionState:
         flat, modes = FlatTree(self.caller, "params", params), self.modes
         leaves = flat.arrays()
         self._check_dtypes(flat)
-        scales: dict[str, dict[int, jax.Array]] = {}
+        scales: dict[str, dict[int, jax.Array]] = {}  # With an entry for each moment that is made.
 
-        def moment(name: str, index: int, like: Any, value: jax.Array) -> jax.Array:
-            param, dtype = leaves[index], self._moment_dtype(name, leaves[index], like.dtype)
-            if dtype not in quantized.CODE_DTYPES:
-                return jnp.zeros_like(param, dtype) + value.astype(dtype)
-            code, scale = quantized.of_constant(value, dtype)
-            scales.setdefault(name, {})[index] = quantized.zero_scales(param) + scale
-            return jnp.zeros_like(param, dtype) + code
+        def moment(name: str, index: int, value: jax.Array) -> jax.Array:
+            with flat.naming(index):
+                dtype = self._moment_dtype(name, leaves[index], value.dtype)
+            own_scales = scales.setdefault(name, {})
+            if dtype in quantized.CODE_DTYPES:
+                value, scale = quantized.of_constant(value, dtype)
+                own_scales[index] = quantized.full_scales(leaves[index], scale)
+            return jnp.full_like(leaves[index], value, dtype)
 
         inner_state = initial.state_of(self.inner, flat, moment)
         names = Moments(inner_state).trees
-        if modes.quantizes and not names:
+        if modes.quantizes and jax.tree.leaves(leaves) and not scales:
             raise ValueError(f"jax_mta.{self.caller}: {NO_MOMENTS}")
         masters = {i: new_master(x, modes.master_bits) for i, x in enumerate(leaves)}
-        # A checkpoint library would cast masters of another half type, but it checks shapes.
-        mark = sum(1 << i for i, half in enumerate(HALF_DTYPES) if half in map(dtype_of, leaves))
+        # Orbax would cast the masters for parameters of other dtypes, but it refuses another shape.
+        dtypes = " ".join(x.dtype.name for x in leaves if x is not None and modes.rounds_params)
         like = next(iter(jax.tree.leaves(leaves)), None)
         return PrecisionState(
-            FORMATS[self.version].stamp(self._description(names), like, mark * modes.rounds_params),
+            FORMATS[self.version].stamp(self._description(names), like, dtypes),
             jnp.zeros((), np.uint32),
             flat.with_leaves(masters) if modes.master_bits else None,
             {name: flat.with_leaves(scales.get(name, {})) for name in names if modes.quantizes},
@@ -107,9 +110,14 @@ class Precision:
     def _moment_dtype(self, name: str, param: jax.Array, own: np.dtype) -> DTypeLike:
         """`own` is the dtype that the optimizer within gives it."""
         _, stochastic, quantizes = self.modes
+        if own in HALF_DTYPES and (stochastic or quantizes):
+            raise ValueError(
+                f"the optimizer rounds its {name} to {own} by itself, which loses the small steps "
+                "that stochastic_rounding and moments are to keep. Leave its dtype option out"
+            )
         if quantizes and param.dtype in _NARROW and param.size >= quantized.MIN_ELEMENTS:
             return np.uint8 if name.startswith("nu") else np.int8
-        if (asked := (self.dtypes or {}).get(name)) is not None:
+        if (asked := self.dtypes.get(name)) is not None:
             return jax.dtypes.canonicalize_dtype(asked)
         is_rounded = stochastic and not quantizes and param.dtype == jnp.bfloat16
         return jnp.bfloat16 if is_rounded and own == np.float32 else own
@@ -130,13 +138,22 @@ class Precision:
         columns = self._columns(grads, old)
         leaves = self._leaves(grads, state, params, columns)
         self._report(state, old)
+        self._warn_if_widened(leaves)
 
         def tree(column: Iterable[jax.Array | None]) -> PyTree:
             return grads.structure.unflatten(column)
 
-        decoded = [leaf.decode() for leaf in leaves]
-        named = list(enumerate(columns))
-        wide = {name: columns[name].replaced([x[1 + i] for x in decoded]) for i, name in named}
+        def trees(
+            columns: Mapping[str, Column], by_leaf: Sequence[Sequence[Any]]
+        ) -> dict[str, PyTree]:
+            """From each leaf's moments to each moment's tree."""
+            return {
+                name: column.replaced({index: by_leaf[index][i] for index in column.by_index})
+                for i, (name, column) in enumerate(columns.items())
+            }
+
+        decoded = [leaf.decode(stochastic=modes.stochastic) for leaf in leaves]
+        wide = trees(columns, [moments for _, *moments in decoded])
         wide_params = None if params is None else tree(each[0] for each in decoded)
         steps, inner_state = self._step(grads, old.replaced(wide), wide_params, extras)
 
@@ -144,16 +161,14 @@ class Precision:
         columns = self._columns(grads, new)
         key, offsets = rounding.step_key(self.seed, state.step), rounding.leaf_offsets(len(leaves))
         skips, steps = freezing.shared_skips(grads.leaves), grads.flatten_up_to("updates", steps)
-        rows = zip(
-            leaves, decoded, steps, offsets, *(x.arrays for x in columns.values()), strict=True
-        )
-        encoded = [
-            leaf.encode(own[0], step, moments, (key, offset), skips, stochastic=modes.stochastic)
-            for leaf, own, step, offset, *moments in rows
-        ]
-        stored = {
-            name: columns[name].replaced([x.moments[i] for x in encoded]) for i, name in named
-        }
+        encoded = []
+        for index, (leaf, own) in enumerate(zip(leaves, decoded, strict=True)):
+            moments = [column.by_index.get(index) for column in columns.values()]
+            noise = key, offsets[index]
+            encoded.append(leaf.encode(own[0], steps[index], moments, noise, skips))
+        if any(each.is_difference for each in encoded) and later_links.exist():
+            deferred.warn_of_a_changed_difference()
+        stored, named = trees(columns, [each.moments for each in encoded]), enumerate(columns)
         return tree(x.update for x in encoded), PrecisionState(
             state.format,
             state.step + 1,
@@ -166,7 +181,7 @@ class Precision:
         self, grads: FlatTree, state: optax.OptState, params: optax.Params, extras: Mapping
     ) -> tuple[optax.Updates, optax.OptState]:
         updates = grads.tree
-        if self.dtypes is None:
+        if not self.is_built_in:
             updates = grads.structure.unflatten(map(_widened_with_note, grads.arrays()))
             # With a `mu_dtype`, a `cond` around the optimizer needs that dtype on both sides.
             first = jax.eval_shape(self.inner.init, updates if params is None else params)
@@ -181,10 +196,9 @@ class Precision:
             return self.inner.update(updates, state, params, **extras)
 
     def _columns(self, grads: FlatTree, moments: Moments) -> dict[str, Column]:
-        leaves = grads.arrays()
-        for name, tree in moments.trees.items() if self.dtypes is not None else ():
+        for name, tree in moments.trees.items() if self.is_built_in else ():
             grads.flatten_up_to(f"state.{name}", tree)  # For its error.
-        return {name: Column(grads.structure, leaves, x) for name, x in moments.trees.items()}
+        return {name: Column(grads, tree) for name, tree in moments.trees.items()}
 
     def _leaves(
         self, grads: FlatTree, state: PrecisionState, params: PyTree, columns: Mapping[str, Column]
@@ -195,7 +209,7 @@ class Precision:
             found = enumerate(grads.flatten_up_to(role, tree))
             return [None if x is None else grads.array(index, role, x) for index, x in found]
 
-        moments = [column.arrays for column in columns.values()]
+        moments = [[*map(x.by_index.get, range(len(grads.leaves)))] for x in columns.values()]
         scales = [leaves_of("state.scales", state.scales.get(name)) for name in columns]
         own = grads.arrays(), leaves_of("params", params), leaves_of("state.masters", state.masters)
         leaves = []
@@ -209,14 +223,10 @@ class Precision:
     def _misfit(self, leaf: StoredLeaf) -> str | None:
         shape, param = leaf.grad.shape, leaf.param
         if leaf.master is not None and dtype_of(param) == np.float32:
-            return (
-                "which has a master for a parameter of a half type. If adding the updates has "
-                "made it float32, as eqx.apply_updates does, use optax.apply_updates, which casts "
-                "the sum back. For Equinox, give it eqx.filter(model, eqx.is_array)"
-            )
+            return f"which has a master for a parameter of a half type. {_CAST_BACK}"
         fits = (
             all(array is None or array.shape == shape for array in (param, leaf.master))
-            and (self.dtypes is None or all(moment is not None for moment in leaf.moments))
+            and (not self.is_built_in or all(moment is not None for moment in leaf.moments))
             and dtype_of(leaf.master) == master_dtype(param, self.modes.master_bits)
             and all(
                 getattr(scales, "shape", None)
@@ -225,6 +235,15 @@ class Precision:
             )
         )
         return None if fits else "which was made for another shape or dtype, or with other options"
+
+    def _warn_if_widened(self, leaves: Sequence[StoredLeaf]) -> None:
+        """Only a bf16 parameter gets moments in bf16 without asking for them."""
+        if not self.modes.stochastic or any(x is not None for x in self.dtypes.values()):
+            return
+        wide = (leaf for leaf in leaves if dtype_of(leaf.param) == np.float32)
+        if any(dtype_of(moment) == jnp.bfloat16 for leaf in wide for moment in leaf.moments):
+            message = f"{self.caller} got an f32 parameter with a state for bf16. {_CAST_BACK}."
+            reporting.warn_once(message, reporting.PrecisionWarning)
 
     def _report(self, state: PrecisionState, moments: Moments) -> None:
         warn_of_f16_squares(self.caller, [x for name, x in moments.trees.items() if "nu" in name])
@@ -243,9 +262,7 @@ class Precision:
                     record.state.append(reporting.StatePart(self.caller, name, dtypes, size))
 
 
-NO_MOMENTS = (
-    "moments does nothing without momentum, or another average that is known to bear 8 bits"
-)
+NO_MOMENTS = "moments does nothing without momentum, or another known average of the leaves' shapes"
 
 
 def _widened_with_note(grad: jax.Array | None) -> jax.Array | None:

@@ -52,9 +52,9 @@ def encode(values: jax.Array, dtype: np.dtype, noise: Noise | NoNoise) -> Quanti
     return Quantized(codes.astype(dtype), scales.astype(np.uint8))
 
 
-def zero_scales(like: jax.Array) -> jax.Array:
+def full_scales(like: jax.Array, scale: jax.Array) -> jax.Array:
     """For a moment of this array's shape, and split as it is."""
-    return _placed(jnp.zeros(windows.runs_shape(like.shape), np.uint8), like)
+    return _placed(jnp.full(windows.runs_shape(like.shape), scale, np.uint8), like)
 
 
 def _placed(scales: jax.Array, like: jax.Array) -> jax.Array:

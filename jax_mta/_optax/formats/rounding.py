@@ -56,7 +56,7 @@ class Noise:
         return self._word >> np.uint32(32 - bits)
 
     def spare_byte(self) -> jax.Array:
-        """The lowest bits of the first hash, which hardly count in a draw. They cost no other."""
+        """Eight more random bits with no further hash. A draw has them only as its lowest."""
         return _mix(intrinsics.position.bind(self._like)[0] + self._key) & np.uint32(0xFF)
 
 

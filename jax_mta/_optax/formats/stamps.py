@@ -27,17 +27,19 @@ def _digest(description: str) -> int:
 class Format(NamedTuple):
     name: str
     version: int
-    marks: int = 1  # How many shapes a stamp can have, to tell a fact that its key cannot.
+    # Whether the shape also depends on details that the key cannot have, such as the tree's dtypes.
+    shapes_vary: bool = False
 
-    def stamp(self, description: str, like: Any, mark: int = 0) -> Stamp:
+    def stamp(self, description: str, like: Any, details: str = "") -> Stamp:
         """It lies on the devices that the array `like` lies on."""
-        digest = _digest(description)
-        shape = jax.ShapeDtypeStruct(self._shape(digest, mark), np.uint32)
-        return filled({f"{self.name}_v{self.version}_{digest:08x}": shape}, like)
+        key = f"{self.name}_v{self.version}_{_digest(description):08x}"
+        shape = self._shape(
+            _digest(f"{description} {details}" if self.shapes_vary else description)
+        )
+        return filled({key: jax.ShapeDtypeStruct(shape, np.uint32)}, like)
 
-    def _shape(self, digest: int, mark: int) -> tuple[int, int, int]:
-        last = digest // 64 % 64
-        return self.version, 1 + digest % 64, 1 + last - last % self.marks + mark % self.marks
+    def _shape(self, digest: int) -> tuple[int, int, int]:
+        return self.version, 1 + digest % 64, 1 + digest // 64 % 64
 
     def check(self, caller: str, stamp: Any, description: str | None = None) -> None:
         """Without a description, the key is trusted to be that of the right one."""
@@ -56,8 +58,8 @@ class Format(NamedTuple):
                 )
         digest = int(found[2], 16) if description is None else _digest(description)
         is_known = not isinstance(array, jax.core.Tracer)
-        fits = int(found[2], 16) == digest and array.shape == self._shape(
-            digest, array.shape[2] - 1
+        fits = int(found[2], 16) == digest and (
+            self.shapes_vary or array.shape == self._shape(digest)
         )
         if not fits or (is_known and np.any(np.asarray(array) != digest)):
             raise ValueError(

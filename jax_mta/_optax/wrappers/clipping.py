@@ -55,7 +55,7 @@ def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtr
         leaves = grads.inexact_arrays()
         size = norm.measure(leaves, grads.names()).norm
         limit = jnp.asarray(max_norm, size.dtype).reshape(())
-        within = size <= limit
+        within = (size < limit) | (size == 0)
         # The inner `where` keeps the derivative finite at a norm of zero.
         factor = jnp.where(within, 1, limit / jnp.where(within, 1, size))
 

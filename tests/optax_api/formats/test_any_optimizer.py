@@ -86,7 +86,7 @@ def test_moments_that_are_not_like_the_parameters_stay_in_f32():
         optax.flatten(optax.adam(1e-3)),
         optax.tree.scale(2**-6, random_tree(0, SHAPES, BF16)),
     )
-    trained = train_steps(jax_mta.fuse(chain, master_weights=True, moments="int8"), start, 4)
+    trained = train_steps(jax_mta.fuse(chain, master_weights=True), start, 4)
     assert_close(jax_mta.decompress_state(*trained), f32_run(chain, start), 1e-5)
 
 
@@ -144,6 +144,7 @@ def test_only_moments_that_bear_it_are_quantized():
     }
     for make in (
         lambda: jax_mta.fuse(optax.adagrad(0.1), moments="int8").init(params),
+        lambda: jax_mta.fuse(optax.flatten(optax.adam(0.1)), moments="int8").init(params),
         lambda: jax_mta.rmsprop(0.1, centered=True, moments="int8"),
     ):
         with pytest.raises(ValueError, match="moments does nothing"):
@@ -155,6 +156,30 @@ def test_a_moment_that_starts_above_zero():
     tx = jax_mta.rmsprop(0.1, initial_scale=0.75, moments="int8")
     expected = optax.rmsprop(0.1, initial_scale=0.75).init(params)
     assert_same_bits(jax_mta.decompress_state(params, tx.init(params))[1], expected)
+
+
+def test_each_dtype_starts_at_its_own_value_and_a_warm_start_is_kept():
+    params = {"a": jnp.ones(2, int), "c": jnp.ones(2, jnp.complex64), "w": jnp.ones(4096, BF16)}
+    state = jax_mta.rmsprop(0.1, initial_scale=0.125, moments="int8").init(params)
+    assert (jax_mta.decompress_state(params, state)[1][0].nu["w"] == 0.125).all()
+
+    warm = optax.GradientTransformation(optax.TraceState, optax.trace(0.9).update)
+    params = random_tree(0, SHAPES)
+    state = jax_mta.fuse(optax.chain(warm, optax.trace(0.5)), moments="int8").init(params)
+    assert_same_bits(state.inner_state[0].trace, params)
+    assert state.inner_state[1].trace["kernel"].dtype == np.int8
+
+
+@pytest.mark.parametrize("option", [{"moments": "int8"}, {"stochastic_rounding": True}])
+def test_a_chain_that_rounds_its_own_moment_is_refused(option):
+    with pytest.raises(ValueError, match="rounds its mu to bfloat16 by itself"):
+        jax_mta.fuse(optax.adam(0.1, mu_dtype=BF16), **option).init(jnp.ones(4096, BF16))
+
+
+def test_a_gradient_of_none_for_a_quantized_leaf_is_named():
+    tx, params = jax_mta.adam(0.1, moments="int8"), random_tree(0, SHAPES)
+    with pytest.raises(ValueError, match=r"\['kernel'] has moments, but its gradient is None"):
+        tx.update(params | {"kernel": None}, tx.init(params), params)
 
 
 def test_scale_by_adam_takes_moments():

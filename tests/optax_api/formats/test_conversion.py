@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 from jax.sharding import PartitionSpec as P
 from meshes import every_axis_type, make_mesh, on
 from support import (
@@ -92,6 +93,30 @@ def test_groups_muon_and_frozen_leaves():
     assert_within(back[1], saved[1], 2**-4)
 
 
+@pytest.mark.parametrize("is_fused", [False, True], ids=["built-in", "fused"])
+def test_groups_that_are_labelled_by_a_prefix(is_fused):
+    def make(adam, **options):
+        groups = {"a": adam(0.1, **options), "b": adam(0.2, **options)}
+        return optax.partition(groups, {"encoder": "a", "decoder": "b"})
+
+    options = {"master_weights": True, "moments": "int8"}
+    tx = jax_mta.fuse(make(optax.adam), **options) if is_fused else make(jax_mta.adam, **options)
+    saved = train_steps(make(optax.adam), random_tree(0, {"encoder": SHAPES, "decoder": SHAPES}))
+    params, state = compress_state(tx, *saved, BF16)
+    assert_same_types(state, tx.init(params))
+    assert sum(x.dtype == np.int8 for x in jax.tree.leaves(state)) == 2
+    ours = decompress_state(*by_kernel(lambda: train_steps(tx, params, 1, state)))
+    assert_close(ours, train_steps(make(optax.adam), saved[0], 1, saved[1]), 0.06)
+
+
+def test_options_within_options_and_an_infinite_parameter():
+    tx = jax_mta.fuse(jax_mta.adam(0.1, moments="int8"), master_weights=True)
+    params, state = train_steps(tx, random_tree(0, (4096,), BF16), 1)
+    wide, plain = decompress_state(params.at[:99].set(-jnp.inf), state)
+    assert_same_types(plain, optax.adam(0.1).init(wide))
+    assert (wide[:99] == -np.inf).all()
+
+
 @every_axis_type
 @pytest.mark.parametrize("shape", [(64, 128), (64, 72)], ids=["whole blocks", "cut blocks"])
 def test_each_leaf_keeps_its_sharding_and_the_arguments_stay(axis_type, shape):
@@ -143,3 +168,9 @@ def test_what_does_not_fit_is_named():
         ValueError, match=r"decompress_state: leaf \['bias'] does not fit its master"
     ):
         decompress_state(params, state)
+    with pytest.raises(TypeError, match="parameters first"):
+        decompress_state(state, params)
+    with pytest.raises(ValueError, match=r"Restore the checkpoint into the result of tx.init"):
+        decompress_state(params, serialization.to_state_dict(state))
+    with pytest.raises(ValueError, match="masters are of another tree"):
+        decompress_state({"other": params["bias"]}, state)

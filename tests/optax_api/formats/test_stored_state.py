@@ -4,6 +4,8 @@ The files in checkpoints/ hold the result of `train_steps`, by `flax.serializati
 never change: a new version gets a new file.
 """
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -138,7 +140,9 @@ def test_orbax(tmp_path):
             checkpointer.restore(tmp_path / "state", tx.init(params | {"table": np.ones(6, BF16)}))
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
+# Orbax abandons its other reads when one fails.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("dtype", ["f2", "f4", [BF16, BF16, "f4"]], ids=str)
 def test_orbax_refuses_masters_for_parameters_of_another_dtype(dtype, tmp_path):
     tx = jax_mta.fuse(optax.adamw(0.1), master_weights=True)
     params, state = train_steps(tx, random_tree(0, SHAPES, BF16), 1)
@@ -147,4 +151,5 @@ def test_orbax_refuses_masters_for_parameters_of_another_dtype(dtype, tmp_path):
         checkpointer.wait_until_finished()
         assert_same_bits(checkpointer.restore(tmp_path / "state", tx.init(params)), state)
         with pytest.raises(Exception, match="shape"):
-            checkpointer.restore(tmp_path / "state", tx.init(optax.tree.cast(params, dtype)))
+            checkpointer.restore(tmp_path / "state", tx.init(random_tree(0, SHAPES, dtype)))
+    gc.collect()
