@@ -6,16 +6,22 @@ VENV ?= .venv
 driver := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]\+')
 JAX ?= $(if $(driver),jax[cuda$(shell [ $(driver) -ge 580 ] && echo 13 || echo 12)],jax)
 
+# The demo needs no kernels for a GPU that is not there, and they take minutes to compile.
+ifeq ($(or $(MAKECMDGOALS),demo),demo)
+export JAX_MTA_CUDA ?= $(if $(driver),auto,off)
+export JAX_MTA_HIP ?= $(if $(wildcard /dev/kfd),auto,off)
+endif
+
 python := $(VENV)/bin/python
 pytest := $(python) -m pytest -n auto --maxprocesses 8 --dist worksteal
 # Named after the settings, so that changing one installs again.
-settings := $(JAX) $(JAX_MTA_CUDA) $(JAX_MTA_HIP) $(JAX_MTA_DISABLE_OPS) $(CMAKE_ARGS) \
+settings := $(JAX) $(or $(JAX_MTA_CUDA),auto) $(or $(JAX_MTA_HIP),auto) $(JAX_MTA_DISABLE_OPS) $(CMAKE_ARGS) \
   $(CUDACXX) $(CUDAARCHS) $(CUDAFLAGS) $(HIPCXX) $(HIPFLAGS) $(CXXFLAGS)
 installed := $(VENV)/installed-$(firstword $(shell echo '$(subst ',,$(settings))' | cksum))
 sources := CMakeLists.txt pyproject.toml $(shell find cmake ffi jax_mta -type f -not -name '*.pyc')
 native := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-all lint benchmark rules
+.PHONY: demo test test-all lint benchmark rules wheels docs
 
 demo: $(installed)
 	$(python) examples/train_lm.py $(ARGS)
@@ -34,6 +40,9 @@ rules:
 	$(if $(wildcard $(VENV)/installed-*),,$(MAKE) $(installed))
 	$(python) -m jax_mta._headers
 	$(MAKE) $(installed)
+
+wheels:
+	scripts/wheels
 
 lint: $(installed)
 	$(python) -m ruff check .

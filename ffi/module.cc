@@ -79,6 +79,13 @@ NB_MODULE(JAX_MTA_MODULE, m) {
       "device_problem", [](int ordinal) { return describe_device(ordinal).problem; }, "ordinal"_a,
       unlocked, "Why the kernels cannot run on a device; empty if they can.");
   m.def(
+      "code_problem",
+      [](const std::string& digest, const std::string& target, const nb::bytes& code) {
+        OpEntry op{};
+        return load_generated({digest, target, {code.c_str(), code.size()}}, {}, op);
+      },
+      "digest"_a, "target"_a, "code"_a, "Why generated code does not load; empty if it does.");
+  m.def(
       "counters",
       [] {
         return std::tuple<uint64_t, uint64_t, uint64_t>(counters.small_launches,

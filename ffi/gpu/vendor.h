@@ -43,7 +43,11 @@ MTA_DEVICE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-MTA_DEVICE void assume_global(const void*) {}
+// Pointers come out of the table as integers, and would otherwise get the slower flat accesses.
+template <class T>
+MTA_DEVICE void assume_global(T*& pointer) {
+  pointer = (T*)(__attribute__((address_space(1))) T*)reinterpret_cast<uintptr_t>(pointer);
+}
 
 // A kernel's first argument where it lies. Indexed by name, clang copies it to each thread's stack.
 template <class T>

@@ -9,7 +9,7 @@ import time
 from jax_mta._base import reporting
 from jax_mta._native import cache
 from jax_mta._native.backends import BACKENDS
-from jax_mta._native.compilers import Compiler
+from jax_mta._native.compilers import Compiler, CompilerError
 
 
 def build(compiler: Compiler, functor: str, *, large: bool) -> dict[str, str | bytes]:
@@ -21,9 +21,15 @@ def build(compiler: Compiler, functor: str, *, large: bool) -> dict[str, str | b
         source += f"MTA_ENTRY_POINT({arguments})\n"
     digest = hashlib.sha256(f"{compiler.identity}\0{source}".encode()).hexdigest()
 
+    cpu = BACKENDS["cpu"].native
+
     def compile_source() -> bytes:
         start = time.perf_counter()
         code = compiler.compile(source)
+        # A GPU's compiler is a library, but CXX may be any program, and make anything.
+        is_for_the_host = compiler.skeleton.startswith("cpu/")
+        if problem := is_for_the_host and cpu.code_problem(digest, compiler.target, code):
+            raise CompilerError(f"the C++ compiler's output is of no use: {problem}. Check CXX")
         seconds = time.perf_counter() - start
         reporting.logger.info("generated: compiled for %s in %.2f s", compiler.target, seconds)
         return code

@@ -11,6 +11,8 @@ from collections.abc import Callable
 
 from jax_mta._base import reporting
 
+MAX_FOLDER_BYTES = 1 << 28  # That is thousands of kernels.
+
 _CHECKSUM_BYTES = 32
 
 _in_memory: dict[str, bytes] = {}
@@ -27,6 +29,7 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
                 code = build()
                 if folder:
                     _write(folder / key, code)
+                    _evict(folder)
             _in_memory[key] = code
         return _in_memory[key]
 
@@ -65,6 +68,8 @@ def _read(path: pathlib.Path) -> bytes | None:
         entry = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):  # The folder may be read-only.
+        os.utime(path)
     code = entry[_CHECKSUM_BYTES:]
     return code if entry[:_CHECKSUM_BYTES] == _checksum(path, code) else None
 
@@ -81,3 +86,18 @@ def _write(path: pathlib.Path, code: bytes) -> None:
         if partial:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
+
+
+def _evict(folder: pathlib.Path) -> None:
+    """Deletes the entries that were used longest ago. Files that are not ours are left alone."""
+    entries = []
+    for path in folder.glob("[0-9a-f]" * 64):
+        with contextlib.suppress(OSError):  # Another process may have deleted it.
+            status = path.stat()
+            entries.append((status.st_mtime, status.st_size, path))
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        total += size
+        if total > MAX_FOLDER_BYTES and _read(path) is not None:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -42,7 +42,7 @@ _VECTOR_FLAGS = {
 
 def _run(command: Sequence[str], source: str = "") -> str:
     try:
-        done = subprocess.run(command, input=source, capture_output=True, text=True)
+        done = subprocess.run(command, input=source, capture_output=True, errors="replace")
     except OSError as error:
         problem = f"the C++ compiler {command[0]} does not start ({error.strerror})"
         raise CompilerError(f"{problem}. Install g++, or set CXX to another") from error
@@ -58,7 +58,11 @@ def host_compiler(target: str) -> Compiler:
 
 @functools.cache
 def _host_compiler(name: str, target: str) -> Compiler:
-    command = [*shlex.split(name), *_HOST_FLAGS, *_VECTOR_FLAGS[target]]
+    try:
+        program = shlex.split(name)
+    except ValueError as error:
+        raise CompilerError(f"CXX is not a command: {error}") from error
+    command = [*program, *_HOST_FLAGS, *_VECTOR_FLAGS[target]]
 
     def compile_source(source: str) -> bytes:
         try:
@@ -69,7 +73,7 @@ def _host_compiler(name: str, target: str) -> Compiler:
         except OSError as error:
             raise CompilerError(f"the C++ compiler's output is not readable: {error}") from error
 
-    about = [_run([*shlex.split(name), flag]) for flag in ("--version", "-dumpmachine")]
+    about = [_run([*program, flag]) for flag in ("--version", "-dumpmachine")]
     return Compiler(" ".join(about + command), target, "cpu/skeleton.h", compile_source)
 
 

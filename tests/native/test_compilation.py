@@ -174,6 +174,22 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
     assert (folder / "key").read_bytes() == whole
 
 
+def test_the_entries_that_were_used_longest_ago_make_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_FOLDER_BYTES", 3500)
+    folder.mkdir(mode=0o700)
+    a, b, c, d, foreign = (letter * 64 for letter in "abcde")
+    for age, name in enumerate([c, b, a, "notes", foreign]):
+        if name in (a, b, c):
+            cache.cached(name, lambda: bytes(1000))
+        else:
+            (folder / name).write_text("the user's")
+        os.utime(folder / name, (1000 - age, 1000 - age))
+    cache._in_memory.clear()
+    assert cache.cached(a, None) == bytes(1000)
+    cache.cached(d, lambda: bytes(1000))
+    assert set(os.listdir(folder)) == {a, c, d, foreign, "notes"}
+
+
 def test_a_folder_that_others_can_write_is_not_used(folder):
     cache.cached("key", lambda: b"theirs")
     cache._in_memory.clear()
@@ -189,7 +205,16 @@ def test_a_folder_that_cannot_be_made_costs_only_the_cache(folder):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "message"), [("/no/such/c++", "does not start"), ("c++ -Dmta=1", "has failed")]
+    ("compiler", "message"),
+    [
+        ("/no/such/c++", "does not start"),
+        ("c++ -Dmta=1", "has failed"),
+        ("c++ '-O2", "CXX is not a command: No closing quotation"),
+        (r"""sh -c 'printf "caf\351" >&2; exit 1'""", "has failed: caf"),
+        ("c++ -E", "output is of no use"),
+        ("c++ -Djax_mta_generated_4k=other", "output is of no use"),
+        ("true", "output is not readable"),
+    ],
 )
 def test_without_a_compiler_it_warns_once_and_runs_the_original(compiler, message, monkeypatch):
     monkeypatch.setenv("CXX", compiler)

@@ -8,7 +8,7 @@ import subprocess
 import jax
 import pytest
 from building import PATH, build, cmake, compile_commands, configure, require
-from support import ALL_OPS, run_python
+from support import ALL_OPS, ROOT, run_python
 
 from jax_mta._ir.rule import RULES
 
@@ -118,6 +118,27 @@ def test_an_nvcc_that_does_not_work_is_passed_over(tmp_path):
     assert "does not work here" in printed and "back end cuda: not built" in printed
 
 
+def test_a_broken_rocm_stops_only_a_build_that_asks_for_it(tmp_path):
+    require("hipcc")
+    assert "back end hip: clang" in configure(tmp_path / "whole", hip="auto")
+    broken = {"HIPFLAGS": f"--rocm-device-lib-path={tmp_path}"}
+    printed = configure(tmp_path / "auto", hip="auto", **broken)
+    assert "does not work here" in printed and "back end hip: not built" in printed
+    configure(tmp_path / "on", hip="on", check=False, **broken)
+
+
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine has a GPU")
+@pytest.mark.parametrize(("goal", "expected"), [("demo", "off"), ("test", "")])
+def test_make_demo_builds_no_kernels_for_a_gpu_that_is_not_there(goal, expected, tmp_path):
+    require("make")
+    # The first thing that make runs is Python, to make the environment.
+    options = f"VENV={tmp_path}", "PYTHON=echo CUDA=$$JAX_MTA_CUDA. && false"
+    done = subprocess.run(
+        ["make", goal, *options], cwd=ROOT, env={"PATH": PATH}, capture_output=True, text=True
+    )
+    assert f"\nCUDA={expected}.\n" in done.stdout
+
+
 def cuda_codes(folder, target):
     (codes,) = {
         tuple(re.findall(r"code=\[(.*?)]", " ".join(command)))
@@ -163,8 +184,8 @@ def test_default_hip_build_has_4kb_tables_and_128_bit_accesses(tmp_path):
         command[command.index("-o") + 1] = "-"
         command = [word for word in command if word not in flags(command, "--offload-arch")[1:]]
         assembly = subprocess.check_output([*command, "-S", "--cuda-device-only"], text=True)
-        assert "_load_dwordx4 v" in assembly
-        assert "_store_dwordx4 v" in assembly or "reduce_kernel" in assembly
+        assert "global_load_dwordx4 v" in assembly and "flat_load_dwordx4" not in assembly
+        assert "global_store_dwordx4 v" in assembly or "reduce_kernel" in assembly
         # hipcc accepts an oversized argument silently, and may copy it to each thread's stack.
         assert max(map(int, re.findall(r"\.kernarg_segment_size: +(\d+)", assembly))) <= 4096
         stacks = re.findall(r"\.name: +(\S+)\s+\.private_segment_fixed_size: +(\d+)", assembly)
