@@ -41,6 +41,12 @@ rules:
 	$(python) -m jax_mta._headers
 	$(MAKE) $(installed)
 
+# In an environment of its own, as it needs no build.
+docs:
+	$(PYTHON) -m venv $(VENV)-docs
+	$(VENV)-docs/bin/python -m pip install --quiet 'mkdocs>=1.6,<2' mkdocs-material
+	$(VENV)-docs/bin/python -m mkdocs build $(ARGS)
+
 wheels:
 	scripts/wheels
 

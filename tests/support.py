@@ -20,7 +20,7 @@ import jax_mta
 from jax_mta._base import reporting
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block of the docs with a file's name above it belongs to the walk-through, and runs only there.
 FILE_BLOCK = re.compile(r"^`([\w/.]+)`\n\n```\w+\n(.*?)```", re.DOTALL | re.MULTILINE)
 # Exact in f32. XLA contracts a schedule to an FMA in some programs and on some processors, and a

@@ -32,7 +32,8 @@ def compress_state(
 ) -> tuple[optax.Params, optax.OptState]:
     """Converts a checkpoint of Optax's to the parameters and the state that `tx` works on.
 
-    It goes leaf by leaf, keeps each leaf's sharding, and leaves its arguments as they are.
+    It goes leaf by leaf, and keeps each leaf's sharding. An array that needs no change is shared
+    with the arguments, and not copied.
 
     Args:
         tx: The new optimizer: the checkpoint's, with precision options or packed state.
@@ -136,8 +137,8 @@ def decompress_state(
 ) -> tuple[optax.Params, optax.OptState]:
     """Converts to Optax's layout, with the masters as parameters and the moments in f32.
 
-    It rounds nothing, goes leaf by leaf, keeps each leaf's sharding, and leaves its arguments as
-    they are. Parameters of a half type that have no master become f32 too.
+    It rounds nothing, and works as `compress_state` does. Parameters of a half type that have no
+    master become f32 too.
 
     Args:
         params: The parameters that go with `state`.

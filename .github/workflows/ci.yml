@@ -1,0 +1,59 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  tests:
+    runs-on: ubuntu-24.04
+    container: python:3.11-bookworm
+    timeout-minutes: 60
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - name: Install nvcc and Python 3.12
+        run: |
+          python3 -m venv /opt/tools
+          /opt/tools/bin/pip install uv 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'
+          /opt/tools/bin/uv python install 3.12
+          dirname "$(/opt/tools/bin/uv python find 3.12)" >/opt/python312
+          ln -s "$(cat /opt/python312)/python3.12" /usr/local/bin/python3.12
+          echo /opt/tools/lib/python3.11/site-packages/nvidia/cu13/bin >>"$GITHUB_PATH"
+      - run: .ci/run
+
+  wheels:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: |
+            3.11
+            3.12
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /home/runner/.local/bin/micromamba
+      - run: make wheels
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheels
+          path: dist
+
+  docs:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - run: make docs
+      - uses: actions/upload-artifact@v4
+        with:
+          name: site
+          path: site
