@@ -1,5 +1,6 @@
 // Loads generated code, which is a shared library, from memory.
 #include <dlfcn.h>
+#include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -28,10 +29,27 @@ std::string unique_path(int descriptor, size_t number) {
   return path + std::to_string(descriptor);
 }
 
+// dlopen maps a segment without a look at the file's size, and then dies of a bus error.
+bool is_cut_short(std::string_view library) {
+  const auto read = [&](auto& part, size_t offset) {
+    const bool is_there = offset <= library.size() && sizeof(part) <= library.size() - offset;
+    return is_there && std::memcpy(&part, library.data() + offset, sizeof(part));
+  };
+  ElfW(Ehdr) header;
+  if (!read(header, 0) || std::memcmp(header.e_ident, ELFMAG, SELFMAG)) return false;
+  for (size_t i = 0; i < header.e_phnum; ++i) {
+    ElfW(Phdr) segment;
+    if (!read(segment, header.e_phoff + i * sizeof(segment))) return true;
+    if (segment.p_offset + segment.p_filesz > library.size()) return true;
+  }
+  return false;
+}
+
 Failure load_kernel(const Code& code, const void*& kernel) {
   if (!runs_here(code.target)) {
     return "code for " + std::string(code.target) + " does not run on this processor";
   }
+  if (is_cut_short(code.bytes)) return "the code is cut short";
   const int file = memfd_create("jax_mta", MFD_CLOEXEC);
   const auto size = static_cast<ssize_t>(code.bytes.size());
   static size_t libraries = 0;
@@ -39,9 +57,12 @@ Failure load_kernel(const Code& code, const void*& kernel) {
   if (file < 0 || write(file, code.bytes.data(), size) != size) {
     failure = std::strerror(errno);
   } else {
-    void* library = dlopen(unique_path(file, ++libraries).c_str(), RTLD_NOW);
+    const std::string path = unique_path(file, ++libraries);
+    void* library = dlopen(path.c_str(), RTLD_NOW);
     kernel = library ? dlsym(library, kSmallKernelName) : nullptr;
     if (!kernel) failure = dlerror();
+    // The path differs each time, and a warning is given once only if its text stays the same.
+    if (failure.rfind(path + ": ", 0) == 0) failure.erase(0, path.size() + 2);
   }
   if (file >= 0) close(file);
   return failure.empty() ? failure : "the code does not load: " + failure;

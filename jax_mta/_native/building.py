@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import pathlib
 import re
 import time
@@ -19,7 +20,7 @@ def build(compiler: Compiler, functor: str, *, large: bool) -> dict[str, str | b
     for size, constant in entries.items():
         arguments = f"jax_mta_generated_{size}, mta::GeneratedOp, mta::Math, mta::{constant}"
         source += f"MTA_ENTRY_POINT({arguments})\n"
-    digest = hashlib.sha256(f"{compiler.identity}\0{source}".encode()).hexdigest()
+    digest = hashlib.sha256(os.fsencode(f"{compiler.identity}\0{source}")).hexdigest()
 
     cpu = BACKENDS["cpu"].native
 

@@ -30,6 +30,9 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
                 if folder:
                     _write(folder / key, code)
                     _evict(folder)
+            elif folder:
+                with contextlib.suppress(OSError):  # The folder may be read-only.
+                    os.utime(folder / key)
             _in_memory[key] = code
         return _in_memory[key]
 
@@ -68,8 +71,6 @@ def _read(path: pathlib.Path) -> bytes | None:
         entry = path.read_bytes()
     except OSError:
         return None
-    with contextlib.suppress(OSError):  # The folder may be read-only.
-        os.utime(path)
     code = entry[_CHECKSUM_BYTES:]
     return code if entry[:_CHECKSUM_BYTES] == _checksum(path, code) else None
 
@@ -89,7 +90,7 @@ def _write(path: pathlib.Path, code: bytes) -> None:
 
 
 def _evict(folder: pathlib.Path) -> None:
-    """Deletes the entries that were used longest ago. Files that are not ours are left alone."""
+    """Deletes the entries that were used longest ago. An entry is named by its digest."""
     entries = []
     for path in folder.glob("[0-9a-f]" * 64):
         with contextlib.suppress(OSError):  # Another process may have deleted it.
@@ -98,6 +99,6 @@ def _evict(folder: pathlib.Path) -> None:
     total = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
-        if total > MAX_FOLDER_BYTES and _read(path) is not None:
+        if total > MAX_FOLDER_BYTES:
             with contextlib.suppress(OSError):
                 path.unlink()

@@ -33,6 +33,7 @@ _HOST_FLAGS = (
     *("-std=c++17", "-O3", "-shared", "-fPIC", "-s", "-fvisibility=hidden", "-fno-exceptions"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-Wl,--as-needed"),
 )
+_TIMEOUT_SECONDS = 600  # A kernel takes about one.
 _VECTOR_FLAGS = {
     "avx512": ("-mavx512f", "-mavx512bw", "-mavx512vl"),
     "avx2": ("-mavx2",),
@@ -42,7 +43,12 @@ _VECTOR_FLAGS = {
 
 def _run(command: Sequence[str], source: str = "") -> str:
     try:
-        done = subprocess.run(command, input=source, capture_output=True, errors="replace")
+        done = subprocess.run(
+            command, input=source, capture_output=True, errors="replace", timeout=_TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired as error:
+        problem = f"has not finished in {error.timeout} s"
+        raise CompilerError(f"the C++ compiler {command[0]} {problem}") from error
     except OSError as error:
         problem = f"the C++ compiler {command[0]} does not start ({error.strerror})"
         raise CompilerError(f"{problem}. Install g++, or set CXX to another") from error
@@ -71,7 +77,8 @@ def _host_compiler(name: str, target: str) -> Compiler:
                 _run([*command, "-o", str(library), "-x", "c++", "-"], source)
                 return library.read_bytes()
         except OSError as error:
-            raise CompilerError(f"the C++ compiler's output is not readable: {error}") from error
+            problem = f"output is not readable ({error.strerror})"
+            raise CompilerError(f"the C++ compiler's {problem}") from error
 
     about = [_run([*program, flag]) for flag in ("--version", "-dumpmachine")]
     return Compiler(" ".join(about + command), target, "cpu/skeleton.h", compile_source)

@@ -177,17 +177,17 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
 def test_the_entries_that_were_used_longest_ago_make_room(folder, monkeypatch):
     monkeypatch.setattr(cache, "MAX_FOLDER_BYTES", 3500)
     folder.mkdir(mode=0o700)
-    a, b, c, d, foreign = (letter * 64 for letter in "abcde")
-    for age, name in enumerate([c, b, a, "notes", foreign]):
+    a, b, c, d, damaged = (letter * 64 for letter in "abcde")
+    for age, name in enumerate([c, b, a, "notes", damaged]):
         if name in (a, b, c):
             cache.cached(name, lambda: bytes(1000))
         else:
-            (folder / name).write_text("the user's")
+            (folder / name).write_text("other text")
         os.utime(folder / name, (1000 - age, 1000 - age))
     cache._in_memory.clear()
     assert cache.cached(a, None) == bytes(1000)
     cache.cached(d, lambda: bytes(1000))
-    assert set(os.listdir(folder)) == {a, c, d, foreign, "notes"}
+    assert set(os.listdir(folder)) == {a, c, d, "notes"}
 
 
 def test_a_folder_that_others_can_write_is_not_used(folder):
@@ -204,6 +204,9 @@ def test_a_folder_that_cannot_be_made_costs_only_the_cache(folder):
         assert cache.cached("key", lambda: b"code") == b"code"
 
 
+CUT_SHORT = 'c++ "$@" && for x; do case $x in *.so) truncate -s 5000 "$x";; esac; done'
+
+
 @pytest.mark.parametrize(
     ("compiler", "message"),
     [
@@ -213,6 +216,8 @@ def test_a_folder_that_cannot_be_made_costs_only_the_cache(folder):
         (r"""sh -c 'printf "caf\351" >&2; exit 1'""", "has failed: caf"),
         ("c++ -E", "output is of no use"),
         ("c++ -Djax_mta_generated_4k=other", "output is of no use"),
+        ("c++ -Dmta=1 -I/caf\udce9", "has failed"),
+        (f"sh -c '{CUT_SHORT}' sh", "cut short"),
         ("true", "output is not readable"),
     ],
 )
