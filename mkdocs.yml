@@ -20,6 +20,7 @@ markdown_extensions:
 nav:
   - Start:
       - index.md
+      - building.md
       - tour.md
       - recipes.md
       - migrating.md
@@ -41,6 +42,5 @@ nav:
       - formats.md
       - changelog.md
   - Internals:
-      - building.md
       - architecture.md
       - kernel-args.md

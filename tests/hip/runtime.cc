@@ -2,7 +2,7 @@
 //
 // A launch runs block after block, and each lane of a block is a fiber. The 64 lanes of a wavefront
 // run until each has ended, or waits at a shuffle or a barrier. So a wavefront gets as far ahead of
-// the next as the barriers allow, and a missing barrier shows.
+// the next as the barriers allow, which shows if it reads too early what they write.
 #include <dlfcn.h>
 #include <hip/hip_runtime_api.h>
 #include <ucontext.h>

@@ -38,7 +38,9 @@ def test_every_op_and_generated_ones(tmp_path):
     environment = build.install() | {"JAX_PLATFORMS": "cpu"}
     assert "gfx90a" in run_python("-m", "jax_mta", **environment).stdout
     done = run_python("-m", "pytest", "-q", "-p", "emulation", *PYTHON_TESTS, **environment)
-    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
+    assert done.returncode == 0 and "skipped" not in done.stdout, (
+        done.stdout[-5000:] + done.stderr[-2000:]
+    )
 
 
 @pytest.mark.parametrize(
