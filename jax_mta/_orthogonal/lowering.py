@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -22,7 +21,7 @@ from jax_mta._launch.dataflow.bypass import before_upcast
 from jax_mta._launch.partitioning import tiling
 from jax_mta._native import hosts
 from jax_mta._native.backends import BACKENDS
-from jax_mta._orthogonal import iteration, split, stacks, symmetric
+from jax_mta._orthogonal import iteration, split, stacks, trial
 from jax_mta._orthogonal.stacks import PACK, Program
 
 
@@ -81,26 +80,10 @@ def _full_products_reason(ctx: mlir.LoweringRuleContext, platform: str) -> str |
         return reason
     if targets.cuda_gpus(Target(ctx, BACKENDS[platform], None)) != {"sm_90"}:
         return "the kernel is for Hopper GPUs"
-    if problem := _pallas_problem():
+    hoppers = (d for d in BACKENDS[platform].local_devices() if d.compute_capability == "9.0")
+    if problem := trial.kernel_problem(next(hoppers, None)):
         hosts.fall_back("Muon computes its symmetric products in full", problem, is_generated=True)
     return problem
-
-
-@functools.cache
-def _pallas_problem() -> str | None:
-    """Pallas is experimental, so the kernel is tried once, while there is still a way back."""
-    stack, scalars = ShapedArray((1, 128, 128), np.float16), ShapedArray((1, 1), np.float32)
-    products = symmetric.Product(is_tall=True), symmetric.Product(added=0)
-
-    def sample(scalars: jax.Array, stack: jax.Array) -> list[jax.Array]:
-        return [symmetric.by_halves(product, scalars, stack) for product in products]
-
-    try:
-        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            jax.jit(sample).trace(scalars, stack).lower(lowering_platforms=("cuda",))
-    except Exception as error:
-        return f"Pallas of JAX {jax.__version__} does not take the kernel ({error!r:.200})"
-    return None
 
 
 def _report(

@@ -11,7 +11,7 @@ from support import distance, make_step, random_tree
 
 import jax_mta
 from benchmarks import orthogonality
-from jax_mta._orthogonal import symmetric
+from jax_mta._orthogonal import symmetric, trial
 from jax_mta._orthogonal.symmetric import Product
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -119,6 +119,27 @@ def test_half_of_a_product_gives_the_whole(shape, product, dtype):
         ours = symmetric.by_halves(product, scalars, *factors)
     exact = symmetric.in_full(product, scalars, *(each.astype(np.float32) for each in factors))
     assert distance(ours, exact) < jnp.finfo(dtype).eps / 2
+
+
+def test_the_kernel_passes_its_trial():
+    with hopper_or_its_interpreter((256,)):
+        assert trial.is_right(jax.devices()[0])
+
+
+def one_wrong_element(*arguments):
+    return symmetric.in_full(*arguments).at[1, 3, 200].add(1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [(symmetric.in_full, "None"), (one_wrong_element, "wrong products"), (None, "does not take")],
+)
+def test_the_trial_finds_a_bad_kernel_from_inside_of_a_trace(kernel, problem, monkeypatch):
+    monkeypatch.setattr(symmetric, "by_halves", kernel)
+    found = []
+    with jax.transfer_guard("disallow"):
+        jax.eval_shape(lambda: found.append(trial.kernel_problem.__wrapped__(jax.devices()[0])))
+    assert problem in str(found[0])
 
 
 @pytest.mark.gpu
