@@ -20,8 +20,9 @@ from jax_mta._orthogonal.symmetric import Product
 # From this ratio of the sides on, the Gram form takes fewer operations.
 _GRAM_ASPECT = 1.5
 # Rounding gives `R` negative eigenvalues, which each step makes worse. So `R` is computed afresh
-# after this many steps. The first steps have the largest coefficients.
-_FIRST_RUN, _LATER_RUNS = 2, 3
+# after this many steps. The first step has the largest coefficients. Runs of 2 and 3 save a tenth
+# of the time, but leave a tall matrix with rows of uneven size further off than bf16 does.
+_FIRST_RUN, _LATER_RUNS = 1, 2
 _LEAST_SCALE = 1e-8  # Optax's bound in the AOL and Schatten preconditionings, whatever `eps` is.
 
 

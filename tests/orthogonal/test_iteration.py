@@ -34,6 +34,24 @@ def test_f16_is_at_most_half_as_far_from_f64_as_bf16(aspect, preset):
         assert ours <= bf16 / 2, name
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("preset", ["standard", "polar_express"])
+@pytest.mark.parametrize("shape", [(768, 3072), (3072, 768)])
+def test_so_it_is_with_the_kernels_rounding(shape, preset, monkeypatch):
+    """Rounded factors do not quite commute, so mirroring a triangle adds an error of its own."""
+
+    def mirrored(product, scalars, left, right=None):
+        whole = in_full(product, scalars, left, right)
+        tiles = np.arange(whole.shape[-1]) // 128
+        return jnp.where(tiles[:, None] >= tiles[None], whole, whole.mT)
+
+    in_full = symmetric.in_full
+    monkeypatch.setattr(symmetric, "in_full", mirrored)
+    stack = np.stack([*orthogonality.synthetic(*shape).values()])
+    distances = orthogonality.distances(stack, preset, ["float16"])
+    assert (distances["float16"] <= distances["bf16"] / 2).all()
+
+
 @pytest.mark.parametrize("preconditioning", ["frobenius", "spectral", "aol", "schatten"])
 @pytest.mark.parametrize("preset", ["standard", "polar_express"])
 def test_f16_is_finite_for_any_finite_gradient(preset, preconditioning):
