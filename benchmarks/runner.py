@@ -155,6 +155,9 @@ def _compile_and_serialize(row: Row) -> _Compiled:
 
 
 def _measure_case(compiled: Sequence[_Compiled], rounds: int) -> Iterator[Figures]:
+    # Muon's kernel loads only after this import, which a process that has not lowered it lacks.
+    if jax.default_backend() == "gpu" and any("muon" in each.row[0].name for each in compiled):
+        importlib.import_module("jax.experimental.pallas.mosaic_gpu")
     measurers = (
         _measurer(each.row, serialize_executable.deserialize_and_load(*each.executable))
         for each in compiled

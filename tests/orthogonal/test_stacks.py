@@ -1,5 +1,6 @@
 """What a step of Muon compiles to on one device, alone and among the other transformations."""
 
+import collections
 from functools import partial
 
 import jax
@@ -89,10 +90,12 @@ def test_xla_has_no_work_for_each_leaf(make, step_of):
     def work(layers):
         shapes = {f"{i}{j}": x for i in range(layers) for j, x in enumerate([(64, 160), (64, 64)])}
         program = compiled(tx, shapes, step_of(tx))
-        return sorted(array_work(program, 2000)), sorted(our_calls(program.as_text()))
+        return collections.Counter(array_work(program, 2000)), sorted(our_calls(program.as_text()))
 
     tx = make(jax_mta)
-    assert work(2) == work(5) and work(2)[1].count("pack") == 2
+    (few, calls), (many, calls_for_many) = work(2), work(5)
+    # On a GPU, XLA may take fewer kernels for the products of the larger stack.
+    assert many <= few and calls == calls_for_many and calls.count("pack") == 2
 
 
 @pytest.mark.parametrize(("shapes", "numbers"), [(SHAPES, None), (STACKED_SHAPES, STACKED_NUMBERS)])
