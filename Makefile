@@ -21,7 +21,7 @@ installed := $(VENV)/installed-$(firstword $(shell echo '$(subst ',,$(settings))
 sources := CMakeLists.txt pyproject.toml $(shell find cmake ffi jax_mta -type f -not -name '*.pyc')
 native := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-all lint benchmark rules wheels docs
+.PHONY: demo test test-all lint benchmark rules reference wheels docs
 
 demo: $(installed)
 	$(python) examples/train_lm.py $(ARGS)
@@ -40,6 +40,9 @@ rules:
 	$(if $(wildcard $(VENV)/installed-*),,$(MAKE) $(installed))
 	$(python) -m jax_mta._headers
 	$(MAKE) $(installed)
+
+reference: $(installed)
+	$(python) scripts/reference.py docs/functions.md
 
 # In an environment of its own, as it needs no build.
 docs:

@@ -36,6 +36,7 @@ nav:
       - frameworks.md
       - foreach.md
   - Reference:
+      - functions.md
       - api.md
       - glossary.md
       - benchmarks.md

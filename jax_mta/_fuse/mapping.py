@@ -29,6 +29,10 @@ def tree_map(
     Returns:
         A tree like `tree`, in which each leaf is what `f` returns for it.
 
+    Raises:
+        ValueError: If the trees differ in structure. A `TypeError` or `ValueError` from `f` gets
+            the leaf's path added.
+
     >>> import jax.numpy as jnp
     >>> ema = tree_map(lambda e, p: e + 0.25 * (p - e), [jnp.zeros(2)], [jnp.ones(2)])
     >>> print(ema[0])

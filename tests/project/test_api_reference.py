@@ -5,11 +5,12 @@ import inspect
 import re
 
 import pytest
-from support import ROOT
+from support import ROOT, run_python
 
 import jax_mta
 
-REFERENCE = (ROOT / "docs/api.md").read_text()
+FUNCTIONS = (ROOT / "docs/functions.md").read_text()
+REFERENCE = (ROOT / "docs/api.md").read_text() + FUNCTIONS
 
 # The reference writes an entry with its module, as in `jax_mta.adam(...)` or `foreach.add(...)`.
 each_module = pytest.mark.parametrize(
@@ -49,6 +50,13 @@ def test_reference_has_the_real_signatures(module):
         if callable(export) and not name.endswith("Warning")
     }
     assert {(name, normalized(text)) for name, text in entries(module) if text} == real
+
+
+def test_the_page_of_functions_is_what_the_docstrings_give(tmp_path):
+    pytest.importorskip("griffe")
+    done = run_python(ROOT / "scripts/reference.py", tmp_path / "page.md")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "page.md").read_text() == FUNCTIONS, "run `make reference`"
 
 
 def test_reference_lists_the_environment_variables():

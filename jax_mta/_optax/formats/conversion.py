@@ -42,6 +42,12 @@ def compress_state(
         dtype: Of the new parameters, or a prefix of their tree with a dtype for each part. None
             keeps a leaf's dtype. Only real floats are cast.
 
+    Returns:
+        The new parameters and the new state.
+
+    Raises:
+        ValueError: If the state is of another optimizer or tree.
+
     >>> import jax_mta
     >>> params, tx = jnp.array([1.001]), jax_mta.sgd(0.1, master_weights=True)
     >>> narrow, state = compress_state(tx, params, optax.sgd(0.1).init(params), jnp.bfloat16)
@@ -143,6 +149,12 @@ def decompress_state(
     Args:
         params: The parameters that go with `state`.
         state: Any optimizer's state. Its packed parts are unpacked.
+
+    Returns:
+        The new parameters and the new state.
+
+    Raises:
+        ValueError: If the two do not belong together.
 
     >>> import jax_mta
     >>> params = jnp.ones(4096, jnp.bfloat16)

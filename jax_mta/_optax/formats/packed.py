@@ -193,8 +193,16 @@ def is_packed(node: object) -> bool:
 def pack_state(state: optax.OptState, like: optax.OptState = None) -> optax.OptState:
     """Converts an optimizer's state to the one that it has with `packed=True`, exactly.
 
-    If only a part of a chain is packed, `like` says which: it is a state of the new chain, or the
-    `jax.eval_shape` of one.
+    Args:
+        state: An optimizer's state.
+        like: If only a part of a chain is packed, this says which. It is a state of the new chain,
+            or the `jax.eval_shape` of one.
+
+    Returns:
+        The packed state.
+
+    Raises:
+        ValueError: If `state` is packed already, or is of another tree than `like`.
 
     >>> state = pack_state(optax.adam(0.1).init([jnp.ones(40), jnp.ones((2, 3))]))
     >>> [buffer.shape for buffer in state.buffers], unpack_state(state)[0].nu[1].shape
@@ -219,6 +227,15 @@ def pack_state(state: optax.OptState, like: optax.OptState = None) -> optax.OptS
 
 def unpack_state(state: optax.OptState) -> optax.OptState:
     """Converts each packed part of a state to what it is without `packed=True`, exactly.
+
+    Args:
+        state: An optimizer's state.
+
+    Returns:
+        The state with no packed part.
+
+    Raises:
+        ValueError: If a part's stamp or buffers do not fit its layout.
 
     >>> packed = pack_state(optax.trace(0.9).init(jnp.ones(3)))
     >>> print(packed.inner_state.trace, unpack_state(packed).trace)

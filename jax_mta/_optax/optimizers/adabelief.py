@@ -43,6 +43,16 @@ def adabelief(
 
     `weight_decay` and its mask need Optax 0.2.9, whose state has a place for them.
 
+    Args:
+        b1, b2: How much of `mu` and of `nu` a step keeps.
+        eps: Added to the divisor.
+        eps_root: Added to `nu` in each step.
+        nesterov: Whether `mu_hat` looks a step ahead, as in `nadam`.
+
+    Returns:
+        A transformation. Its state holds `ScaleByBeliefState(count, mu, nu)`, the decay's slot if
+        there is a decay, and the learning rate's.
+
     >>> tx, params = adabelief(0.09), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
     >>> print(jnp.array_str(updates, precision=3))

@@ -34,7 +34,13 @@ def adagrad(
         sum_of_squares += g**2
         update = -learning_rate * g / sqrt(sum_of_squares + eps)
 
-    The sum starts at `initial_accumulator_value`.
+    Args:
+        initial_accumulator_value: Where the sum starts.
+        eps: Added to the sum, inside of the root.
+
+    Returns:
+        A transformation. Its state holds `ScaleByRssState(sum_of_squares)` and the learning rate's
+        slot.
 
     >>> tx, params = adagrad(0.1, initial_accumulator_value=16.0), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)

@@ -118,6 +118,12 @@ def scale_by_adam(
 
     The next transformation reads its updates, so it cannot be one pass. `adam` and `adamw` are.
 
+    Args:
+        b1, b2, eps, eps_root, nesterov: As in `adam`.
+
+    Returns:
+        A transformation whose state is a bare `ScaleByAdamState(count, mu, nu)`.
+
     >>> tx, params = scale_by_adam(), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
     >>> print(jnp.array_str(updates, precision=3))
@@ -150,18 +156,26 @@ def adam(
     Pass `params` to `update`, although Adam does not need them: the kernel then applies the update
     in the same pass.
 
-    `maximize` negates `g`. `coupled_weight_decay` then adds that multiple of the parameter to it,
-    in the leaves that `mask` selects, as the `weight_decay` of `torch.optim.Adam` does.
-
-    The other options change how the state is stored:
-
-    - `nu_dtype` is for `nu` what `mu_dtype` is for `mu`.
-    - `master_weights` keeps an f32 master of each bf16 or f16 parameter.
-    - `stochastic_rounding` rounds bf16 parameters and moments without bias, by noise from `seed`.
-    - `moments="int8"` stores the moments of large leaves in a byte each.
-    - `packed` keeps the state's arrays in a few flat buffers.
-
     With master weights or stochastic rounding, it needs `params` and comes last in a chain.
+
+    Args:
+        b1, b2: How much of `mu` and of `nu` a step keeps.
+        eps, eps_root: Added to the divisor, outside of its root and inside of it.
+        nesterov: Whether `mu_hat` looks a step ahead, as in `nadam`.
+        coupled_weight_decay: Adds that multiple of the parameter to `g`, in the leaves that `mask`
+            selects, as the `weight_decay` of `torch.optim.Adam` does.
+        maximize: Whether to negate `g` first.
+        mu_dtype, nu_dtype: The dtypes in which the moments are stored.
+        master_weights: Keeps an f32 master of each bf16 or f16 parameter, or with "24bit" one more
+            byte of each bf16 one.
+        stochastic_rounding, seed: Rounds bf16 parameters and moments without bias, by noise from
+            `seed`.
+        moments: "int8" stores the moments of large leaves in a byte each.
+        packed: Keeps the state's arrays in a few flat buffers.
+
+    Returns:
+        A transformation. Its state holds `ScaleByAdamState(count, mu, nu)` and the learning rate's
+        slot.
 
     >>> tx, params = adam(0.1), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
@@ -189,8 +203,14 @@ def adamw(
 
         update = -learning_rate * (mu_hat / (sqrt(nu_hat + eps_root) + eps) + weight_decay * p)
 
-    `mask` selects the leaves that decay. It is a tree of booleans, a prefix of one, or a function
-    that returns either. The keyword-only options are as in `adam`.
+    Args:
+        b1, b2, eps, eps_root, nesterov: As in `adam`.
+        mask: The leaves that decay: a tree of booleans, a prefix of one, or a function that returns
+            either.
+
+    Returns:
+        A transformation. Its state holds `ScaleByAdamState(count, mu, nu)`, and the slots of the
+        decay and the learning rate.
 
     >>> params = {"w": jnp.ones(3)}
     >>> tx = adamw(0.1, weight_decay=0.5)
@@ -207,6 +227,12 @@ nadam.__doc__ = """`adam` with Nesterov momentum, as `optax.nadam`. In step `t`,
         mu_hat = b1 * mu / (1 - b1**(t + 1)) + (1 - b1) * g / (1 - b1**t)
         update = -learning_rate * mu_hat / (sqrt(nu_hat + eps_root) + eps)
 
+    Args:
+        b1, b2, eps, eps_root, nesterov: As in `adam`.
+
+    Returns:
+        A transformation with the state of `adam`.
+
     >>> tx, params = nadam(0.1), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
     >>> print(jnp.array_str(updates, precision=3))
@@ -217,6 +243,12 @@ nadamw = functools.partial(adamw, nesterov=True)
 nadamw.__doc__ = """`adamw` with the `mu_hat` of `nadam`, as `optax.nadamw`.
 
         update = -learning_rate * (mu_hat / (sqrt(nu_hat + eps_root) + eps) + weight_decay * p)
+
+    Args:
+        b1, b2, eps, eps_root, nesterov: As in `adam`.
+
+    Returns:
+        A transformation with the state of `adamw`.
 
     >>> tx, params = nadamw(0.1, weight_decay=0.5), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)

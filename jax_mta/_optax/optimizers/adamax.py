@@ -39,6 +39,13 @@ def adamax(
         nu = max(abs(g) + eps, b2 * nu)
         update = -learning_rate * mu_hat / nu
 
+    Args:
+        b1, b2: How much of `mu` and of `nu` a step keeps.
+        eps: Keeps `nu` above zero.
+
+    Returns:
+        A transformation with the state of `adam`.
+
     >>> tx, params = adamax(0.1), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
     >>> print(jnp.array_str(updates, precision=3))

@@ -44,6 +44,15 @@ def amsgrad(
 
     `weight_decay` is decoupled, as in `adamw`. The other keyword-only options are as in `adam`.
 
+    Args:
+        b1, b2, eps, eps_root: As in `adam`.
+        bias_correction_mu, bias_correction_nu: Whether `mu_hat` and `nu_hat` are corrected for
+            their start at zero.
+
+    Returns:
+        A transformation. Its state holds `ScaleByAmsgradState(count, mu, nu, nu_max)` and the
+        learning rate's slot.
+
     >>> tx, params = amsgrad(0.1, weight_decay=0.5), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
     >>> print(jnp.array_str(updates, precision=3))

@@ -29,6 +29,13 @@ def lamb(
 
     The ratio is 1 where either norm is 0.
 
+    Args:
+        b1, b2, eps, eps_root: As in `adam`.
+
+    Returns:
+        A transformation. Its state holds `ScaleByAdamState(count, mu, nu)`, the decay's slot,
+        `EmptyState()` and the learning rate's slot.
+
     >>> import jax.numpy as jnp
     >>> tx, params = lamb(0.1), jnp.full(2, 2.0)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)

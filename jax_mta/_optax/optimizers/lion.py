@@ -47,6 +47,14 @@ def lion(
 
     The keyword-only options are as in `adam`.
 
+    Args:
+        b1: The weight of `mu` in the direction.
+        b2: How much of `mu` a step keeps.
+
+    Returns:
+        A transformation. Its state holds `ScaleByLionState(count, mu)`, and the slots of the decay
+        and the learning rate.
+
     >>> tx, params = lion(0.1, weight_decay=0.5), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
     >>> print(jnp.array_str(updates, precision=3))

@@ -72,8 +72,16 @@ def scale_by_muon(
 ) -> optax.GradientTransformationExtraArgs:
     """Muon's direction, without a learning rate, as `optax.contrib.scale_by_muon`.
 
-    Its arguments are those of `muon`. Every leaf must be a matrix, or have dimension numbers. A
-    jax_mta optimizer that comes next, such as `sgd`, reads the result in its own pass.
+    A jax_mta optimizer that comes next, such as `sgd`, reads the result in its own pass.
+
+    Args:
+        ns_coeffs, ns_steps, beta, eps, nesterov: As in `muon`.
+        adaptive, preconditioning, iteration_dtype: As in `muon`.
+        weight_dimension_numbers: As `muon_weight_dimension_numbers`, but every leaf must be a
+            matrix or have numbers.
+
+    Returns:
+        A transformation whose state is a bare `MuonState`.
 
     >>> tx, grads = scale_by_muon(iteration_dtype="float32"), jnp.eye(2, 3)
     >>> updates, state = tx.update(grads, tx.init(grads))
@@ -149,6 +157,12 @@ def muon(
     `sqrt(max(1, fan_out / fan_in))`, or else `consistent_rms * sqrt(max(fan_in, fan_out))`.
 
     Args:
+        beta: How much of `mu` a step keeps.
+        eps: Added to the norm that a matrix is divided by. It is AdamW's `eps` too.
+        nesterov: Whether `mu_hat` looks a step ahead.
+        consistent_rms: Chooses the second form of the factor, so that AdamW's learning rate fits.
+        adam_b1, adam_b2, adam_eps_root, adam_weight_decay: AdamW's settings.
+        adam_learning_rate: AdamW's, if it is not `learning_rate`.
         ns_coeffs: Three numbers for all steps, three for each step, or the name of a preset:
             "standard", "dion" or "polar_express".
         ns_steps: The number of Newton-Schulz steps.
@@ -160,6 +174,17 @@ def muon(
         iteration_dtype: The dtype of the Newton-Schulz steps. By default it is the leaf's, as in
             Optax, but float16 on a GPU, unless `jax.default_matmul_precision` asks for more.
         master_weights, stochastic_rounding, seed, moments: As in `adam`.
+
+    Returns:
+        A transformation whose state is a `PartitionState` with "adam" and "muon". The second holds
+        `MuonState(count, mu, ns_coeffs)`, `EmptyState()`, and the slots of the decay and the
+        learning rate.
+
+    Raises:
+        ValueError: For an unknown preset or preconditioning, an `ns_steps` that is not a whole
+            number, or an `iteration_dtype` that is not f16, bf16, f32 or f64. From `update`, for a
+            leaf with too few axes, or dimension numbers that name an axis twice. When a step is
+            lowered, for a part of a matrix inside a `shard_map`.
 
     >>> tx, params = muon(1.0, iteration_dtype="float32"), jnp.zeros((2, 8))
     >>> updates, state = tx.update(jnp.eye(2, 8), tx.init(params), params)

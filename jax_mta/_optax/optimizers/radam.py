@@ -59,6 +59,13 @@ def radam(
     `r` grows to 1 with `rho`, the effective number of steps in `nu`. While `rho` is below
     `threshold`, the update is `-learning_rate * mu_hat`.
 
+    Args:
+        b1, b2, eps, eps_root, nesterov: As in `adam`.
+        threshold: The least `rho` at which `nu` is used.
+
+    Returns:
+        A transformation with the state of `adam`.
+
     >>> tx, params = radam(0.1), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
     >>> print(jnp.array_str(updates, precision=3))

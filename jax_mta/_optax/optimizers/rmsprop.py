@@ -58,7 +58,18 @@ def rmsprop(
         nu = decay * nu + (1 - decay) * g**2
         update = -learning_rate * g / sqrt(nu + eps)
 
-    `centered` takes the square of the mean gradient off `nu`. Momentum acts on the update.
+    Args:
+        decay: How much of `nu` a step keeps.
+        eps, eps_in_sqrt: What is added to the divisor, and whether inside of its root.
+        initial_scale: Where `nu` starts.
+        centered: Whether to take the square of the mean gradient off `nu`.
+        momentum, nesterov: As in `sgd`, but they act on the update.
+        bias_correction: Whether to correct the moments for their start, as `adam` does.
+
+    Returns:
+        A transformation. Its state holds `ScaleByRmsState(nu)`, and the slots of the learning rate
+        and the momentum. With `centered` the first is `ScaleByRStdDevState(mu, nu)`, and with
+        `bias_correction` the `WithCount` form of either.
 
     >>> tx, params = rmsprop(0.1, decay=0.75), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)

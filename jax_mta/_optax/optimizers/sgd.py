@@ -73,9 +73,18 @@ def sgd(
 
     Pass `params` to `update`: the kernel then applies the update in the same pass.
 
-    As in `torch.optim.SGD`, `dampening` spares the first step and does nothing without momentum.
-    It needs a step count, so with it the state is the one that Optax has for a schedule. The other
-    keyword-only options are as in `adam`.
+    Args:
+        momentum: How much of `trace` a step keeps. With None there is no trace.
+        nesterov: Whether the update looks a step ahead.
+        dampening: As in `torch.optim.SGD`, it spares the first step and does nothing without
+            momentum. It needs a step count, so the state is then the one that Optax has for a
+            schedule.
+
+    Returns:
+        A transformation. Its state holds the slots of the momentum and the learning rate.
+
+    Raises:
+        ValueError: For `dampening` with `nesterov`.
 
     >>> tx, params = sgd(0.1, momentum=0.5), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
@@ -118,6 +127,15 @@ def lars(
         update = trace = -learning_rate * ratio * u + momentum * trace
 
     The ratio is 1 where either norm is 0, and in the leaves that `trust_ratio_mask` leaves out.
+
+    Args:
+        trust_coefficient, eps: The factor of the ratio, and what is added to its divisor.
+        trust_ratio_mask: The leaves that get a ratio, in any form that a decay's mask takes.
+        momentum, nesterov: As in `sgd`.
+
+    Returns:
+        A transformation. Its state holds the decay's slot, `MaskedState(EmptyState())`, the
+        learning rate's slot and `TraceState(trace)`.
 
     >>> tx, params = lars(1.0, trust_coefficient=0.1), jnp.array([1.0, 0.0])
     >>> updates, state = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)

@@ -41,6 +41,13 @@ def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtr
     Args:
         max_norm: The largest norm that is left unscaled, a scalar.
 
+    Returns:
+        A transformation whose state is `EmptyState()`.
+
+    Raises:
+        ValueError: From `update`, if `max_norm` is not a scalar.
+        TypeError: From `update`, for an integer leaf.
+
     >>> tx, grads = clip_by_global_norm(1.0), jnp.array([3.0, -4.0])
     >>> updates, state = tx.update(grads, tx.init(grads))
     >>> print(jnp.array_str(updates, precision=3))

@@ -56,6 +56,14 @@ def fuse(
     In a function, it finds the optimizer's part itself, and leaves the model as it is. Logged
     norms, an average of the parameters and a guard against bad steps all join the optimizer's pass.
 
+    Returns:
+        A function with the signature of `tx`, or a transformation. Without options, its state is
+        that of `tx`.
+
+    Raises:
+        TypeError: If `tx` is neither, if it is a factory such as `optax.adam` that has not been
+            called, and for an option with a function.
+
     >>> import jax, jax.numpy as jnp
     >>> tx = optax.sgd(0.5)
     >>> @jax.jit(donate_argnums=(0, 1))

@@ -47,6 +47,14 @@ def with_loss_scaling(
         growth_interval: How many finite steps in a row make the scale grow.
         min_scale: The least that the scale backs off to.
 
+    Returns:
+        A transformation whose state is a `LossScaleState`.
+
+    Raises:
+        TypeError: For a setting that is not a scalar.
+        ValueError: For one that is out of range, such as a `growth_factor` below 1 or an
+            `initial_scale` below `min_scale`.
+
     >>> tx = with_loss_scaling(optax.sgd(1.0), 1024.0)
     >>> state = tx.init(jnp.zeros(1))
     >>> updates, state = tx.update(jnp.array([512.0]), state)
@@ -90,7 +98,13 @@ def with_loss_scaling(
 
 
 def loss_scale(state: optax.OptState) -> jax.Array:
-    """Returns the current scale, from any optimizer `state` that has one `with_loss_scaling` in it.
+    """Returns the factor to multiply the loss by, from the `with_loss_scaling` in an optimizer.
+
+    Args:
+        state: The state of an optimizer.
+
+    Raises:
+        ValueError: Unless `state` holds exactly one `LossScaleState`.
 
     >>> tx = optax.chain(with_loss_scaling(optax.sgd(0.1), 1024.0), optax.ema(0.9))
     >>> print(loss_scale(tx.init(jnp.zeros(1))))

@@ -31,6 +31,15 @@ class MultiSteps(stock.MultiSteps):
         should_skip_update_fn: Says whether to leave a micro-step's gradients out.
         accumulator_dtype: The dtype that the gradients are accumulated in.
 
+    Returns:
+        An `optax.MultiSteps`, with its `has_updated`, `inner_opt` and `gradient_transformation`.
+        Its state is `MultiStepsState(mini_step, gradient_step, inner_opt_state, acc_grads,
+        skip_state)`.
+
+    Raises:
+        TypeError: Unless `every_k_schedule` is an integer or a function.
+        ValueError: If it is below 1, or `accumulator_dtype` is not a float.
+
     >>> tx = MultiSteps(optax.sgd(1.0), 2)
     >>> params = jnp.zeros(1)
     >>> first, state = tx.update(jnp.array([1.0]), tx.init(params), params)

@@ -24,6 +24,11 @@ def with_shardings(
         grad_shardings: The same for the gradients, if they must be split otherwise, as when they
             are arguments of the step. Their norm is then taken on those shards.
 
+    Raises:
+        TypeError: From `update`, for what is not a sharding.
+        ValueError: From `update`, for a sharding that does not divide its leaf evenly, leaves an
+            axis unconstrained, or is a `PartitionSpec` outside `jax.set_mesh`.
+
     >>> import jax_mta
     >>> mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
     >>> split = jax.NamedSharding(mesh, jax.P("data"))

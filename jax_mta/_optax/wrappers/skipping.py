@@ -48,6 +48,10 @@ def apply_if_finite(
         inner: Any transformation. A skipped step leaves its state alone, and gives updates of zero.
         max_consecutive_errors: After skipping this many steps in a row, it takes the next anyway.
 
+    Returns:
+        A transformation whose state is `ApplyIfFiniteState(notfinite_count, last_finite,
+        total_notfinite, inner_state)`.
+
     >>> tx = apply_if_finite(optax.sgd(0.1), 3)
     >>> updates, state = tx.update(jnp.array([1.0, jnp.inf]), tx.init(jnp.zeros(2)))
     >>> print(updates, state.notfinite_count)
