@@ -44,7 +44,7 @@ class MuonCase(Case):
         if self.model:
             return None
         sides = [(math.prod(x[:-2]), *sorted(x[-2:])) for x in self.shapes.values()]
-        return sum(count * 2 * n * n * (3 * m + 7 * n) for count, n, m in sides)
+        return sum(count * n * n * (9 * m + 11 * n) for count, n, m in sides)
 
     def optimizer(self, contender: str) -> Any:
         tx = make_muon(self.shapes, contender)
