@@ -42,6 +42,7 @@ def flags(command, prefix):
     return [word for word in command if word.startswith(prefix)]
 
 
+@pytest.mark.long
 def test_one_distinct_unit_per_supported_pair(tmp_path):
     switches = {name: "on" if shutil.which(tool) else "off" for name, tool in COMPILERS.items()}
     built = {pair for pair in PAIRS if switches.get(pair[1]) != "off"}
@@ -118,6 +119,7 @@ def test_an_nvcc_that_does_not_work_is_passed_over(tmp_path):
     assert "does not work here" in printed and "back end cuda: not built" in printed
 
 
+@pytest.mark.long
 def test_a_broken_rocm_stops_only_a_build_that_asks_for_it(tmp_path):
     require("hipcc")
     assert "back end hip: clang" in configure(tmp_path / "whole", hip="auto")
@@ -147,6 +149,7 @@ def cuda_codes(folder, target):
     return set(",".join(codes).split(","))
 
 
+@pytest.mark.long
 def test_default_cuda_architectures(tmp_path):
     require("nvcc")
     for _ in range(2):  # The second run must not take anything from the first for a choice.
@@ -162,6 +165,7 @@ def test_default_cuda_architectures(tmp_path):
     [(["-DCMAKE_CUDA_ARCHITECTURES=86-real"], {}), ([], {"CUDAARCHS": "86-real"})],
     ids=["option", "environment"],
 )
+@pytest.mark.long
 def test_a_users_cuda_architectures_and_flags_win(options, environment, tmp_path):
     require("nvcc")
     configure(tmp_path, *options, cuda="on", CUDAFLAGS="--fmad=true", **environment)
