@@ -110,7 +110,7 @@ class Optimizer:
             expects_params="learning_rate" in arguments,
         )
         new |= zip(self._moments, moments, strict=True)
-        if recipe.rule.name != "adamax":  # Its second moment is no square.
+        if recipe.nu_is_square:
             warn_of_f16_squares(caller, [new[name] for name in self._second_moments])
         return updates, layout.write(caller, self._layout, state, new)
 

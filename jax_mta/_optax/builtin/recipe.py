@@ -34,6 +34,8 @@ class Recipe(NamedTuple):
     grad_option: str | None = None
     # The second moment keeps the dtype that it comes in, even if that is not `nu_dtype`.
     keeps_nu_dtype: bool = False
+    # The second moment holds squares of gradients, which underflow in f16.
+    nu_is_square: bool = True
 
 
 @functools.partial(jax.jit, inline=True)
