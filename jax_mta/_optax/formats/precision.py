@@ -153,9 +153,16 @@ class Precision:
             }
 
         decoded = [leaf.decode(stochastic=modes.stochastic) for leaf in leaves]
-        wide = trees(columns, [moments for _, *moments in decoded])
+        # With masters alone, a chain's moments are stored as it made them. It gets them back so,
+        # as a `cond` around an optimizer with a `mu_dtype` needs that dtype on both sides.
+        inner_state = state.inner_state
+        if self.is_built_in or modes.stochastic or modes.quantizes:
+            inner_state = old.replaced(trees(columns, [moments for _, *moments in decoded]))
+        if not self.is_built_in:
+            updates = jax.tree.map(_widened_with_note, updates)
         wide_params = None if params is None else tree(each[0] for each in decoded)
-        steps, inner_state = self._step(grads, old.replaced(wide), wide_params, extras)
+        with jax.numpy_dtype_promotion("standard"):
+            steps, inner_state = self.inner.update(updates, inner_state, wide_params, **extras)
 
         new = Moments(inner_state)
         columns = self._columns(grads, new)
@@ -176,24 +183,6 @@ class Precision:
             {name: tree(x.scales[i] for x in encoded) for i, name in named if modes.quantizes},
             new.replaced(stored),
         )
-
-    def _step(
-        self, grads: FlatTree, state: optax.OptState, params: optax.Params, extras: Mapping
-    ) -> tuple[optax.Updates, optax.OptState]:
-        updates = grads.tree
-        if not self.is_built_in:
-            updates = grads.structure.unflatten(map(_widened_with_note, grads.arrays()))
-            # With a `mu_dtype`, a `cond` around the optimizer needs that dtype on both sides.
-            first = jax.eval_shape(self.inner.init, updates if params is None else params)
-            moments, like = Moments(state), Moments(first).trees
-            halves = [
-                x for x in like if {*map(dtype_of, jax.tree.leaves(like[x]))} & {*HALF_DTYPES}
-            ]
-            state = moments.replaced(
-                {x: optax.tree.cast_like(moments.trees[x], like[x]) for x in halves}
-            )
-        with jax.numpy_dtype_promotion("standard"):
-            return self.inner.update(updates, state, params, **extras)
 
     def _columns(self, grads: FlatTree, moments: Moments) -> dict[str, Column]:
         for name, tree in moments.trees.items() if self.is_built_in else ():
