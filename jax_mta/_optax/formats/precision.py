@@ -129,7 +129,10 @@ class Precision:
         params: optax.Params = None,
         **extras: object,
     ) -> tuple[optax.Updates, PrecisionState]:
-        grads, modes = FlatTree(self.caller, "updates", updates), self.modes
+        # Lookahead has two parameters for each gradient, and both are stepped.
+        is_paired = isinstance(params, optax.LookaheadParams) and type(updates) is not type(params)
+        of_params = optax.LookaheadParams(updates, updates) if is_paired else updates
+        grads, modes = FlatTree(self.caller, "updates", of_params), self.modes
         state = PrecisionState(*chained(self.caller, state, len(PrecisionState._fields)))
         old = Moments(state.inner_state)
         FORMATS[self.version].check(self.caller, state.format, self._description(old.trees))

@@ -205,6 +205,17 @@ def test_a_factor_after_the_optimizer_reaches_the_master(bits):
     assert float(1 - jax_mta.decompress_state(*trained)[0].mean()) == pytest.approx(0.010, abs=2e-4)
 
 
+def test_both_of_lookaheads_parameters_get_a_master():
+    def trained(tx, dtype):
+        params, step = optax.LookaheadParams.init_synced(jnp.ones(8, dtype)), make_step(tx)
+        start = params, tx.init(params)
+        return jax.lax.fori_loop(0, 12, lambda _, x: step(*x, jnp.ones(8, dtype)), start)
+
+    stock = optax.lookahead(optax.sgd(1e-4, 0.5), 5, 0.5)
+    ours = trained(jax_mta.fuse(stock, master_weights=True), BF16)
+    assert_close(jax_mta.decompress_state(*ours), trained(stock, jnp.float32), 1e-6)
+
+
 def test_a_24_bit_master_keeps_tiny_steps_on_average_in_7_bytes():
     tx, params = jax_mta.sgd(2**-20, master_weights="24bit"), jnp.full(8192, 1.5, BF16)
     step = make_step(tx)
