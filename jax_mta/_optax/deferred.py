@@ -141,9 +141,9 @@ def _note_and_defer(leaf: jax.Array, fact: Applied | Narrowed) -> None:
 def warn_of_a_changed_difference() -> None:
     reporting.warn_once(
         "other code uses the updates of an optimizer with master_weights or stochastic_rounding. "
-        "If it changes the step, as a later link of a chain does, that misses the masters, and the "
-        "parameters may never move. Give the option to the whole chain instead, as in "
-        "jax_mta.fuse(optax.chain(...), master_weights=True).",
+        "If it changes the step, as a later link of a chain or schedule_free does, that misses the "
+        "masters, and the parameters may never move. Give the option to the whole chain or the "
+        "wrapper instead, as in jax_mta.fuse(optax.chain(...), master_weights=True).",
         reporting.PrecisionWarning,
     )
 

@@ -53,6 +53,18 @@ def test_the_warning_comes_eagerly_through_wrappers_and_for_a_factor_by_hand(mon
             run()
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: optax.contrib.schedule_free(tx, 1e-4), optax.contrib.mechanize]
+)
+def test_a_wrapper_that_makes_its_own_step_gets_the_warning_and_the_cure_none(wrap):
+    def trace(tx, params):
+        jax.eval_shape(lambda x: tx.update(x, tx.init(x), x), params)
+
+    trace(jax_mta.fuse(wrap(jax_mta.sgd(1e-4)), master_weights=True), jnp.ones(8, BF16))
+    with pytest.warns(PrecisionWarning, match="or the wrapper"):
+        trace(wrap(jax_mta.sgd(1e-4, master_weights=True)), jnp.ones(8, BF16))
+
+
 def test_groups_in_a_chain_get_no_warning():
     adam, params = jax_mta.adam(0.1, master_weights=True), [jnp.ones(8, BF16)] * 2
     masked = optax.masked(adam, [True, False]), optax.masked(adam, [False, True])
