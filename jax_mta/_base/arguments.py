@@ -13,6 +13,9 @@ from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._base.trees import FlatTree, PyTree
 
 _is_applying = contextvars.ContextVar("is_applying", default=False)
+# Optax's names for the hyperparameters that a half type ruins. The others are just a little off.
+# Names are all that `fuse` can see of those that are injected into Optax's own optimizers.
+_NEAR_ONE_OR_ZERO = re.compile(r"(adam_)?(b\d|beta\d?|decay|rho|eps(_root)?)")
 
 
 def needs_params(caller: str) -> ValueError:
@@ -23,8 +26,11 @@ def check_hyperparameter(caller: str, name: str, value: object) -> None:
     if isinstance(value, str | list | dict):  # YAML reads 1e-3 as text.
         kind = "text" if isinstance(value, str) else type(value).__name__
         raise TypeError(f"jax_mta.{caller}: {name} cannot be the {kind} {value!r}")
-    # Only these are ruined by a half type. The others are just a little off.
-    if re.search(r"(b1|b2|beta|^decay|eps)", name) and dtype_of(value) in HALF_DTYPES:
+    warn_if_rounded(caller, name, value)
+
+
+def warn_if_rounded(caller: str, name: str, value: object) -> None:
+    if dtype_of(value) in HALF_DTYPES and _NEAR_ONE_OR_ZERO.fullmatch(name):
         reporting.warn_once(
             f"{caller} got hyperparameters in a half type. bf16 rounds 0.999 to 1, and f16 rounds "
             "1e-8 to 0, which gives NaN. Give optax.inject_hyperparams a "

@@ -119,6 +119,29 @@ def test_injected_hyperparameters_of_a_half_type_get_a_warning(factory, options,
     optax.inject_hyperparams(factory, hyperparam_dtype=jnp.float32)(1e-3, **options).init(params)
 
 
+@pytest.mark.parametrize(
+    "step_of",
+    [
+        lambda tx: (jax_mta.fuse(tx).init, jax_mta.fuse(tx).update),
+        lambda tx: (jax_mta.fuse(tx, packed=True).init, jax_mta.fuse(tx, packed=True).update),
+        lambda tx: (tx.init, jax_mta.fuse(tx.update)),
+    ],
+    ids=["transformation", "packed", "decorator"],
+)
+def test_fuse_warns_of_optaxs_own_optimizers_in_a_half_type(step_of):
+    def trace(tx, dtype):
+        init, update = step_of(optax.chain(optax.identity(), tx))
+        params = jnp.ones(8, dtype)
+        jax.eval_shape(update, params, init(params), params)
+
+    trace(optax.inject_hyperparams(optax.adamw, hyperparam_dtype=jnp.float32)(1e-3), BF16)
+    trace(optax.inject_hyperparams(optax.sgd)(1e-3), BF16)
+    with pytest.warns(PrecisionWarning, match="hyperparam_dtype"):
+        trace(optax.inject_hyperparams(optax.adamw)(1e-3), BF16)
+    with pytest.warns(PrecisionWarning, match="master_weights=True"):
+        trace(optax.adam(1e-3, eps=1e-4), F16)
+
+
 @pytest.mark.parametrize("options", [{}, {"eps_in_sqrt": False}, {"bias_correction": True}])
 def test_centered_rmsprop_stays_finite_on_steady_gradients(options):
     tx, grads = jax_mta.rmsprop(1e-3, centered=True, **options), jnp.linspace(0.5, 5, 4096)

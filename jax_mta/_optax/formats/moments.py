@@ -33,10 +33,14 @@ def _fields(node: object) -> tuple[str, ...]:
     return _FIELDS.get(type(node).__name__, ()) if _package(node) == "optax" else ()
 
 
+def has_moments(node: object) -> bool:
+    return bool(_fields(node))
+
+
 def _ends_the_search(node: object) -> bool:
     """State that is in a format of ours already is left alone."""
     is_stored = _package(node) == "jax_mta" and hasattr(node, "format")
-    return is_stored or bool(_fields(node))
+    return is_stored or has_moments(node)
 
 
 class Moments:

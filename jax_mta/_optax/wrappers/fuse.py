@@ -1,6 +1,7 @@
 """`fuse`: any Optax transformation, or a whole training step, on generated kernels."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
@@ -8,12 +9,18 @@ from typing import Any, ParamSpec, TypeVar, overload
 import optax
 from jax.typing import ArrayLike
 
+from jax_mta._base.arguments import warn_if_rounded, warn_of_f16_squares
+from jax_mta._base.trees import PyTree
 from jax_mta._fuse.steps.decorator import fuse_function
+from jax_mta._fuse.steps.mutation import paths_in
 from jax_mta._optax import adapters
+from jax_mta._optax.formats.moments import has_moments
 from jax_mta._optax.formats.options import StateFormat
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_INJECTED = optax.InjectStatefulHyperparamsState
 
 
 @overload
@@ -87,8 +94,9 @@ def fuse(
     of_params = {"master_weights": master_weights, "stochastic_rounding": stochastic_rounding}
     options = {**of_params, "seed": seed, "moments": moments, "packed": packed}
     if adapters.is_transformation(tx) and not isinstance(tx, type):
-        fused = StateFormat("fuse", options).fused(adapters.taking_extras(tx))
-        return adapters.with_methods_of(tx, fused)
+        update = _with_warnings(adapters.taking_extras(tx).update)
+        checked = optax.GradientTransformationExtraArgs(tx.init, update)
+        return adapters.with_methods_of(tx, StateFormat("fuse", options).fused(checked))
     if not callable(tx):
         raise TypeError(f"jax_mta.fuse: tx is {type(tx)}, neither a function nor a transformation")
     if adapters.is_transformation(tx) or _makes_a_transformation(tx):
@@ -99,7 +107,29 @@ def fuse(
     for name, value in options.items():
         if value is not False and value is not None:
             raise TypeError(f"jax_mta.fuse: {name} is for a transformation, and tx is a function")
-    return fuse_function(tx)
+    return _with_warnings(fuse_function(tx))
+
+
+def _with_warnings(function: Callable[P, R]) -> Callable[P, R]:
+    """Warns as the built-in optimizers do, from the Optax states among the arguments."""
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        for argument in (*args, *kwargs.values()):
+            _check_states(argument)
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _check_states(tree: PyTree) -> None:
+    for _, node in paths_in(tree, lambda node: isinstance(node, _INJECTED) or has_moments(node)):
+        if isinstance(node, _INJECTED):
+            for name, value in node.hyperparams.items():
+                warn_if_rounded("fuse", name, value)
+            _check_states(node.inner_state)
+        elif has_moments(node):
+            warn_of_f16_squares("fuse", getattr(node, "nu", None))
 
 
 def _makes_a_transformation(function: Callable[..., object]) -> bool:
