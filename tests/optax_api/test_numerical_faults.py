@@ -211,6 +211,7 @@ def test_the_cure_for_an_f16_second_moment_gives_steps_of_the_rate():
         (lambda: jax_mta.sgd(1e-3, master_weights="False"), "master_weights"),
         (lambda: jax_mta.fuse(optax.sgd(0.1), stochastic_rounding="no"), "stochastic_rounding"),
         (lambda: jax_mta.adamw(1e-3, mask="False"), "mask"),
+        (lambda: jax_mta.adamw(1e-3, mu_dtype="None"), "mu_dtype"),
         (lambda: jax_mta.clip_by_global_norm("1e0"), "max_norm"),
         (lambda: jax_mta.apply_if_finite(optax.sgd(0.1), "3"), "max_consecutive_errors"),
         (lambda: jax_mta.with_loss_scaling(optax.sgd(0.1), "1e4"), "initial_scale"),

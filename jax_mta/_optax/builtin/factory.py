@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypedDict
 
 import jax
+import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 from optax import GradientTransformationExtraArgs as Transformation
@@ -94,7 +95,7 @@ def _checked(caller: str, parameter: inspect.Parameter, value: object, shared: l
     name, default, in_optax = parameter.name, parameter.default, parameter.name in shared
     if not in_optax and parameter.kind != parameter.KEYWORD_ONLY and value is not default:
         raise TypeError(f"jax_mta.{caller}: {name} needs a newer Optax than {optax.__version__}")
-    if name in MASKS and isinstance(value, str):
+    if isinstance(value, str) and (name in MASKS or (name.endswith("dtype") and _no_dtype(value))):
         check_hyperparameter(caller, name, value)
     if name in (*MASKS, *_CHECKED_BY_FORMAT) or name.endswith("dtype"):
         return value
@@ -103,3 +104,12 @@ def _checked(caller: str, parameter: inspect.Parameter, value: object, shared: l
         return 0.0
     is_switch = isinstance(default, bool) and not isinstance(value, jax.core.Tracer)
     return bool(value) if is_switch else value
+
+
+def _no_dtype(text: str) -> bool:
+    """YAML reads None as text."""
+    try:
+        np.dtype(text)
+    except TypeError:
+        return True
+    return False
