@@ -177,6 +177,15 @@ def test_a_norm_whose_square_overflows_in_f64_and_when_scaled():
     )
 
 
+def test_the_documented_limits_of_a_clip_and_of_a_trust_ratio():
+    clip, params = jax_mta.clip_by_global_norm(1.0), jnp.ones(2)
+    new = one_step(optax.chain(clip, jax_mta.sgd(1.0)), params, jnp.array([8e37, 0]))
+    np.testing.assert_allclose(new, [0, 1], atol=1e-6)
+    lars, grads = jax_mta.lars(1.0, trust_coefficient=0.5**0.5), jnp.array([3e20, 0])
+    assert one_step(lars, params, grads).tolist() == [1, 1]
+    np.testing.assert_allclose(one_step(optax.chain(clip, lars), params, grads), [0, 1], atol=1e-6)
+
+
 def test_a_clip_at_zero_gives_zeros():
     tx = optax.chain(jax_mta.clip_by_global_norm(0.0), jax_mta.sgd(1.0))
     for grads in jnp.zeros(3), jnp.ones(3):
