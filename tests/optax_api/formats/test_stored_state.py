@@ -129,27 +129,40 @@ def test_another_version_is_an_error(name):
         tx.update(params, state._replace(format={}), params)
 
 
+def saved_by_orbax(tree, folder):
+    """Returns a function that restores it into a given tree."""
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "saved", tree)
+
+    def restore(like):
+        with ocp.StandardCheckpointer() as checkpointer:
+            return checkpointer.restore(folder / "saved", like)
+
+    return restore
+
+
 def test_orbax(tmp_path):
     tx = jax_mta.adamw(0.1, master_weights=True, moments="int8", packed=True)
     params, state = train_steps(tx, random_tree(0, SHAPES, BF16), 1)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "state", state)
-        checkpointer.wait_until_finished()
-        assert_same_bits(checkpointer.restore(tmp_path / "state", tx.init(params)), state)
-        with pytest.raises(ValueError, match="packed_v1_"):
-            checkpointer.restore(tmp_path / "state", tx.init(params | {"table": np.ones(6, BF16)}))
+    restore = saved_by_orbax(state, tmp_path)
+    assert_same_bits(restore(tx.init(params)), state)
+    with pytest.raises(ValueError, match="packed_v1_"):
+        restore(tx.init(params | {"table": np.ones(6, BF16)}))
 
 
 # Orbax abandons its other reads when one fails.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("dtype", ["f2", "f4", [BF16, BF16, "f4"]], ids=str)
-def test_orbax_refuses_masters_for_parameters_of_another_dtype(dtype, tmp_path):
-    tx = jax_mta.fuse(optax.adamw(0.1), master_weights=True)
-    params, state = train_steps(tx, random_tree(0, SHAPES, BF16), 1)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "state", state)
-        checkpointer.wait_until_finished()
-        assert_same_bits(checkpointer.restore(tmp_path / "state", tx.init(params)), state)
+def test_orbax_refuses_masters_for_other_dtypes_after_the_upgrade_to_version_2(tmp_path):
+    name = "precision_v1_int8"
+    old, start = setup_of(name)
+    params, state = serialization.from_bytes((start, old.init(start)), read(name))
+    exact = jax_mta.decompress_state(params, state)
+
+    tx = jax_mta.fuse(jax_mta.adamw(0.1), **CHECKPOINTS[name][0])
+    params, state = jax_mta.compress_state(tx, *exact, jax.tree.map(lambda x: x.dtype, params))
+    restore = saved_by_orbax(state, tmp_path)
+    assert_same_bits(jax_mta.decompress_state(params, restore(tx.init(params))), exact)
+    for dtype in "f2", "f4", [BF16, BF16, "f4"]:
         with pytest.raises(Exception, match="shape"):
-            checkpointer.restore(tmp_path / "state", tx.init(random_tree(0, SHAPES, dtype)))
+            restore(jax.eval_shape(tx.init, random_tree(0, SHAPES, dtype)))
     gc.collect()
