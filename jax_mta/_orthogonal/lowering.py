@@ -43,9 +43,11 @@ def lower(
     ctx: mlir.LoweringRuleContext,
     program: Program,
     names: Sequence[Name],
-    invariant: Axes,
+    tracked: Axes,
     operands: Sequence[Operand],
 ) -> list[ir.Value]:
+    # The types are final only now. A vmap with `spmd_axis_name` adds its axis after the trace.
+    invariant = tracked.difference(*(each.aval.manual_axis_type.varying for each in operands))
     platform, devices = primitive.platforms(ctx)[0], split.Devices.of(ctx, invariant)
     if reason := primitive.export_reason(ctx) or primitive.backend_reason(platform, PACK):
         reporting.note_reference(PACK, names, reason)

@@ -43,7 +43,7 @@ class Orthogonalization:
     # Of the results. The last pass looks through the cast from the iteration's dtype.
     wide: np.dtype
     mostly_skips: bool
-    invariant: Axes  # The axes of a shard_map along which all operands are known to be the same.
+    tracked: Axes  # The axes of a shard_map for which types say whether an array differs.
 
     name, scalar_count = ORTHOGONALIZE, 1
 
@@ -136,7 +136,7 @@ def _lower(
     platform = primitive.platforms(ctx)[0]
     program = call.program(on_gpu=platform in ("cuda", "rocm"))
     names = [leaf.name for leaf in call.leaves]
-    return lowering.lower(ctx, program, names, call.invariant, operands)
+    return lowering.lower(ctx, program, names, call.tracked, operands)
 
 
 def run(call: Orthogonalization, operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -149,7 +149,7 @@ def _orthogonalized(
         has_named_dtype=named is not None,
         wide=np.promote_types(key.math, np.complex64) if is_complex else key.math,
         mostly_skips=any(map(deferred.is_mostly_set, key.skips)),
-        invariant=sharding.tracked_axes() - key.varying - sharding.varying_axes([skip]),
+        tracked=sharding.tracked_axes(),
     )
     return primitive.run(call, [skip, *operands])
 
