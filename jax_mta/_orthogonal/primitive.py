@@ -113,24 +113,11 @@ def _batch(
     return run(call, batched), out_axes
 
 
-def _refuse_shards(call: Orthogonalization, avals: Sequence[ShapedArray]) -> None:
-    """Runs when the call is lowered, as only then is it known whether a vmap adds a batch axis."""
-    for leaf, (*_, last) in zip(call.leaves, call.program().split(avals), strict=True):
-        if not leaf.axes.batch_rank and (varying := last.manual_axis_type.varying):
-            raise ValueError(
-                f"jax_mta: Muon got a leaf of shape {last.shape} that differs along "
-                f"{sorted(map(str, varying))} of a shard_map, so it may be only a shard of its "
-                "matrix. Call the optimizer outside the shard_map. If each device has a whole "
-                "matrix of its own, give the leaf a batch axis, by dimension numbers or jax.vmap."
-            )
-
-
 def _lower(
     ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Orthogonalization
 ) -> list[ir.Value]:
     avals: Sequence[Any] = ctx.avals_in
     operands = list(map(Operand, values, avals))
-    _refuse_shards(call, avals)
     if reason := lowering.reference_reason(ctx, values):
         return emit_reference(ctx, call, operands, reason)
     platform = primitive.platforms(ctx)[0]

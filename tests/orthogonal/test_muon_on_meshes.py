@@ -157,21 +157,19 @@ def in_a_scan(step):
 
 
 @pytest.mark.parametrize(
-    ("layout", "wrap", "share"),
+    ("layout", "wrap"),
     [
-        ("both", jax_mta.fuse, 1 / 8),
-        ("both", in_a_scan, 1 / 8),
-        ("data parallel", manual(BOTH), 1 / 8),
-        ("tensor parallel", manual(["data"]), 1 / 8),
-        ("fsdp with replicas", manual(["model"]), 1 / 8),
-        # Without the check, nothing says that the devices have equal arrays.
-        ("data parallel", functools.partial(manual(BOTH), check_vma=False), 1),
+        ("both", jax_mta.fuse),
+        ("both", in_a_scan),
+        ("data parallel", manual(BOTH)),
+        ("tensor parallel", manual(["data"])),
+        ("fsdp with replicas", manual(["model"])),
     ],
-    ids=["decorator", "scan", "shard_map", "manual data", "manual model", "unchecked shard_map"],
+    ids=["decorator", "scan", "shard_map", "manual data", "manual model"],
 )
-def test_inside_other_transformations(layout, wrap, share):
+def test_inside_other_transformations(layout, wrap):
     mesh = make_mesh(AxisType.Auto)
-    assert_spread(clip_muon, mesh, SHAPES, LAYOUTS[layout][0], share=share, wrap=wrap)
+    assert_spread(clip_muon, mesh, SHAPES, LAYOUTS[layout][0], wrap=wrap)
 
 
 def test_accumulation_and_declared_shardings():
@@ -188,7 +186,10 @@ def test_accumulation_and_declared_shardings():
 @pytest.mark.parametrize("axes", [BOTH, ["data"]], ids=["manual", "partly manual"])
 def test_devices_with_matrices_of_their_own_keep_them_apart(axes):
     mesh, shapes = make_mesh(AxisType.Auto), [(8, 16, 24)]
-    make = stacked(Numbers(1, 2))
+
+    def make(library):
+        own = {"per_device_matrices": True} if library is jax_mta else {}
+        return stacked(Numbers(1, 2), **own)(library)
 
     def wrap(step):
         def wrapped(*values):
@@ -201,15 +202,89 @@ def test_devices_with_matrices_of_their_own_keep_them_apart(axes):
     assert_spread(make, mesh, shapes, [spec], wrap=wrap)
 
 
-def test_a_shard_in_a_shard_map_is_refused():
-    tx, mesh = jax_mta.scale_by_muon(), make_mesh(AxisType.Auto)
+def direction(library, **options):
+    tx = (jax_mta if library is jax_mta else optax.contrib).scale_by_muon(ns_steps=1, **options)
+    return lambda grads: tx.update(grads, tx.init(grads))[0]
 
-    @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"))
-    def update(grads):
-        return tx.update(grads, tx.init(grads))[0]
 
-    with pytest.raises(ValueError, match=r"shape \(4, 8\).* only a shard"):
-        jax.jit(update).lower(jnp.ones((16, 8)))
+def on_blocks(function, spec, devices=None, **options):
+    mesh = make_mesh(AxisType.Auto, devices)
+    return jax.shard_map(function, mesh=mesh, in_specs=(spec,), out_specs=spec, **options)
+
+
+def differentiated(function):
+    return jax.grad(lambda x: function(x).sum())
+
+
+@pytest.mark.parametrize(
+    ("update", "shape", "dtype"),
+    [
+        (direction(jax_mta), (16, 8), jnp.float32),
+        (direction(jax_mta), (16, 8), jnp.complex64),
+        (differentiated(direction(jax_mta)), (16, 8), jnp.float32),
+        (jax.vmap(direction(jax_mta)), (3, 16, 8), jnp.float32),
+        (direction(jax_mta, weight_dimension_numbers=Numbers(1, 2)), (3, 16, 8), jnp.float32),
+        (jax_mta.fuse(direction(jax_mta)), (16, 8), jnp.float32),
+    ],
+    ids=["matrix", "complex", "grad", "vmap", "batch axis", "decorator"],
+)
+def test_a_shard_in_a_shard_map_is_refused(update, shape, dtype):
+    spec = P(*[None] * (len(shape) - 2), "data")
+    with pytest.raises(ValueError, match=r"4, 8\) differs along \['data'].* only shards"):
+        jax.eval_shape(on_blocks(update, spec), jax.ShapeDtypeStruct(shape, dtype))
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jax_mta.fuse], ids=["swap", "fused"])
+def test_only_the_declared_leaves_may_differ_between_devices(wrap):
+    grads = {"bias": jnp.ones(8), "dense": jnp.ones((16, 8)), "experts": jnp.ones((4, 16, 8))}
+    numbers = {"bias": None, "dense": Numbers(), "experts": Numbers(1, 2)}
+
+    def trace(per_device, specs):
+        tx = wrap(stacked(numbers, per_device_matrices=per_device)(jax_mta))
+        jax.eval_shape(on_blocks(lambda x: tx.update(x, tx.init(x), x)[0], specs), grads)
+
+    def experts(tree):
+        return jax.tree.map(lambda leaf: leaf.ndim == 3, tree)
+
+    trace(experts, {"bias": P("data"), "dense": P(), "experts": P("data")})
+    with pytest.raises(ValueError, match=r"leaf \['dense'].* only shards"):
+        trace(experts, P("data"))
+    with pytest.raises(TypeError, match="per_device_matrices takes bools, not the text 'data'"):
+        trace("data", P("data"))
+
+
+def test_a_mesh_axis_of_one_device_cuts_nothing():
+    update = on_blocks(direction(jax_mta), P("model"), [[each] for each in jax.devices("cpu")])
+    grads = jax.device_get(random_tree(0, (4, 8)))
+    assert_close(jax.jit(update)(grads), jax.jit(direction(optax))(grads), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda update: jax.pmap(update, devices=jax.devices("cpu")[:4]),
+        lambda update: jax.jit(on_blocks(jax.vmap(update), P("data"), check_vma=False)),
+    ],
+    ids=["pmap", "unchecked shard_map"],
+)
+def test_without_check_vma_each_device_works_alone_and_says_so(wrap):
+    grads = jax.device_get(random_tree(0, (4, 4, 8)))
+    jax.eval_shape(wrap(direction(jax_mta, per_device_matrices=True)), grads)  # With no warning.
+    with pytest.warns(jax_mta.PerformanceWarning, match="replicas repeat"):
+        ours = wrap(direction(jax_mta))(grads)
+    assert_close(jax.device_get(ours), jax.jit(jax.vmap(direction(optax)))(grads), 1e-4)
+
+
+def test_explain_says_that_replicas_repeat_the_work():
+    update = on_blocks(direction(jax_mta), P(), check_vma=False)
+    found = jax_mta.explain(jax.jit(update), jax.device_get(jnp.ones((4, 8))))
+    assert found.stacks[0].devices == 1 and any("replicas repeat" in x for x in found.advice)
+
+
+def test_the_members_of_a_vmap_around_a_shard_map_are_not_taken_for_replicas():
+    grads = jax.device_get(random_tree(0, (4, 4, 8)))
+    ours = jax.vmap(on_blocks(direction(jax_mta), P()), spmd_axis_name="data")
+    assert_close(jax.jit(ours)(grads), jax.jit(jax.vmap(direction(optax)))(grads), 1e-4)
 
 
 @every_axis_type

@@ -17,7 +17,7 @@ from jax_mta._optax import deferred, scaling
 from jax_mta._optax.builtin.leaf_step import Step
 from jax_mta._optax.builtin.recipe import at_least_f32, bias_correction
 from jax_mta._optax.builtin.tree_step import step_leaves
-from jax_mta._optax.muon import passes
+from jax_mta._optax.muon import blocks, passes
 from jax_mta._optax.muon.coefficients import Coefficients
 from jax_mta._optax.muon.dimensions import Dimensions
 
@@ -45,9 +45,10 @@ class Momentum(NamedTuple):
         grads: FlatTree,
         state: MuonState,
         numbers: Sequence[MuonDimensionNumbers | None],
+        per_device: Sequence[bool],
         factor_of: Callable[[int, int], jax.Array] | None = None,
     ) -> tuple[PyTree, MuonState]:
-        """`numbers` has an entry for each leaf. `factor_of` scales an update by its fans."""
+        """The sequences have an entry for each leaf. `factor_of` scales an update by its fans."""
         count = optax.safe_increment(state.count)
         step = Step(passes.MUON, self._scalars(count))
         leaves = step_leaves(step, grads, None, {"state.mu": state.mu}, 0, self._result_types)
@@ -57,6 +58,8 @@ class Momentum(NamedTuple):
                 if leaf.grad.shape != np.shape(leaf.moments[0]):  # type: ignore[arg-type]
                     raise TypeError("the gradient and state.mu differ in shape")
                 own = Dimensions.of(numbers[index], leaf.grad.shape)
+                if not per_device[index]:
+                    blocks.require_replicas([leaf.grad, *leaf.moments])  # type: ignore[list-item]
             fans.append(own.fans(leaf.grad.shape))
             # As in Optax, the numbers of a leaf with two axes count only for its fans.
             dimensions.append(Dimensions((), (0,), (1,)) if leaf.grad.ndim == 2 else own)

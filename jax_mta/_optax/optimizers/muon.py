@@ -1,6 +1,7 @@
 """Muon."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import adapters
 from jax_mta._optax.builtin import COUPLED_DECAY, Recipe, built_in
 from jax_mta._optax.formats.options import StateFormat
-from jax_mta._optax.muon import coefficients, dimensions
+from jax_mta._optax.muon import blocks, coefficients, dimensions
 from jax_mta._optax.muon.coefficients import Coefficients
 from jax_mta._optax.muon.momentum import Momentum
 from jax_mta._optax.optimizers import sgd
@@ -67,6 +68,7 @@ def scale_by_muon(
     preconditioning: str = "frobenius",
     weight_dimension_numbers: PyTree = None,
     iteration_dtype: DTypeLike | None = None,
+    per_device_matrices: PyTree = False,
     seed: ArrayLike | None = None,
     moments: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -76,7 +78,7 @@ def scale_by_muon(
 
     Args:
         ns_coeffs, ns_steps, beta, eps, nesterov: As in `muon`.
-        adaptive, preconditioning, iteration_dtype: As in `muon`.
+        adaptive, preconditioning, iteration_dtype, per_device_matrices: As in `muon`.
         weight_dimension_numbers: As `muon_weight_dimension_numbers`, but every leaf must be a
             matrix or have numbers.
 
@@ -95,7 +97,7 @@ def scale_by_muon(
     def update(updates: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         grads = FlatTree(caller, "updates", updates)
         numbers = dimensions.spread(grads, "weight_dimension_numbers", weight_dimension_numbers)
-        return momentum.update(grads, state, numbers)
+        return momentum.update(grads, state, numbers, blocks.declared(grads, per_device_matrices))
 
     stored = StateFormat(caller, {"seed": seed, "moments": moments})
     return stored.around(adapters.transformation(momentum.init, update))
@@ -143,6 +145,7 @@ def muon(
     muon_weight_dimension_numbers: PyTree = None,
     consistent_rms: ArrayLike | None = None,
     iteration_dtype: DTypeLike | None = None,
+    per_device_matrices: PyTree = False,
     master_weights: bool | str = False,
     stochastic_rounding: bool = False,
     seed: ArrayLike | None = None,
@@ -173,6 +176,9 @@ def muon(
             for AdamW's. By default, Muon takes the leaves with two axes.
         iteration_dtype: The dtype of the Newton-Schulz steps. By default it is the leaf's, as in
             Optax, but float16 on a GPU, unless `jax.default_matmul_precision` asks for more.
+        per_device_matrices: A mask for use inside a `shard_map` or `pmap`. It is True for the
+            leaves of which each device has whole matrices of its own, as in a stack that is split
+            by expert.
         master_weights, stochastic_rounding, seed, moments: As in `adam`.
 
     Returns:
@@ -183,8 +189,8 @@ def muon(
     Raises:
         ValueError: For an unknown preset or preconditioning, an `ns_steps` that is not a whole
             number, or an `iteration_dtype` that is not f16, bf16, f32 or f64. From `update`, for a
-            leaf with too few axes, or dimension numbers that name an axis twice. When a step is
-            lowered, for a part of a matrix inside a `shard_map`.
+            leaf with too few axes, dimension numbers that name an axis twice, or a leaf that
+            differs between the devices of a `shard_map` and is not in `per_device_matrices`.
 
     >>> tx, params = muon(1.0, iteration_dtype="float32"), jnp.zeros((2, 8))
     >>> updates, state = tx.update(jnp.eye(2, 8), tx.init(params), params)
@@ -211,7 +217,10 @@ def muon(
             role = "muon_weight_dimension_numbers"
             numbers = dimensions.spread(flat, role, muon_weight_dimension_numbers)
         labels = flat.structure.unflatten("adam" if x is None else "muon" for x in numbers)
-        of_matrices = _of_matrices(momentum, descent, list(filter(None, numbers)), factor_of)
+        per_device = list(itertools.compress(blocks.declared(flat, per_device_matrices), numbers))
+        of_matrices = _of_matrices(
+            momentum, descent, [*filter(None, numbers)], per_device, factor_of
+        )
         return optax.partition({"muon": of_matrices, "adam": adam}, lambda _: labels)
 
     def update(updates: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
@@ -228,6 +237,7 @@ def _of_matrices(
     momentum: Momentum,
     descent: optax.GradientTransformationExtraArgs,
     numbers: list[MuonDimensionNumbers],
+    per_device: list[bool],
     factor_of: Callable[[int, int], jax.Array],
 ) -> optax.GradientTransformationExtraArgs:
     """Has the state of Optax's chain: the momentum, the shape's factor, the decay and the rate."""
@@ -235,7 +245,7 @@ def _of_matrices(
     def update(updates: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         own, empty, *rest = chained("muon", state, 4)
         grads = FlatTree("muon", "updates", updates, is_leaf=lambda _: False)
-        updates, own = momentum.update(grads, own, numbers, factor_of)
+        updates, own = momentum.update(grads, own, numbers, per_device, factor_of)
         updates, rest = descent.update(updates, tuple(rest), params)
         return updates, (own, empty, *rest)
 
