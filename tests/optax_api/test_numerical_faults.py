@@ -134,7 +134,7 @@ def test_fuse_warns_of_optaxs_own_optimizers_in_a_half_type(step_of):
         params = jnp.ones(8, dtype)
         jax.eval_shape(update, params, init(params), params)
 
-    trace(optax.inject_hyperparams(optax.adamw, hyperparam_dtype=jnp.float32)(1e-3), BF16)
+    trace(optax.inject_hyperparams(optax.adamw)(1e-3), jnp.float32)
     trace(optax.inject_hyperparams(optax.sgd)(1e-3), BF16)
     with pytest.warns(PrecisionWarning, match="hyperparam_dtype"):
         trace(optax.inject_hyperparams(optax.adamw)(1e-3), BF16)
