@@ -1,6 +1,5 @@
 """Reads Optax's dimension numbers, which say where a leaf has its matrices."""
 
-import math
 import operator
 from typing import NamedTuple, Self
 
@@ -52,14 +51,9 @@ class Dimensions(NamedTuple):
         batch = tuple(axis for axis in range(len(shape)) if axis not in reduction + output)
         return cls(batch, reduction, output)
 
-    @property
-    def sides(self) -> tuple[tuple[int, ...], ...]:
-        return self.reduction, self.output
-
     def fans(self, shape: Shape) -> tuple[int, int]:
         """The sizes of a matrix's input and output."""
-        fan_in, fan_out = (math.prod(shape[axis] for axis in axes) for axes in self.sides)
-        return fan_in, fan_out
+        return MatrixAxes(0, self.reduction, self.output).matrix_shape(shape)
 
     @property
     def leading(self) -> tuple[int, ...]:
@@ -68,4 +62,5 @@ class Dimensions(NamedTuple):
     def of_matrices(self) -> MatrixAxes:
         """For the leaf once its batch axes have been moved to the front."""
         others = sorted(self.reduction + self.output)
-        return MatrixAxes(len(self.batch), *(tuple(map(others.index, x)) for x in self.sides))
+        rows, columns = (tuple(map(others.index, x)) for x in (self.reduction, self.output))
+        return MatrixAxes(len(self.batch), rows, columns)
