@@ -14,14 +14,14 @@ from jax.sharding import AbstractMesh
 
 from jax_mta._base import reporting
 from jax_mta._base.reporting import KernelCall, MatrixStack, Name, Record
-from jax_mta._base.sharding import Axes
+from jax_mta._base.sharding import Axes, Shape
 from jax_mta._launch import primitive, targets
 from jax_mta._launch.custom_call import Operand, Target, device_count, emit_jax
 from jax_mta._launch.dataflow.bypass import before_upcast
 from jax_mta._launch.partitioning import tiling
 from jax_mta._native import hosts
 from jax_mta._native.backends import BACKENDS
-from jax_mta._orthogonal import iteration, split, stacks, trial
+from jax_mta._orthogonal import iteration, split, stacks, symmetric, trial
 from jax_mta._orthogonal.stacks import PACK, Program
 
 
@@ -51,18 +51,18 @@ def lower(
     platform, devices = primitive.platforms(ctx)[0], split.Devices.of(ctx, invariant)
     if reason := primitive.export_reason(ctx) or primitive.backend_reason(platform, PACK):
         reporting.note_reference(PACK, names, reason)
-    own = program.iteration._replace(full_products_reason=_full_products_reason(ctx, platform))
-    program = program._replace(iteration=own, packs_by_kernel=not reason)
     # Without their shardings: from here on, the arrays are one device's.
     bare = [Operand(x, ShapedArray(of.shape, of.dtype)) for x, of in map(before_upcast, operands)]
     shapes = [each[-1].aval.shape for each in program.split(bare)]
-    tilings = [devices.extended(tiling.whole(len(shape))) for shape in shapes]
-    plan = list(stacks.plan(program.axes, shapes, tilings, devices.total))
+    full_products_reason = _full_products_reason(ctx, program, shapes)
+    own = program.iteration._replace(full_products_reason=full_products_reason)
+    program = program._replace(iteration=own, packs_by_kernel=not reason)
     if record := reporting.record():
-        _report(record, program, plan, names, platform, bare)
+        _report(record, program, _unsplit_plan(program, shapes, devices), names, platform, bare)
     if device_count(ctx) > 1:
         results = split.emit(ctx, program, devices, platform, bare)
     else:
+        plan = _unsplit_plan(program, shapes, devices)
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
             results = emit_jax(ctx, functools.partial(stacks.run, program, plan), bare)[:-1]
     wide = mlir.dtype_to_ir_type(ctx.avals_out[0].dtype)
@@ -73,7 +73,18 @@ def lower(
     ]
 
 
-def _full_products_reason(ctx: mlir.LoweringRuleContext, platform: str) -> str | None:
+def _unsplit_plan(
+    program: Program, shapes: Sequence[Shape], devices: split.Devices
+) -> list[stacks.Stack]:
+    """The stacks if XLA splits no leaf. On a mesh, the real ones are planned when it compiles."""
+    tilings = [devices.extended(tiling.whole(len(shape))) for shape in shapes]
+    return list(stacks.plan(program.axes, shapes, tilings, devices.total))
+
+
+def _full_products_reason(
+    ctx: mlir.LoweringRuleContext, program: Program, shapes: Sequence[Shape]
+) -> str | None:
+    platform = primitive.platforms(ctx)[0]
     if platform != "cuda":
         return "the kernel is for Hopper GPUs"
     if ctx.module_context.lowering_parameters.for_export:
@@ -82,6 +93,11 @@ def _full_products_reason(ctx: mlir.LoweringRuleContext, platform: str) -> str |
         return reason
     if targets.cuda_gpus(Target(ctx, BACKENDS[platform], None)) != {"sm_90"}:
         return "the kernel is for Hopper GPUs"
+    # The trial imports Pallas and compiles, which is wasted if no stack can take the kernel.
+    matrix = program.axes[0].matrix_shape(shapes[0])
+    largest_stack = sum(map(math.prod, shapes)) // math.prod(matrix), *matrix
+    if reason := symmetric.reason_against(largest_stack, program.iteration.dtype):
+        return reason
     hoppers = (d for d in BACKENDS[platform].local_devices() if d.compute_capability == "9.0")
     if problem := trial.kernel_problem(next(hoppers, None)):
         hosts.fall_back("Muon computes its symmetric products in full", problem, is_generated=True)

@@ -30,7 +30,7 @@ def is_right(device: jax.Device | None) -> bool:
     # Sums of such small integers are exact in f16. There are more steps than the pipeline holds.
     tall = np.random.default_rng(0).integers(-1, 2, (2, 512, 256)).astype(np.float32)
     square = np.sign(tall[:, :256] + tall[:, :256].transpose(0, 2, 1))
-    scalars = np.tile(np.array([2, 3, 5], np.float32), (2, 1))
+    scalars = np.array([[2, 3, 5], [3, 5, 2]], np.float32)
     operands = scalars, tall.astype(np.float16), square.astype(np.float16)
 
     @jax.jit
@@ -44,5 +44,7 @@ def is_right(device: jax.Device | None) -> bool:
         products.trace(*operands).lower(lowering_platforms=("cuda",))
         return True
     results = jax.device_get(products(*jax.device_put(operands, device)))
-    exact = tall.transpose(0, 2, 1) @ tall, 2 * square @ square + 3 * square + 5 * np.eye(256)
+    scale, added, diagonal = scalars.T[..., None, None]
+    polynomial = scale * (square @ square) + added * square + diagonal * np.eye(256)
+    exact = tall.transpose(0, 2, 1) @ tall, polynomial
     return all(map(np.array_equal, results, exact))

@@ -1,6 +1,7 @@
 """The iteration in half types: how far it is from f64, and the kernel for symmetric products."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from support import distance, make_step, random_tree
 
 import jax_mta
 from benchmarks import orthogonality
+from jax_mta._launch import targets
 from jax_mta._orthogonal import symmetric, trial
 from jax_mta._orthogonal.symmetric import Product
 
@@ -148,9 +150,18 @@ def one_wrong_element(*arguments):
     return symmetric.in_full(*arguments).at[1, 3, 200].add(1)
 
 
+def the_first_matrixs_scalars(product, scalars, *factors):
+    return symmetric.in_full(product, scalars[:1], *factors)
+
+
 @pytest.mark.parametrize(
     ("kernel", "problem"),
-    [(symmetric.in_full, "None"), (one_wrong_element, "wrong products"), (None, "does not take")],
+    [
+        (symmetric.in_full, "None"),
+        (one_wrong_element, "wrong products"),
+        (the_first_matrixs_scalars, "wrong products"),
+        (None, "does not take"),
+    ],
 )
 def test_the_trial_finds_a_bad_kernel_from_inside_of_a_trace(kernel, problem, monkeypatch):
     monkeypatch.setattr(symmetric, "by_halves", kernel)
@@ -158,6 +169,24 @@ def test_the_trial_finds_a_bad_kernel_from_inside_of_a_trace(kernel, problem, mo
     with jax.transfer_guard("disallow"):
         jax.eval_shape(lambda: found.append(trial.kernel_problem.__wrapped__(jax.devices()[0])))
     assert problem in str(found[0])
+
+
+@pytest.mark.filterwarnings("ignore::jax_mta.PerformanceWarning")  # The build may lack CUDA.
+@pytest.mark.parametrize(
+    ("shape", "dtype", "is_tried"),
+    [
+        ((64, 128, 128), "float16", True),
+        ((64, 128, 128), "float32", False),
+        ((64, 100, 128), "float16", False),
+    ],
+)
+def test_the_trial_runs_only_if_a_stack_can_take_the_kernel(shape, dtype, is_tried, monkeypatch):
+    trials = []
+    monkeypatch.setattr(targets, "cuda_gpus", lambda _: {"sm_90"})
+    monkeypatch.setattr(trial, "kernel_problem", lambda device: trials.append(device) or "a test")
+    update = jax.jit(functools.partial(direction, ns_steps=1, iteration_dtype=dtype))
+    update.trace(jax.ShapeDtypeStruct(shape, np.float32)).lower(lowering_platforms=("cuda",))
+    assert bool(trials) == is_tried
 
 
 @pytest.mark.gpu
