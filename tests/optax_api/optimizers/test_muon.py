@@ -146,6 +146,24 @@ def test_the_norm_fits_a_direction_whose_terms_nearly_cancel(dtype, shape):
     assert (np.linalg.norm(np.float32(directions), axis=(1, 2)) < 1.2).all()
 
 
+@pytest.mark.parametrize("preconditioning", ["frobenius", "spectral", "aol", "schatten"])
+def test_huge_gradients(preconditioning):
+    """Only the Frobenius norm overflows. That gives zero, as in Optax, and a clip prevents it."""
+    tx = jax_mta.scale_by_muon(ns_steps=1, preconditioning=preconditioning)
+
+    @jax.jit
+    def directions(grad):
+        clipped = optax.chain(jax_mta.clip_by_global_norm(1.0), tx)
+        return [each.update(grad, each.init(grad))[0] for each in (tx, clipped)]
+
+    grad = random_tree(0, (4, 8))
+    usual, _ = directions(grad)
+    for size in 3e20, 1e35:
+        alone, after_a_clip = directions(size * grad)
+        np.testing.assert_allclose(alone, usual * (preconditioning != "frobenius"), atol=1e-5)
+        np.testing.assert_allclose(after_a_clip, usual, atol=1e-5)
+
+
 def test_f64():
     with jax.enable_x64():
         ours = by_kernel(lambda: history(jax_mta.muon(0.5), dtype=np.float64))
