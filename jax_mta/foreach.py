@@ -4,7 +4,9 @@ A second operand is a tree of the same structure, whose leaves are scalars or ha
 first tree's, or else one scalar for all leaves. Values and dtypes follow jax.numpy.
 """
 
-from typing import Protocol
+import inspect
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from jax.typing import DTypeLike
 
@@ -28,11 +30,36 @@ __all__ = [
     "sin", "sinh", "sqrt", "sub", "tan", "tanh", "trunc", "unscale_and_check", "zeros_like",
 ]  # fmt: skip
 
+_F = TypeVar("_F", bound=Callable[..., PyTree])
+
+_OPERAND = (
+    "One scalar for all leaves, or a tree with the structure of `tree`, in which each leaf is a "
+    "scalar or has the shape of the leaf of `tree`."
+)
+_ARGUMENTS = {
+    "tree": "A pytree of arrays. A leaf that is None stays None.",
+    **dict.fromkeys(["other", "first", "second", "end", "weight"], _OPERAND),
+    **dict.fromkeys(["alpha", "value"], "One scalar for all leaves, or a tree of scalars."),
+    **dict.fromkeys(["base", "exponent"], "As `tree` and `other` in `mul`, in either order."),
+    "dtype": "The dtype of the result. By default each leaf keeps its own.",
+}
+
+
+def _elementwise(function: _F) -> _F:
+    """Adds the arguments and the result, which these functions share, to the docstring."""
+    summary, _, example = (inspect.getdoc(function) or "").partition("\n\n")
+    names = inspect.signature(function).parameters
+    arguments = "Args:" + "".join(f"\n    {name}: {_ARGUMENTS[name]}" for name in names)
+    result = "Returns:\n    A tree with the structure and the shapes of the given one."
+    function.__doc__ = "\n\n".join([summary, arguments, result, example]).rstrip()
+    return function
+
 
 def _unless_one(name: str, factor: PyTree) -> dict[str, PyTree]:
     return {} if type(factor) is int and factor == 1 else {name: factor}
 
 
+@_elementwise
 def add(tree: PyTree, other: PyTree, *, alpha: PyTree = 1) -> PyTree:
     """`tree + alpha * other`.
 
@@ -42,21 +69,25 @@ def add(tree: PyTree, other: PyTree, *, alpha: PyTree = 1) -> PyTree:
     return map_tree("add", table.ADD, tree, {"other": other} | _unless_one("alpha", alpha))
 
 
+@_elementwise
 def sub(tree: PyTree, other: PyTree, *, alpha: PyTree = 1) -> PyTree:
     """`tree - alpha * other`."""
     return map_tree("sub", table.SUB, tree, {"other": other} | _unless_one("alpha", alpha))
 
 
+@_elementwise
 def mul(tree: PyTree, other: PyTree) -> PyTree:
     """`tree * other`."""
     return map_tree("mul", table.MUL, tree, {"other": other})
 
 
+@_elementwise
 def div(tree: PyTree, other: PyTree) -> PyTree:
     """`tree / other`."""
     return map_tree("div", table.DIV, tree, {"other": other})
 
 
+@_elementwise
 def pow(base: PyTree, exponent: PyTree) -> PyTree:
     """`base ** exponent`. Either may be the scalar."""
     if is_scalar(base) and not is_scalar(exponent):
@@ -64,48 +95,57 @@ def pow(base: PyTree, exponent: PyTree) -> PyTree:
     return map_tree("pow", table.POW, base, {"exponent": exponent})
 
 
+@_elementwise
 def maximum(tree: PyTree, other: PyTree) -> PyTree:
     """`jnp.maximum` of each leaf and `other`. A NaN in either gives NaN."""
     return map_tree("maximum", table.MAXIMUM, tree, {"other": other})
 
 
+@_elementwise
 def minimum(tree: PyTree, other: PyTree) -> PyTree:
     """`jnp.minimum` of each leaf and `other`. A NaN in either gives NaN."""
     return map_tree("minimum", table.MINIMUM, tree, {"other": other})
 
 
+@_elementwise
 def clamp_min(tree: PyTree, other: PyTree) -> PyTree:
     """Raises each element to at least `other`: the same as `maximum`."""
     return map_tree("clamp_min", table.MAXIMUM, tree, {"other": other})
 
 
+@_elementwise
 def clamp_max(tree: PyTree, other: PyTree) -> PyTree:
     """Lowers each element to at most `other`: the same as `minimum`."""
     return map_tree("clamp_max", table.MINIMUM, tree, {"other": other})
 
 
+@_elementwise
 def addcmul(tree: PyTree, first: PyTree, second: PyTree, value: PyTree = 1) -> PyTree:
     """`tree + value * (first * second)`."""
     operands = {"first": first, "second": second} | _unless_one("value", value)
     return map_tree("addcmul", table.ADDCMUL, tree, operands)
 
 
+@_elementwise
 def addcdiv(tree: PyTree, first: PyTree, second: PyTree, value: PyTree = 1) -> PyTree:
     """`tree + value * (first / second)`."""
     operands = {"first": first, "second": second} | _unless_one("value", value)
     return map_tree("addcdiv", table.ADDCDIV, tree, operands)
 
 
+@_elementwise
 def lerp(tree: PyTree, end: PyTree, weight: PyTree) -> PyTree:
     """`tree + weight * (end - tree)`. A moving average is `lerp(average, params, 1 - decay)`."""
     return map_tree("lerp", table.LERP, tree, {"end": end, "weight": weight})
 
 
+@_elementwise
 def zeros_like(tree: PyTree) -> PyTree:
     """Zeros in each leaf's shape and dtype. The leaves are not read."""
     return map_tree("zeros_like", table.ZEROS_LIKE, tree)
 
 
+@_elementwise
 def copy(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
     """The leaves in new arrays, cast to `dtype` if there is one."""
     return map_tree("copy", table.COPY, tree, dtype_of=None if dtype is None else lambda _: dtype)
@@ -121,7 +161,7 @@ def _unary(name: str, meaning: str = "", example: str = "") -> _Unary:
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`{meaning or f'jnp.{name}(x)'}` for each leaf `x`.{example}"
-    return function
+    return _elementwise(function)
 
 
 abs = _unary("abs")

@@ -1,24 +1,35 @@
-"""Writes the page of functions from the docstrings, as Markdown that reads well without MkDocs."""
+"""Writes the reference from the docstrings, as Markdown that reads well without MkDocs."""
 
 import argparse
 import inspect
 import pathlib
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import Any
 
 import griffe
 
 import jax_mta
+from jax_mta import foreach
 
 HEAD = """\
 <!-- `make reference` writes this page from the docstrings. -->
 
-# Functions
+# Functions and classes
 
-The [API reference](api.md) has what these share: the symbols in the formulas, the slots of a state,
-and the common options and errors. The examples assume `jax`, `jax.numpy as jnp`, `optax` and the
-names of `jax_mta`.
+This is the whole public API: [functions](#functions), [classes](#classes) and
+[list operations](#list-operations). [Options and errors](api.md) has what the optimizers share,
+such as the symbols in their formulas and the slots of their states. The examples assume `jax`,
+`jax.numpy as jnp`, `optax` and the names of `jax_mta`.
+"""
+
+LIST_OPERATIONS = """\
+## List operations
+
+These are in the module `jax_mta.foreach`. [Its page](foreach.md) has an example, and the rules for
+donation and dtypes.
 """
 
 
@@ -28,62 +39,108 @@ def shared_options() -> set[str]:
     return set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]*)", table, re.MULTILINE))))
 
 
-def signature(name: str, function: Callable[..., object]) -> str:
-    parameters = inspect.signature(function).parameters.values()
+def exports(module: ModuleType) -> dict[str, Any]:
+    names = sorted(module.__all__, key=str.lower)
+    return {name: export for name in names if callable(export := getattr(module, name))}
+
+
+def is_warning(export: Any) -> bool:
+    return inspect.isclass(export) and issubclass(export, Warning)
+
+
+def signature(name: str, export: Any) -> str:
+    if is_warning(export):
+        return name
+    parameters = inspect.signature(export).parameters.values()
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    text = re.sub(r"<class 'jax.numpy.(\w+)'>", r"jnp.\1", f"jax_mta.{name}{bare}")
-    return "```text\n" + textwrap.fill(text, 96, subsequent_indent="    ") + "\n```"
+    return re.sub(r"<class 'jax.numpy.(\w+)'>", r"jnp.\1", f"{name}{bare}")
 
 
-def bullet(names: list[str], text: str) -> str:
-    return "- " + ", ".join(f"`{name}`" for name in names) + ": " + " ".join(text.split())
-
-
-def arguments(name: str, described: list[griffe.DocstringParameter]) -> str:
-    rows = [(each.name.replace("*", "").split(","), each.description) for each in described]
-    real, named = inspect.signature(getattr(jax_mta, name)).parameters, set()
-    for names, _ in rows:
-        named.update(names)
-    rest = [each for each in real if each not in named]
-    if wrong := named - set(real) | set(rest) - shared_options():
-        raise SystemExit(f"The docstring of {name} and its signature differ in {sorted(wrong)}.")
-    rows += [(rest, "[Common options](api.md#options).")] if rest else []
-    return "Arguments:\n\n" + "\n".join(bullet(*row) for row in rows)
-
-
-def paragraphs(name: str, function: Callable[..., object]) -> Iterator[str]:
-    yield f"## {name}"
-    yield signature(name, function)
-    text = inspect.getdoc(function) or ""
-    if inspect.signature(function).parameters and "\nArgs:\n" not in text:
-        raise SystemExit(f"The docstring of {name} lists no arguments.")
+def sections(export: Any) -> list[griffe.DocstringSection]:
+    text = inspect.getdoc(export) or ""
     # For griffe, a name ends at the first space, and several of ours may share a line.
     text = re.sub(r"^    [\w*, ]+:", lambda names: names[0].replace(", ", ","), text, flags=re.M)
     options = {"returns_multiple_items": False, "returns_named_value": False, "warnings": False}
-    for section in griffe.Docstring(text).parse("google", **options):
-        match section.kind.value:
-            case "parameters":
-                yield arguments(name, section.value)
+    return griffe.Docstring(text).parse("google", **options)
+
+
+def rows_of(described: Iterable[Any]) -> list[tuple[list[str], str]]:
+    return [(each.name.replace("*", "").split(","), each.description) for each in described]
+
+
+def bullets(title: str, rows: Iterable[tuple[Iterable[str], str]]) -> str:
+    lines = (f"- `{'`, `'.join(names)}`: {' '.join(text.split())}" for names, text in rows)
+    return f"{title}:\n\n" + "\n".join(lines)
+
+
+def undescribed(name: str, export: Any, rows: list[tuple[list[str], str]]) -> list[str]:
+    """Returns the common options that `rows` leave out. Any other mismatch is an error."""
+    real, named = inspect.signature(export).parameters, {x for names, _ in rows for x in names}
+    properties = {x for x, value in vars(export).items() if isinstance(value, property)}
+    rest = [each for each in real if each not in named]
+    if wrong := named - set(real) - properties | set(rest) - shared_options():
+        raise SystemExit(f"The docstring of {name} and its signature differ in {sorted(wrong)}.")
+    return rest
+
+
+def entry(name: str, export: Any) -> Iterator[str]:
+    yield f"### {name.removeprefix('jax_mta.')}"
+    yield f"```text\n{textwrap.fill(signature(name, export), 96, subsequent_indent='    ')}\n```"
+    is_function = not inspect.isclass(export)
+    if is_function and inspect.signature(export).parameters and "Args:\n" not in export.__doc__:
+        raise SystemExit(f"The docstring of {name} lists no arguments.")
+    for section in sections(export):
+        match kind := section.kind.value:
+            case "parameters" | "attributes":
+                rows = rows_of(section.value)
+                if rest := undescribed(name, export, rows):
+                    rows.append((rest, "[Common options](api.md#options)."))
+                yield bullets("Arguments" if kind == "parameters" else "Attributes", rows)
             case "returns":
                 yield "Result: " + section.value[0].description
             case "raises":
-                rows = (bullet([str(each.annotation)], each.description) for each in section.value)
-                yield "Raises:\n\n" + "\n".join(rows)
+                rows = [([str(each.annotation)], each.description) for each in section.value]
+                yield bullets("Raises", rows)
             case _:
                 for each in section.value.split("\n\n"):
                     yield f"```pycon\n{each}\n```" if each.startswith(">>>") else each
 
 
+def elementwise_table(functions: dict[str, Any]) -> Iterator[str]:
+    """These differ only in their first line, so they share one entry."""
+    lines, names_by_text, results = ["| Function | Computes |", "|---|---|"], {}, {}
+    for name, function in functions.items():
+        summary, arguments, result, *_ = sections(function)
+        lines.append(f"| `{signature(f'foreach.{name}', function)}` | {summary.value} |")
+        results[result.value[0].description] = None
+        for names, text in rows_of(arguments.value):
+            names_by_text.setdefault(text, {}).update(dict.fromkeys(names))
+    yield "### Elementwise functions"
+    yield bullets("Arguments", ((names, text) for text, names in names_by_text.items()))
+    yield from (f"Result: {result}" for result in results)
+    yield "\n".join(lines)
+
+
+def page() -> Iterator[str]:
+    yield HEAD
+    for title, is_class in ("Functions", False), ("Classes", True):
+        yield f"## {title}"
+        for name, export in exports(jax_mta).items():
+            if inspect.isclass(export) == is_class:
+                yield from entry(f"jax_mta.{name}", export)
+    yield LIST_OPERATIONS
+    operations = exports(foreach)
+    elementwise = {name: f for name, f in operations.items() if f.__module__ == foreach.__name__}
+    yield from elementwise_table(elementwise)
+    for name, function in operations.items():
+        if name not in elementwise:
+            yield from entry(f"foreach.{name}", function)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("page", type=pathlib.Path)
-    page, parts = parser.parse_args().page, [HEAD.rstrip()]
-    for name in sorted(jax_mta.__all__, key=str.lower):
-        export = getattr(jax_mta, name)
-        # The other classes only hold results, and the API reference has their fields.
-        if callable(export) and (not inspect.isclass(export) or export is jax_mta.MultiSteps):
-            parts += paragraphs(name, export)
-    page.write_text("\n\n".join(parts) + "\n")
+    parser.parse_args().page.write_text("\n\n".join(part.rstrip() for part in page()) + "\n")
 
 
 if __name__ == "__main__":

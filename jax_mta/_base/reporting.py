@@ -19,11 +19,17 @@ _warned_lock = threading.Lock()
 
 
 class PerformanceWarning(UserWarning):
-    """The result is right, but slower than it could be. The message says what to change."""
+    """A `UserWarning` that the result is right, but slower than it could be.
+
+    The message says what to change, and comes once in a process.
+    """
 
 
 class PrecisionWarning(UserWarning):
-    """Rounding will spoil the training. The message says what to change."""
+    """A `UserWarning` that rounding will spoil the training.
+
+    The message says what to change, and comes once in a process.
+    """
 
 
 UNNAMED = "(unnamed)"  # What `explain` calls an array that is no argument's leaf.
@@ -62,25 +68,43 @@ class ReferenceCall(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MatrixStack:
-    """Matrices of one shape, which Muon orthogonalizes together."""
+    """Matrices of one shape, which Muon orthogonalizes together. A part of an `Explanation`.
 
-    leaves: tuple[str, ...] = dataclasses.field(repr=False)  # Their paths.
+    Attributes:
+        leaves: The paths of the leaves that the matrices come from.
+        matrices: How many matrices there are.
+        shape: The shape of each.
+        dtype: The dtype of the Newton-Schulz steps.
+        form: The form of those steps, "Gram" or "standard".
+        reason: Why symmetric products are computed in full. None if only half of each is.
+        devices: How many devices share the matrices. On a mesh, XLA may still divide the stack by
+            its leaves' shardings.
+    """
+
+    leaves: tuple[str, ...] = dataclasses.field(repr=False)
     matrices: int
-    shape: Shape  # Of each matrix.
-    dtype: str  # That of the iteration.
-    form: str  # "Gram" or "standard".
-    reason: str | None  # Why symmetric products are computed in full. None if only half of each is.
-    devices: int  # How many share the work, at most.
+    shape: Shape
+    dtype: str
+    form: str
+    reason: str | None
+    devices: int
 
 
 @dataclasses.dataclass(frozen=True)
 class StatePart:
-    """A part of the state of an optimizer with precision options."""
+    """The size of one kind of state, under precision options. A part of an `Explanation`.
 
-    function: str  # The one that has the options, such as "adamw" or "fuse".
-    name: str  # "masters", a moment's name, "scales", or "other" for what stays as Optax has it.
+    Attributes:
+        function: The function that was given the options, such as "adamw" or "fuse".
+        name: "masters", a moment's name, "scales", or "other" for what stays as Optax has it.
+        dtypes: The dtypes of its arrays.
+        bytes_held: The size of the whole arrays, however they are split or replicated.
+    """
+
+    function: str
+    name: str
     dtypes: tuple[str, ...]
-    bytes_held: int  # By all devices together, without replicas.
+    bytes_held: int
 
 
 @dataclasses.dataclass(eq=False)

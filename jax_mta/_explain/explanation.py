@@ -25,13 +25,28 @@ _SWAP_MUON = (
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """The leaves that one function runs through one op, as a kernel or as plain jax.numpy."""
+    """How a group of leaves is computed: one row of the table that `explain` prints.
 
-    function: str  # The one that you called, such as "adamw".
+    The counts and the bytes are 0 for the reference, which XLA may fuse into other work.
+
+    Attributes:
+        function: The function that you called, such as "adamw".
+        op: What it computes for these leaves, such as "adam" or "sum_squares".
+        kernel: True if a kernel runs, and False if the `jax.numpy` reference does.
+        reason: Why the reference runs. None for a kernel.
+        leaves: The paths of the leaves. State that `fuse` updates apart from its parameter has a
+            path of its own, such as `state[0].mu`, and an intermediate array is `(unnamed)`.
+        calls: How many custom calls XLA makes.
+        launches: How many kernels those start, when they are not captured in a CUDA graph.
+        table_bytes: The size of the largest table of leaves that a launch gets.
+        bytes_moved: What the kernels read and write.
+        least_bytes: The same without the updates, which need never be stored.
+    """
+
+    function: str
     op: str
-    reason: str | None  # Why they take the jax.numpy reference. None if they take the kernel.
-    leaves: tuple[str, ...] = dataclasses.field(repr=False)  # Their paths.
-    # The rest is 0 for the reference, which XLA is free to fuse into other work.
+    reason: str | None
+    leaves: tuple[str, ...] = dataclasses.field(repr=False)
     calls: int = 0
     launches: int = 0
     table_bytes: int = 0
@@ -45,15 +60,28 @@ class Route:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """What `explain` has found. `str` gives the table."""
+    """What `explain` has found, as a frozen dataclass. `str` gives the text that it prints.
+
+    Attributes:
+        advice: Sentences that say what to change. It is empty if there is nothing.
+        routes: A `Route` for each group of leaves.
+        calls, launches: The totals over the routes.
+        bytes_moved: What the update reads and writes: the routes' bytes, and the next two.
+        copied_bytes: What XLA reads and writes to copy leaves before and after the kernels.
+        xla_bytes: An estimate for the part of the update that XLA runs, references included.
+        fused_bytes: What the update would move if that part were fused too. 0 if there is none.
+        least_bytes: The least that the update could move.
+        stacks: With Muon, a `MatrixStack` for each stack.
+        state: With precision options, a `StatePart` for each kind of state.
+    """
 
     routes: tuple[Route, ...]
-    copied_bytes: int  # What XLA reads and writes to copy leaves around the kernels.
+    copied_bytes: int
     advice: tuple[str, ...]
-    xla_bytes: int = 0  # An estimate of what XLA moves for its part of the update.
-    fused_bytes: int = 0  # What the update would move with that part fused in, if there is one.
-    stacks: tuple[MatrixStack, ...] = ()  # Muon's.
-    state: tuple[StatePart, ...] = ()  # Of optimizers with precision options.
+    xla_bytes: int = 0
+    fused_bytes: int = 0
+    stacks: tuple[MatrixStack, ...] = ()
+    state: tuple[StatePart, ...] = ()
 
     @property
     def calls(self) -> int:
@@ -94,15 +122,15 @@ class Explanation:
 
 
 def explain(step: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
-    """Compiles `step` for these arguments, prints what its update became, and returns that.
+    """Compiles `step` without running it, and prints how its update will run and what to change.
 
     Args:
-        step: The jitted function, so that its donations and shardings count.
-        *args, **kwargs: Arrays or `jax.ShapeDtypeStruct`s. Nothing runs, and nothing is donated.
+        step: A function. Give it jitted, so that its donations and shardings count. That may be by
+            `jax.jit`, `nnx.jit`, `eqx.filter_jit` or `jax.pmap`.
+        *args, **kwargs: Its arguments, as arrays or `jax.ShapeDtypeStruct`s. None is donated.
 
     Returns:
-        The figures, with the bytes of one device. The body of a loop, of a branch or of an inner
-        `jit` counts once, however often it runs.
+        An `Explanation` with what was printed.
 
     >>> import jax_mta
     >>> tx, params = jax_mta.sgd(0.1), jax.numpy.ones(1000)

@@ -38,11 +38,14 @@ def _unflatten(flat: FlatTree, results: dict[int, jax.Array]) -> PyTree:
 
 
 def norm(tree: PyTree, ord: float = 2) -> PyTree:
-    """Returns a tree with the norm of each leaf's elements.
+    """Takes the norm of each leaf, over all of its elements.
 
     Args:
         tree: A tree of arrays. An empty leaf's norm is 0.
-        ord: 1, 2 or `jnp.inf`.
+        ord: 1, 2 or `jnp.inf`. Any other is a `ValueError`.
+
+    Returns:
+        A tree like `tree`, with a scalar for each leaf.
 
     >>> print(norm({"w": jnp.array([3.0, -4.0])})["w"])
     5.0
@@ -55,7 +58,15 @@ def norm(tree: PyTree, ord: float = 2) -> PyTree:
 
 
 def global_norm(tree: PyTree, ord: float = 2) -> jax.Array:
-    """Returns the `ord`-norm (1, 2 or `jnp.inf`) of all elements, in their promoted dtype."""
+    """Takes one norm over the elements of all leaves.
+
+    Args:
+        tree: A tree of arrays.
+        ord: 1, 2 or `jnp.inf`. Any other is a `ValueError`.
+
+    Returns:
+        A scalar, in the dtype that the leaves promote to.
+    """
     op, flat = _norm_op("global_norm", ord), FlatTree("foreach.global_norm", "tree", tree)
     if op is reduction.SUM_SQUARES:
         return l2.global_norm(flat)
@@ -76,7 +87,14 @@ def _split_for_max(flat: FlatTree) -> tuple[dict[int, reduction.Source], dict[in
 
 
 def max(tree: PyTree) -> PyTree:
-    """Returns a tree with `jnp.max` of each leaf. An empty leaf is an error."""
+    """Finds the largest element of each leaf.
+
+    Args:
+        tree: A tree of arrays. An empty leaf is a `ValueError`.
+
+    Returns:
+        A tree like `tree`, with `jnp.max` of each leaf.
+    """
     flat = FlatTree("foreach.max", "tree", tree)
     floats, others = _split_for_max(flat)
     dtypes = [source.array.dtype for source in floats.values()]
@@ -85,7 +103,14 @@ def max(tree: PyTree) -> PyTree:
 
 
 def global_max(tree: PyTree) -> jax.Array:
-    """Returns the largest of all elements, in their promoted dtype. An empty leaf is an error."""
+    """Finds the largest element of all leaves.
+
+    Args:
+        tree: A tree of arrays. An empty leaf, or a tree with no leaves, is a `ValueError`.
+
+    Returns:
+        A scalar, in the dtype that the leaves promote to.
+    """
     floats, others = _split_for_max(FlatTree("foreach.global_max", "tree", tree))
     maxima = list(others.values())
     if floats:
@@ -97,7 +122,14 @@ def global_max(tree: PyTree) -> jax.Array:
 
 
 def all_finite(tree: PyTree) -> jax.Array:
-    """Returns whether no element of the tree is NaN or infinite, as a boolean on the device."""
+    """Checks that no element of the tree is NaN or infinite.
+
+    Args:
+        tree: A tree of arrays.
+
+    Returns:
+        A boolean scalar on the device.
+    """
     flat = FlatTree("foreach.all_finite", "tree", tree)
     return l2.measure(flat.arrays(), flat.names()).finite
 
@@ -105,14 +137,23 @@ def all_finite(tree: PyTree) -> jax.Array:
 def unscale_and_check(
     tree: PyTree, scale: ArrayLike, dtype: DTypeLike | None = None
 ) -> tuple[PyTree, jax.Array]:
-    """Returns `tree * (1 / scale)`, and `all_finite(tree)` from before the scaling.
+    """Undoes loss scaling, and checks that the gradients are finite.
 
-    A jax_mta clip or optimizer that comes next scales in its own pass, unless the result is f16.
+    If a jax_mta clip or optimizer comes next in the same jitted function, it does the scaling in
+    its own pass, unless the result is f16.
 
     Args:
         tree: The gradients of a scaled loss.
         scale: The scalar that the loss was multiplied by.
-        dtype: Of the results; by default each leaf's. Use f32 for f16, which would underflow.
+        dtype: The dtype of the unscaled gradients. By default each leaf keeps its own. Give f32 for
+            f16 gradients, which would otherwise underflow.
+
+    Returns:
+        The pair of `tree * (1 / scale)` and `all_finite(tree)`.
+
+    Raises:
+        ValueError: If `scale` is not a scalar.
+        TypeError: For an integer leaf or `dtype`.
 
     >>> grads, finite = unscale_and_check({"w": jnp.array([512.0, jnp.inf])}, 1024.0)
     >>> print(grads["w"], finite)

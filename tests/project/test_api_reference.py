@@ -10,7 +10,6 @@ from support import ROOT, run_python
 import jax_mta
 
 FUNCTIONS = (ROOT / "docs/functions.md").read_text()
-REFERENCE = (ROOT / "docs/api.md").read_text() + FUNCTIONS
 
 # The reference writes an entry with its module, as in `jax_mta.adam(...)` or `foreach.add(...)`.
 each_module = pytest.mark.parametrize(
@@ -22,7 +21,7 @@ def entries(module):
     """Each name that is written after the module's, with its parameters or an empty string."""
     prefix = module.__name__.rpartition(".")[2]
     return re.findall(
-        rf"(?:^|`){prefix}\.(\w+)(\((?:[^()]|\([^()]*\))*\))?", REFERENCE, re.MULTILINE
+        rf"(?:^|`){prefix}\.(\w+)(\((?:[^()]|\([^()]*\))*\))?", FUNCTIONS, re.MULTILINE
     )
 
 
@@ -65,6 +64,7 @@ def test_reference_lists_the_environment_variables():
     reads = re.findall(r'\b(?:environ|getenv)\b(?:(?:\.get\(|\(|\[)\s*"(\w+)")?', code)
     assert all(reads), "the environment is read in a way that this test cannot follow"
 
-    section = REFERENCE.partition("\n## Environment variables\n")[2].partition("\n## ")[0]
+    page = (ROOT / "docs/api.md").read_text()
+    section = page.partition("\n## Environment variables\n")[2].partition("\n## ")[0]
     first_cells = " ".join(re.findall(r"^\|([^|]*)", section, re.MULTILINE))
     assert set(re.findall(r"`(\w+)`", first_cells)) == set(reads)
