@@ -93,9 +93,9 @@ def entry(name: str, export: Any) -> Iterator[str]:
         match kind := section.kind.value:
             case "parameters" | "attributes":
                 rows = rows_of(section.value)
-                if rest := undescribed(name, export, rows):
-                    rows.append((rest, "[Common options](api.md#options)."))
                 yield bullets("Arguments" if kind == "parameters" else "Attributes", rows)
+                if undescribed(name, export, rows):
+                    yield "The rest are [common options](api.md#options)."
             case "returns":
                 yield "Result: " + section.value[0].description
             case "raises":
@@ -108,17 +108,19 @@ def entry(name: str, export: Any) -> Iterator[str]:
 
 def elementwise_table(functions: dict[str, Any]) -> Iterator[str]:
     """These differ only in their first line, so they share one entry."""
-    lines, names_by_text, results = ["| Function | Computes |", "|---|---|"], {}, {}
+    calls_by_summary, names_by_text, results = {}, {}, {}
     for name, function in functions.items():
         summary, arguments, result, *_ = sections(function)
-        lines.append(f"| `{signature(f'foreach.{name}', function)}` | {summary.value} |")
+        calls = calls_by_summary.setdefault(summary.value.replace(f".{name}(x)", ".<name>(x)"), [])
+        calls.append(f"`{signature(f'foreach.{name}', function)}`")
         results[result.value[0].description] = None
         for names, text in rows_of(arguments.value):
             names_by_text.setdefault(text, {}).update(dict.fromkeys(names))
     yield "### Elementwise functions"
     yield bullets("Arguments", ((names, text) for text, names in names_by_text.items()))
     yield from (f"Result: {result}" for result in results)
-    yield "\n".join(lines)
+    rows = (f"| {', '.join(calls)} | {summary} |" for summary, calls in calls_by_summary.items())
+    yield "\n".join(["| Function | Computes |", "|---|---|", *rows])
 
 
 def page() -> Iterator[str]:
