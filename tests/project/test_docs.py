@@ -2,19 +2,30 @@
 
 import re
 
+import jax
 import pytest
-from support import FILE_BLOCK, PAGES, run_python
+from support import FILE_BLOCK, PAGES, ROOT, run_python
+
+
+def blocks_in(page):
+    return re.findall(r"```python\n(.*?)```", FILE_BLOCK.sub("", page.read_text()), re.DOTALL)
 
 
 def python_in(page):
-    text = FILE_BLOCK.sub("", page.read_text())
-    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    """A page that links to the tour's first step builds on its block."""
+    is_sequel = "(tour.md#1-a-plain-step)" in page.read_text()
+    start = blocks_in(ROOT / "docs/tour.md")[:1] if is_sequel else []
+    return "\n".join(start + blocks_in(page))
 
 
-@pytest.mark.parametrize("page", [*filter(python_in, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(blocks_in, PAGES)], ids=lambda page: page.name)
 def test_python_in_the_docs_runs(page):
-    done = run_python("-c", python_in(page))
+    settings = dict(re.findall(r"`(JAX_NUM_CPU_DEVICES)=(\d+)`", page.read_text()))
+    done = run_python("-c", python_in(page), **settings)
     assert done.returncode == 0 and "PerformanceWarning" not in done.stderr, done.stderr
+    if jax.default_backend() == "cpu":  # Where the pages' tables from `explain` were printed.
+        for table in re.findall(r"```text\n(function  .*?)```", page.read_text(), re.DOTALL):
+            assert table in done.stdout
 
 
 def prose(page):
