@@ -8,6 +8,21 @@
 
 namespace mta::cpu {
 
+// More arrays than this keep the memory busy by themselves, and prefetching slows them down.
+constexpr int kMaxPrefetched = 4;
+
+// A processor's own prefetcher starts anew at each page. This one runs a fixed distance ahead, and
+// may pass the end of the array, which is harmless.
+template <int Bytes>
+MTA_INLINE void prefetch(const char* at) {
+  constexpr int kDistance = 1536, kCacheLine = 64;
+  MTA_UNROLLED
+  for (int line = 0; line < Bytes; line += kCacheLine) {
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + kDistance + line));
+  }
+}
+
 template <class Op, DType Stored, uint32_t Slots, uint32_t Flags, class Scalars>
 MTA_INLINE void stream(const Chunk& chunk, const Scalars& scalars, int count) {
   constexpr int kWidth = byte_width(Stored);
@@ -15,18 +30,25 @@ MTA_INLINE void stream(const Chunk& chunk, const Scalars& scalars, int count) {
   for (int slot = 0; slot < 2 * Op::kArrays; ++slot) {
     arrays[slot] = Slots >> slot & 1 ? chunk.array(slot) + chunk.begin * kWidth : nullptr;
   }
-  // An output is either an input, element for element, or apart from all of them.
-  MTA_INDEPENDENT
-  for (int i = 0; i < count; ++i) {
-    float tile[Op::kArrays][1] = {};
+  for (int first = 0; first < count; first += kTile) {
     MTA_UNROLLED
     for (int a = 0; a < Op::kArrays; ++a) {
-      if (Slots >> input_slot(a) & 1) tile[a][0] = read_one<Stored>(arrays[input_slot(a)], i);
+      if (Op::kArrays <= kMaxPrefetched && Slots >> input_slot(a) & 1)
+        prefetch<kTile * kWidth>(arrays[input_slot(a)] + first * kWidth);
     }
-    Op::template apply<SoftwareBF16, SoftwareF16>(scalars, Flags, Stored, tile);
-    MTA_UNROLLED
-    for (int a = 0; a < Op::kArrays; ++a) {
-      if (Slots >> output_slot(a) & 1) write_one<Stored>(arrays[output_slot(a)], i, tile[a][0]);
+    // An output is either an input, element for element, or apart from all of them.
+    MTA_INDEPENDENT
+    for (int i = first; i < first + kTile; ++i) {
+      float tile[Op::kArrays][1] = {};
+      MTA_UNROLLED
+      for (int a = 0; a < Op::kArrays; ++a) {
+        if (Slots >> input_slot(a) & 1) tile[a][0] = read_one<Stored>(arrays[input_slot(a)], i);
+      }
+      Op::template apply<SoftwareBF16, SoftwareF16>(scalars, Flags, Stored, tile);
+      MTA_UNROLLED
+      for (int a = 0; a < Op::kArrays; ++a) {
+        if (Slots >> output_slot(a) & 1) write_one<Stored>(arrays[output_slot(a)], i, tile[a][0]);
+      }
     }
   }
 }
