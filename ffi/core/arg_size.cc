@@ -6,7 +6,6 @@ namespace mta {
 namespace {
 
 const char* cuda_obstacle(const DeviceFacts& device, bool capturing) {
-  if (device.windows) return "32KB arguments are not used on Windows";
   if (device.toolkit_version < 12010) return "built with a CUDA toolkit before 12.1";
   if (device.driver_version < 12010) return "the driver is older than 530 (CUDA 12.1)";
   if (device.compute_capability < 70) return "the compute capability is below 7.0";

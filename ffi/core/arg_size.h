@@ -11,7 +11,6 @@ enum class Vendor { kHost, kCuda, kHip };
 // Versions are in CUDA's form: 12010 is 12.1. A compute capability of 90 is 9.0.
 struct DeviceFacts {
   Vendor vendor = Vendor::kHost;
-  bool windows = false;
   int toolkit_version = 0;
   int driver_version = 0;
   int compute_capability = 0;

@@ -18,12 +18,6 @@ Kernels gpu::large_total_kernels() { return {}; }
 
 namespace {
 
-#if defined(_WIN32)
-constexpr bool kWindows = true;
-#else
-constexpr bool kWindows = false;
-#endif
-
 Failure failure_of(gpu::Error error) {
   if (error == gpu::kSuccess) return {};
   (void)MTA_GPU(GetLastError)();  // Or the next caller of the runtime would find it.
@@ -54,7 +48,7 @@ Failure load_all(Kernels OpEntry::* size, std::vector<Kernels> kernels) {
 
 Failure inspect(int ordinal, Device& device) {
   DeviceFacts& facts = device.facts;
-  facts = {gpu::kVendor, kWindows, gpu::kToolkitVersion};
+  facts = {gpu::kVendor, gpu::kToolkitVersion};
   gpu::DeviceProperties properties;
   gpu::Error error = MTA_GPU(DriverGetVersion)(&facts.driver_version);
   if (error == gpu::kSuccess) error = MTA_GPU(GetDeviceProperties)(&properties, ordinal);

@@ -109,7 +109,7 @@ void test_capacities() {
 }
 
 void test_arg_size() {
-  const DeviceFacts h100{Vendor::kCuda, false, 13000, 13000, 90};
+  const DeviceFacts h100{Vendor::kCuda, 13000, 13000, 90};
   const auto with = [&](auto field, auto value) {
     DeviceFacts facts = h100;
     facts.*field = value;
@@ -126,7 +126,6 @@ void test_arg_size() {
 
   CHECK(large(h100, {}) && large(h100, captured) && large({}, {}));
   CHECK(small(with(&DeviceFacts::vendor, Vendor::kHip), {}, "HIP"));
-  CHECK(small(with(&DeviceFacts::windows, true), {}, "Windows"));
   CHECK(small(with(&DeviceFacts::toolkit_version, 12000), {}, "toolkit"));
   CHECK(large(with(&DeviceFacts::toolkit_version, 12010), {}));
   CHECK(small(with(&DeviceFacts::driver_version, 12000), {}, "530"));
