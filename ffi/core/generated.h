@@ -124,6 +124,15 @@ MTA_INLINE Integer saturated(T value, Integer least, Integer most) {
   return value == value ? static_cast<Integer>(value) : 0;
 }
 
+// Of an 8-bit or 16-bit integer. NVIDIA's compiler would move later work back into the narrow type,
+// for which a GPU has no instructions. The empty statement hides where the value came from.
+MTA_INLINE int32_t widened(int32_t x) {
+#if defined(__CUDA_ARCH__)
+  asm("" : "+r"(x));
+#endif
+  return x;
+}
+
 template <class Integer>
 MTA_INLINE uint32_t unsigned_bits(Integer x) {
   return static_cast<uint32_t>(x) & ~0u >> (32 - 8 * sizeof(x));

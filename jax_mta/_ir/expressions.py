@@ -47,6 +47,8 @@ def _convert(value: str, source: np.dtype, dtype: np.dtype) -> str:
     if dtype in INTEGERS and source in DTYPE_CODES:
         limits = np.iinfo(dtype)
         return f"saturated<{cpp_type(dtype)}>({value}, {limits.min}, {limits.max})"
+    if dtype in INTEGERS and source in INTEGERS and source.itemsize < dtype.itemsize:
+        return f"widened({value})"
     return _rounded(value, dtype)
 
 

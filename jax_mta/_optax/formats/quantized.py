@@ -46,9 +46,12 @@ def encode(values: jax.Array, dtype: np.dtype, noise: Noise | NoNoise) -> Quanti
     rounded = ((magnitude + noise.draw(_DROPPED_BITS)) >> _DROPPED_BITS).astype(np.int32)
     largest = intrinsics.run_max.bind(rounded)[0]
     scales = jnp.maximum((largest >> 3) - (np.iinfo(dtype).max >> 3), 0)
-    # A second moment that fell to zero beside an outlier would make the next step huge.
-    codes = jnp.maximum(rounded - (scales << 3), 0 if is_signed else jnp.minimum(rounded, 1))
-    codes = jnp.where(bits.astype(np.int32) < 0, -codes, codes) if is_signed else codes
+    codes = rounded - (scales << 3)
+    if is_signed:
+        codes = jnp.maximum(codes, 0)
+        codes = jnp.where(bits.astype(np.int32) < 0, -codes, codes)
+    else:  # A second moment that fell to zero beside an outlier would make the next step huge.
+        codes = jnp.minimum(jnp.maximum(codes, 1), rounded)
     return Quantized(codes.astype(dtype), scales.astype(np.uint8))
 
 

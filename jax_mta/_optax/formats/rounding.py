@@ -12,7 +12,6 @@ from jax_mta._base import sharding
 from jax_mta._ir import intrinsics
 
 QUIET_NAN = np.uint32(0x7FC00000)
-_HIGH_HALF = np.uint32(0xFFFF0000)
 _ODD = 0x9E3779B9
 
 
@@ -76,7 +75,7 @@ def _guarded_bits(values: jax.Array) -> jax.Array:
 
 
 def _high_half(bits: jax.Array) -> jax.Array:
-    return from_bits(bits & _HIGH_HALF).astype(jnp.bfloat16)
+    return lax.bitcast_convert_type((bits >> np.uint32(16)).astype(np.uint16), jnp.bfloat16)
 
 
 def round_stochastically(values: jax.Array, noise: Noise) -> jax.Array:
