@@ -19,10 +19,13 @@ from jax_mta._orthogonal.symmetric import Product
 
 # From this ratio of the sides on, the Gram form takes fewer operations.
 _GRAM_ASPECT = 1.5
-# Rounding gives `R` negative eigenvalues, which each step makes worse. So `R` is computed afresh
-# after this many steps. The first step has the largest coefficients. Runs of 2 and 3 save a tenth
-# of the time, but leave a tall matrix with rows of uneven size further off than bf16 does.
-_FIRST_RUN, _LATER_RUNS = 1, 2
+# The steps amplify the rounding errors of `R`, so it is computed afresh after this many. A run of
+# three at the end would leave a tall matrix with rows of uneven size further off than bf16 does.
+_RUN = 2
+# The most by which two steps may multiply a small singular value, for a third to join their run.
+# The standard coefficients give 11.9, and those of the Polar Express 33.
+_MILD_GROWTH = 12
+_MAX_DIVISOR = 2.0**120  # XLA may multiply by its reciprocal, which must not be flushed to zero.
 _LEAST_SCALE = 1e-8  # Optax's bound in the AOL and Schatten preconditionings, whatever `eps` is.
 
 
@@ -30,6 +33,18 @@ def takes_gram_form(iteration: Iteration, shape: Shape) -> bool:
     """In bf16, that form would be much further from the exact result than the standard one."""
     is_oblong = max(shape[-2:]) >= _GRAM_ASPECT * min(shape[-2:])
     return is_oblong and iteration.dtype != "bfloat16" and (iteration.steps or 0) > 1
+
+
+def first_run(coefficients: object, preconditioning: str) -> int:
+    """How many steps may share the first `R`. Three save a tenth of the time of five steps.
+
+    The errors of `R` grow with its norm, which is least after a division by the Frobenius norm.
+    """
+    numbers = jax.tree.leaves(coefficients)
+    if preconditioning != "frobenius" or any(isinstance(x, jax.core.Tracer) for x in numbers):
+        return 1
+    a = np.resize(coefficients, (2, 3))[:, 0]  # type: ignore[call-overload]
+    return _RUN + 1 if abs(a.prod()) <= _MILD_GROWTH else 1
 
 
 def full_products_reason(iteration: Iteration, shape: Shape) -> str | None:
@@ -46,7 +61,7 @@ def orthogonalize(iteration: Iteration, stack: jax.Array, scalars: jax.Array) ->
         with _precision(iteration):
             if iteration.steps is None:
                 return _traced_steps(iteration, stack, scalars)
-            for steps in _runs(iteration.steps, is_gram=takes_gram_form(iteration, stack.shape)):
+            for steps in _runs(iteration, iteration.steps, stack.shape):
                 stack = _run(iteration, stack, scalars, steps)
             return stack
 
@@ -57,9 +72,12 @@ def _precision(iteration: Iteration) -> contextlib.AbstractContextManager:
     return jax.default_matmul_precision(None if is_half else iteration.precision)
 
 
-def _runs(steps: int, *, is_gram: bool) -> Iterator[range]:
+def _runs(iteration: Iteration, steps: int, shape: Shape) -> Iterator[range]:
     """The steps that share one product with the stack. In the standard form, each has its own."""
-    starts = [0, *range(_FIRST_RUN, steps, _LATER_RUNS)] if is_gram else list(range(steps))
+    starts = list(range(steps))
+    if takes_gram_form(iteration, shape):
+        first = max(1, min(iteration.first_run, steps - _RUN))
+        starts = [0, *range(first, steps, _RUN)]
     return map(range, starts, [*starts[1:], steps])
 
 
@@ -79,11 +97,15 @@ def _run(iteration: Iteration, x: jax.Array, scalars: jax.Array, steps: range) -
     for step in steps:
         first = COEFFICIENTS + 3 * step % (scalars.shape[-1] - COEFFICIENTS)
         a, b, c = range(first, first + 3)  # The columns of the scalars that hold them.
-        # After a run's first step, `z` leaves out `a I`, whose size would swamp the rest in f16.
-        # Each product with it then adds `a` times the other factor.
-        z = product(Product(scale=c, added=b, diagonal=a if q is None else None), scalars, r, r)
-        times_z = Product(added=None if q is None else a)
-        q = z if q is None else product(times_z, scalars, z, q)
+        # The size of `a I` would swamp the rest of `z` in f16, so each product with `z` adds `a`
+        # times the other factor instead. The first step of a short run is exact enough as it is.
+        is_apart = q is not None or len(steps) > _RUN
+        z = product(Product(scale=c, added=b, diagonal=None if is_apart else a), scalars, r, r)
+        times_z = Product(added=a if is_apart else None)
+        if q is not None:
+            q = product(times_z, scalars, z, q)
+        else:
+            q = symmetric.plus_diagonal(z, scalars, a).astype(z.dtype) if is_apart else z
         if step != steps[-1]:
             r = product(times_z, scalars, z, product(times_z, scalars, z, r))
     return jnp.einsum("...ij,...kj->...ik", x, q) if is_tall else jnp.matmul(q, x)  # type: ignore[arg-type]
@@ -94,7 +116,7 @@ def _preconditioned(preconditioning: str, x: jax.Array, scalars: jax.Array) -> j
     if x.shape[-2] > x.shape[-1]:
         return _preconditioned(preconditioning, x.mT, scalars).mT
     # This changes no result, but the products of a huge matrix would overflow.
-    largest = jax.lax.stop_gradient(jnp.abs(x).max((-2, -1), keepdims=True).clip(1))
+    largest = jax.lax.stop_gradient(jnp.abs(x).max((-2, -1), keepdims=True).clip(1, _MAX_DIVISOR))
     small = x / largest
     if preconditioning == "spectral":
         norm = jnp.linalg.matrix_norm(small, ord=2, keepdims=True)

@@ -49,9 +49,15 @@ def in_full(
     if product.added is not None:
         total += factor(product.added) * widen(right, math)
     if product.diagonal is not None:
-        eye = jnp.expand_dims(jnp.eye(left.shape[-1], dtype=math), range(left.ndim - 2))
-        total += factor(product.diagonal) * eye
+        total = plus_diagonal(total, scalars, product.diagonal)
     return total.astype(left.dtype)
+
+
+def plus_diagonal(stack: jax.Array, scalars: jax.Array, column: int) -> jax.Array:
+    """Adds that column of the scalars to each matrix's diagonal, in the math dtype."""
+    math = math_dtype([stack.dtype])
+    eye = jnp.expand_dims(jnp.eye(stack.shape[-1], dtype=math), range(stack.ndim - 2))
+    return widen(stack, math) + scalars[..., column, None, None].astype(math) * eye
 
 
 def reason_against(shape: Shape, dtype: str) -> str | None:

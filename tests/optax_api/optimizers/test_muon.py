@@ -158,10 +158,11 @@ def test_huge_gradients(preconditioning):
 
     grad = random_tree(0, (4, 8))
     usual, _ = directions(grad)
-    for size in 3e20, 1e35:
+    for size in 3e20, 1e35, 1e38 / abs(grad).max():
         alone, after_a_clip = directions(size * grad)
         np.testing.assert_allclose(alone, usual * (preconditioning != "frobenius"), atol=1e-5)
-        np.testing.assert_allclose(after_a_clip, usual, atol=1e-5)
+        if size < 1e36:  # Beyond that, the clip's factor is too small for f32.
+            np.testing.assert_allclose(after_a_clip, usual, atol=1e-5)
 
 
 def test_f64():
