@@ -150,7 +150,12 @@ def export_has_our_checks() -> bool:
 
 
 class LaunchCounts(NamedTuple):
-    """Kernel launches by table size, and calls that ran while their stream was being captured."""
+    """What `launch_counts` returns, as a named tuple.
+
+    Attributes:
+        launches_4k, launches_32k: Kernel launches, by the size of their table of leaves.
+        captures: Calls that ran while their stream was being captured in a CUDA graph.
+    """
 
     launches_4k: int
     launches_32k: int

@@ -33,12 +33,19 @@ _NOT_PACKED = "-"
 
 
 class PackedState(NamedTuple):
-    """The state of an optimizer with `packed=True`."""
+    """The state of an optimizer with `packed=True`, as a named tuple.
+
+    Attributes:
+        format: The stamp, which identifies the format's version and the layout.
+        layout: A dict whose one key lists the dtypes and shapes of the packed arrays.
+        buffers: The flat arrays that hold them.
+        inner_state: The unpacked state, with None in the place of each packed array.
+    """
 
     format: stamps.Stamp
     layout: dict[str, None]  # As a key, it is static, and yet any checkpoint library saves it.
     buffers: tuple[jax.Array, ...]
-    inner_state: optax.OptState  # With None in the place of each packed array.
+    inner_state: optax.OptState
 
 
 @dataclasses.dataclass

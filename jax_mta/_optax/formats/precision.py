@@ -32,12 +32,20 @@ _CAST_BACK = (
 
 
 class PrecisionState(NamedTuple):
-    """The state of an optimizer with `master_weights`, `stochastic_rounding` or `moments`."""
+    """The state under `master_weights`, `stochastic_rounding` or `moments`, as a named tuple.
+
+    Attributes:
+        format: The stamp, which identifies the format's version and the options.
+        step: The uint32 count of steps, which varies the random rounding.
+        masters: A tree like the parameters, with None for those that have no master.
+        scales: For each 8-bit moment, by its name, such a tree with its blocks' scales.
+        inner_state: Optax's state, in which an 8-bit moment holds its codes.
+    """
 
     format: stamps.Stamp
-    step: jax.Array  # uint32, for the noise.
-    masters: PyTree  # Like the parameters, with None for those that have none.
-    scales: dict[str, PyTree]  # By the name of the moment, and then likewise.
+    step: jax.Array
+    masters: PyTree
+    scales: dict[str, PyTree]
     inner_state: optax.OptState
 
 

@@ -20,11 +20,18 @@ _MAX_SCALE = 2.0**64
 
 
 class LossScaleState(NamedTuple):
-    """The state of `with_loss_scaling`."""
+    """The state of `with_loss_scaling`, as a named tuple.
 
-    scale: jax.Array  # f32
-    finite_steps: jax.Array  # int32: how many there have been since the scale last grew or shrank.
-    last_finite: jax.Array  # bool
+    Attributes:
+        scale: The f32 factor for the loss.
+        finite_steps: The int32 count of steps since the scale last grew or shrank.
+        last_finite: Whether the last gradients were finite.
+        inner_state: The state of the wrapped transformation.
+    """
+
+    scale: jax.Array
+    finite_steps: jax.Array
+    last_finite: jax.Array
     inner_state: optax.OptState
 
 
