@@ -68,6 +68,7 @@ def main() -> None:
         "versions": {module.__name__: module.__version__ for module in (jax, optax, jax_mta)},
         "copy_gb_per_s": bandwidth / 1e3,
         "compile_jobs": options.jobs,
+        "pattern": options.pattern,
         "rows": [],
     }
     print(f"{report['device']}: a copy moves {bandwidth / 1e3:,.0f} GB/s")

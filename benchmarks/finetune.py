@@ -1,6 +1,8 @@
 """Fine-tunes a pretrained GPT-2 in each low-memory format, beside Optax's AdamW in f32."""
 
 import argparse
+import json
+import pathlib
 import re
 from typing import Any
 
@@ -76,9 +78,12 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name, or a folder")
     for name, default in {"steps": 100, "seeds": 3}.items():
         parser.add_argument(f"--{name}", type=train_lm.positive, default=default)
-    options = parser.parse_args()
+    parser.add_argument("--json", type=pathlib.Path, default="benchmark.json")
+    options, report = parser.parse_args(), {}
     for name in (name for name in FORMATS if re.search(options.pattern, name)):
         losses, peak = run(name, options)
+        report[name] = {"losses": losses, "peak_bytes": peak}
+        options.json.write_text(json.dumps(report))
         seeds = np.round(losses, 4)
         print(
             f"{name:20} {np.mean(losses):.4f}   seeds: {seeds}   {peak / 1e6:,.0f} MB", flush=True

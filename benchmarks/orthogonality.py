@@ -5,6 +5,8 @@
 
 import argparse
 import collections
+import json
+import pathlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -91,13 +93,21 @@ def main() -> None:
     sizes = {name: train_lm.DEFAULTS[name] for name in ("width", "layers")}
     for name, default in {"steps": 500, "side": 768, **sizes}.items():
         parser.add_argument(f"--{name}", type=train_lm.positive, default=default)
+    parser.add_argument("--json", type=pathlib.Path, default="benchmark.json")
     options = parser.parse_args(namespace=argparse.Namespace(seeds=1))
     # Four of each, as a GPU has a kernel for the products of stacks from that size on.
     made_up = synthetic(options.side, 4 * options.side).items()
-    stacks = {name: np.stack([matrix] * 4) for name, matrix in made_up} | dict(momenta(options))
+    stacks = {name: np.stack([matrix] * 4) for name, matrix in made_up}
+    stacks["uneven rows, tall"] = np.stack(
+        [synthetic(4 * options.side, options.side)["uneven rows"]] * 4
+    )
+    stacks |= dict(momenta(options))
+    report = collections.defaultdict[str, dict](dict)
     for preset in "standard", "polar_express":
         for name, stack in stacks.items():
             found = distances(stack, preset, ["float16"])
+            report[name][preset] = {way: each.tolist() for way, each in found.items()}
+            options.json.write_text(json.dumps(report))
             means = "  ".join(f"{way} {each.mean():.4f}" for way, each in found.items())
             worst = (found["float16"] / found["bf16"]).max()
             print(f"{preset:14} {name:20} {means}  f16 / bf16 at most {worst:.2f}", flush=True)

@@ -132,10 +132,14 @@ def _in_turns(measurers: Sequence[Callable[[], Figures]], rounds: int) -> Iterat
         yield median | {"copy_gb_per_s": statistics.median(bandwidths) / 1e3}
 
 
-def _measure_torch(cases: Sequence[Case], on_gpu: bool) -> list[Figures]:
+def _torch_measurer(case: Case, on_gpu: bool) -> Callable[[], Figures]:
     from benchmarks import torch_peer
 
-    return [torch_peer.measure(case, on_gpu) for case in cases]
+    return torch_peer.measurer(case, on_gpu)
+
+
+def _measure_torch(cases: Sequence[Case], on_gpu: bool) -> list[Figures]:
+    return [_torch_measurer(case, on_gpu)() for case in cases]
 
 
 def _compile_and_measure(row: Row) -> Figures:
@@ -145,11 +149,13 @@ def _compile_and_measure(row: Row) -> Figures:
 
 class _Compiled(NamedTuple):
     row: Row
-    executable: Any  # Serialized.
+    executable: Any  # Serialized. PyTorch's rows have none.
     figures: Figures
 
 
 def _compile_and_serialize(row: Row) -> _Compiled:
+    if row[1] == "torch":
+        return _Compiled(row, None, {})
     compiled, figures = _compile(row)
     return _Compiled(row, serialize_executable.serialize(compiled), figures)
 
@@ -160,6 +166,8 @@ def _measure_case(compiled: Sequence[_Compiled], rounds: int) -> Iterator[Figure
         importlib.import_module("jax.experimental.pallas.mosaic_gpu")
     measurers = (
         _measurer(each.row, serialize_executable.deserialize_and_load(*each.executable))
+        if each.executable
+        else _torch_measurer(each.row[0], on_gpu=False)
         for each in compiled
     )
     measured = _in_turns(list(measurers), rounds) if rounds > 1 else map(operator.call, measurers)
@@ -167,7 +175,7 @@ def _measure_case(compiled: Sequence[_Compiled], rounds: int) -> Iterator[Figure
         yield times | each.figures
 
 
-def _measure_jax(rows: Sequence[Row], jobs: int, rounds: int) -> Iterator[Figures]:
+def _measure(rows: Sequence[Row], jobs: int, rounds: int) -> Iterator[Figures]:
     """Each row compiles in a new process, so that none finds another's traces in a cache."""
     with _pool(jobs, tasks_each=1) as pool:
         if jobs == rounds == 1:
@@ -183,16 +191,18 @@ def _measure_jax(rows: Sequence[Row], jobs: int, rounds: int) -> Iterator[Figure
 
 
 def run(rows: Sequence[Row], jobs: int, rounds: int) -> Iterator[tuple[Row, Figures]]:
-    torch_cases = [case for case, contender in rows if contender == "torch"]
-    by_torch: list[Figures] = []
-    if torch_cases and importlib.util.find_spec("torch"):
-        with _pool(1) as pool:  # Two profilers cannot share a process.
-            on_gpu = jax.default_backend() != "cpu"
-            by_torch = pool.submit(_measure_torch, torch_cases, on_gpu).result()
+    if not importlib.util.find_spec("torch"):
+        rows = [row for row in rows if row[1] != "torch"]
+    # Two profilers cannot share a process. A CPU needs none, so there PyTorch can take its turns.
+    on_gpu = jax.default_backend() != "cpu"
+    is_apart = [contender == "torch" and (on_gpu or rounds == 1) for _, contender in rows]
+    apart: list[Figures] = []
+    if cases := [case for case, _ in itertools.compress(rows, is_apart)]:
+        with _pool(1) as pool:
+            apart = pool.submit(_measure_torch, cases, on_gpu).result()
 
-    by_jax = _measure_jax([row for row in rows if row[1] != "torch"], jobs, rounds)
-    for row in rows:
-        if row[1] != "torch":
-            yield row, next(by_jax)
-        elif by_torch:
-            yield row, by_torch.pop(0)
+    others = _measure(
+        [row for row, own in zip(rows, is_apart, strict=True) if not own], jobs, rounds
+    )
+    for row, own in zip(rows, is_apart, strict=True):
+        yield row, apart.pop(0) if own else next(others)

@@ -96,7 +96,7 @@ def _from_list_operations(rule: str, params: Tensors, grads: Tensors) -> Callabl
     return lambda: getattr(torch, f"_foreach_{rule}")(grads)
 
 
-def measure(case: Case, on_gpu: bool) -> dict[str, Any]:
+def measurer(case: Case, on_gpu: bool) -> Callable[[], dict[str, Any]]:
     device = "cuda" if on_gpu else "cpu"
 
     def random(shape: Any) -> Any:
@@ -115,6 +115,10 @@ def measure(case: Case, on_gpu: bool) -> dict[str, Any]:
         if on_gpu:
             torch.cuda.synchronize()
 
+    return lambda: _measure(step, case, on_gpu)
+
+
+def _measure(step: Callable[[], None], case: Case, on_gpu: bool) -> dict[str, Any]:
     figures = {"wall_us": timing.wall_us(step, case.timed_steps)}
     if not on_gpu:
         return figures
