@@ -103,6 +103,22 @@ def test_the_dtype_of_the_iteration(platform, precision, dtype, options, expecte
     assert all(("HIGHEST" in x) == (precision == "highest" and expected == "f32") for x in products)
 
 
+@pytest.mark.parametrize(
+    ("options", "runs"),
+    [
+        ({}, 2),
+        ({"ns_steps": 3}, 2),
+        ({"ns_steps": 8}, 4),
+        ({"ns_coeffs": "polar_express"}, 3),
+        ({"ns_coeffs": "dion"}, 3),
+    ],
+    ids=str,
+)
+def test_only_mild_coefficients_get_a_first_run_of_three(options, runs):
+    products = [x for x in stacks_on("cpu", None, **options).splitlines() if "dot_general" in x]
+    assert sum("8x16x" in line for line in products) == 2 * runs  # For `R`, and back to `X`.
+
+
 def on_hopper():
     if jax.devices()[0].compute_capability != "9.0":
         pytest.skip("the kernel is for Hopper GPUs")

@@ -108,6 +108,14 @@ class Precision:
             raise TypeError(
                 f"{leaf} is float16, and {option} is for bfloat16. Use master_weights=True."
             )
+        # Version 1 has one stamp for all dtypes, so nothing after such a restore could tell.
+        if bits and self.version == 1 and params.arrays() and not {*dtypes} & {*HALF_DTYPES}:
+            reporting.warn_once(
+                "no parameter is in bf16 or f16, so master_weights keeps no masters, and a "
+                "checkpoint that is restored into this state loses its own. Restore it for the "
+                "dtypes that it was saved with, and then call jax_mta.decompress_state.",
+                reporting.PrecisionWarning,
+            )
 
     def _description(self, moments: Iterable[str]) -> str:
         """Nothing of the tree is in it, as `optax.tree.map_params` calls `init` on a stand-in."""

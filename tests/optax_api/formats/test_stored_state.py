@@ -5,6 +5,7 @@ never change: a new version gets a new file.
 """
 
 import gc
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -166,3 +167,11 @@ def test_orbax_refuses_masters_for_other_dtypes_after_the_upgrade_to_version_2(t
         with pytest.raises(Exception, match="shape"):
             restore(jax.eval_shape(tx.init, random_tree(0, SHAPES, dtype)))
     gc.collect()
+
+
+def test_a_version_1_target_that_would_drop_the_masters_warns():
+    tx, params = jax_mta.adamw(0.1, master_weights=True), random_tree(0, SHAPES, "f4")
+    with warnings.catch_warnings(action="error"):
+        optax.tree.map_params(tx, lambda x: x, tx.init(optax.tree.cast(params, BF16)))
+    with pytest.warns(jax_mta.PrecisionWarning, match="decompress_state"):
+        jax.eval_shape(tx.init, params)
