@@ -17,6 +17,7 @@ from jax_mta._base.reporting import KernelCall, MatrixStack, Name, Record
 from jax_mta._base.sharding import Axes, Shape
 from jax_mta._launch import primitive, targets
 from jax_mta._launch.custom_call import Operand, Target, device_count, emit_jax
+from jax_mta._launch.dataflow import enclosing
 from jax_mta._launch.dataflow.bypass import before_upcast
 from jax_mta._launch.partitioning import tiling
 from jax_mta._native import hosts
@@ -48,6 +49,8 @@ def lower(
 ) -> list[ir.Value]:
     # The types are final only now. A vmap with `spmd_axis_name` adds its axis after the trace.
     invariant = tracked.difference(*(each.aval.manual_axis_type.varying for each in operands))
+    # An outer shard_map may lack `check_vma`. The types then call blocks equal that are not.
+    invariant = enclosing.of_innermost_shard_map(invariant) if invariant else invariant
     platform, devices = primitive.platforms(ctx)[0], split.Devices.of(ctx, invariant)
     if reason := primitive.export_reason(ctx) or primitive.backend_reason(platform, PACK):
         reporting.note_reference(PACK, names, reason)

@@ -212,6 +212,15 @@ def on_blocks(function, spec, devices=None, **options):
     return jax.shard_map(function, mesh=mesh, in_specs=(spec,), out_specs=spec, **options)
 
 
+def test_an_outer_shard_map_without_check_vma_mixes_no_blocks():
+    def nested(library):
+        inner = manual(["model"])(direction(library))
+        return jax.jit(on_blocks(inner, P("data"), axis_names={"data"}, check_vma=False))
+
+    grad = random_tree(0, (32, 16))
+    assert_close(by_kernel(lambda: nested(jax_mta)(grad)), nested(optax)(grad), 1e-4)
+
+
 def differentiated(function):
     return jax.grad(lambda x: function(x).sum())
 

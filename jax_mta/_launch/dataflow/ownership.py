@@ -3,13 +3,12 @@
 import enum
 import functools
 import math
-import traceback
 
-from jax.extend.core import primitives
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_mta._launch.custom_call import Operand
+from jax_mta._launch.dataflow import enclosing
 from jax_mta._launch.dataflow.values import SHARD_MAP, buffer_of, is_our_call
 
 
@@ -49,10 +48,7 @@ class Ownership:
 
     @functools.cached_property
     def _is_in_a_loop(self) -> bool:
-        """The loop is not in the module yet. Only the running lowering rules know of it."""
-        values = (v for frame, _ in traceback.walk_stack(None) for v in frame.f_locals.values())
-        rules = (value for value in values if type(value) is mlir.LoweringRuleContext)
-        return any(rule.primitive in (primitives.scan_p, primitives.while_p) for rule in rules)
+        return enclosing.is_in_a_loop()
 
     @functools.cached_property
     def _donated_sizes(self) -> dict[ir.Type, set[int]]:
