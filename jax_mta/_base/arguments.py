@@ -13,9 +13,10 @@ from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._base.trees import FlatTree, PyTree
 
 _is_applying = contextvars.ContextVar("is_applying", default=False)
-# Optax's names for the hyperparameters that a half type ruins. The others are just a little off.
-# Names are all that `fuse` can see of those that are injected into Optax's own optimizers.
-_NEAR_ONE_OR_ZERO = re.compile(r"(adam_)?(b\d|beta\d?|decay|rho|eps(_root)?)")
+# Optax's names for the hyperparameters that each half type ruins. bf16 has the range for an `eps`.
+# They go by name, as that is all that `inject_hyperparams` records of a stock optimizer.
+_NEAR_ONE = r"(adam_)?(b\d|beta\d?|decay|rho)"
+_RUINED = {"bfloat16": _NEAR_ONE, "float16": _NEAR_ONE + r"|(adam_)?eps(_root)?"}
 
 
 def needs_params(caller: str) -> ValueError:
@@ -30,7 +31,7 @@ def check_hyperparameter(caller: str, name: str, value: object) -> None:
 
 
 def warn_if_rounded(caller: str, name: str, value: object) -> None:
-    if dtype_of(value) in HALF_DTYPES and _NEAR_ONE_OR_ZERO.fullmatch(name):
+    if dtype_of(value) in HALF_DTYPES and re.fullmatch(_RUINED[dtype_of(value).name], name):
         reporting.warn_once(
             f"{caller} got hyperparameters in a half type. bf16 rounds 0.999 to 1, and f16 rounds "
             "1e-8 to 0, which gives NaN. Give optax.inject_hyperparams a "
@@ -85,8 +86,8 @@ def warn_if_traced_without_params(grads: FlatTree) -> None:
 def warn_of_f16_squares(caller: str, second_moments: PyTree) -> None:
     if any(dtype_of(leaf) == np.float16 for leaf in jax.tree.leaves(second_moments)):
         reporting.warn_once(
-            f"{caller} keeps its second moment in f16, where that of a gradient below about 5e-3 "
-            "stays zero, so steps can be many times the learning rate. Keep it in f32: give "
+            f"{caller} got a second moment in f16, where the square of a gradient below about 5e-3 "
+            "adds nothing, so steps can be many times the learning rate. Keep it in f32: give "
             "master_weights=True for f16 parameters, and no nu_dtype of float16.",
             reporting.PrecisionWarning,
         )

@@ -1,7 +1,8 @@
 """The Newton-Schulz iteration on a stack of whole matrices.
 
-A step is `X = Z X`, with `Z = a I + b R + c R R` and `R = X X^T`. The *Gram* form takes several
-steps on the small, square `R` alone, as `R = Z R Z`, and applies the product of their `Z`s at once.
+A step is `X = Z X`, with `Z = a I + b R + c R R` and `R = X X^T`. The *Gram* form groups the
+steps into *stages*. A stage computes `R` from `X`, takes its steps on the small, square `R` alone,
+as `R = Z R Z`, and then multiplies `X` by the product of their `Z`s.
 """
 
 import contextlib
@@ -19,11 +20,11 @@ from jax_mta._orthogonal.symmetric import Product
 
 # From this ratio of the sides on, the Gram form takes fewer operations.
 _GRAM_ASPECT = 1.5
-# The steps amplify the rounding errors of `R`, so it is computed afresh after this many. A run of
-# three at the end would leave a tall matrix with rows of uneven size further off than bf16 does.
-_RUN = 2
-# The most by which two steps may multiply a small singular value, for a third to join their run.
-# The standard coefficients give 11.9, and those of the Polar Express 33.
+# The steps in a stage. Each step amplifies the rounding errors of `R`. With three in the last
+# stage, a tall matrix with rows of uneven size would come out less exact than in bf16.
+_STAGE = 2
+# The first stage may have a third step, if its first two multiply a small singular value by at most
+# this much. The standard coefficients give 11.9, and those of the Polar Express 33.
 _MILD_GROWTH = 12
 _MAX_DIVISOR = 2.0**120  # XLA may multiply by its reciprocal, which must not be flushed to zero.
 _LEAST_SCALE = 1e-8  # Optax's bound in the AOL and Schatten preconditionings, whatever `eps` is.
@@ -35,8 +36,8 @@ def takes_gram_form(iteration: Iteration, shape: Shape) -> bool:
     return is_oblong and iteration.dtype != "bfloat16" and (iteration.steps or 0) > 1
 
 
-def first_run(coefficients: object, preconditioning: str) -> int:
-    """How many steps may share the first `R`. Three save a tenth of the time of five steps.
+def first_stage(coefficients: object, preconditioning: str) -> int:
+    """How many steps the first stage may have. Three save a tenth of the time of five steps.
 
     The errors of `R` grow with its norm, which is least after a division by the Frobenius norm.
     """
@@ -44,7 +45,7 @@ def first_run(coefficients: object, preconditioning: str) -> int:
     if preconditioning != "frobenius" or any(isinstance(x, jax.core.Tracer) for x in numbers):
         return 1
     a = np.resize(coefficients, (2, 3))[:, 0]  # type: ignore[call-overload]
-    return _RUN + 1 if abs(a.prod()) <= _MILD_GROWTH else 1
+    return _STAGE + 1 if abs(a.prod()) <= _MILD_GROWTH else 1
 
 
 def full_products_reason(iteration: Iteration, shape: Shape) -> str | None:
@@ -61,8 +62,8 @@ def orthogonalize(iteration: Iteration, stack: jax.Array, scalars: jax.Array) ->
         with _precision(iteration):
             if iteration.steps is None:
                 return _traced_steps(iteration, stack, scalars)
-            for steps in _runs(iteration, iteration.steps, stack.shape):
-                stack = _run(iteration, stack, scalars, steps)
+            for steps in _stages(iteration, iteration.steps, stack.shape):
+                stack = _stage(iteration, stack, scalars, steps)
             return stack
 
 
@@ -72,12 +73,12 @@ def _precision(iteration: Iteration) -> contextlib.AbstractContextManager:
     return jax.default_matmul_precision(None if is_half else iteration.precision)
 
 
-def _runs(iteration: Iteration, steps: int, shape: Shape) -> Iterator[range]:
-    """The steps that share one product with the stack. In the standard form, each has its own."""
+def _stages(iteration: Iteration, steps: int, shape: Shape) -> Iterator[range]:
+    """The steps of each stage. In the standard form, a stage has one."""
     starts = list(range(steps))
     if takes_gram_form(iteration, shape):
-        first = max(1, min(iteration.first_run, steps - _RUN))
-        starts = [0, *range(first, steps, _RUN)]
+        first = max(1, min(iteration.first_stage, steps - _STAGE))
+        starts = [0, *range(first, steps, _STAGE)]
     return map(range, starts, [*starts[1:], steps])
 
 
@@ -85,12 +86,12 @@ def _traced_steps(iteration: Iteration, stack: jax.Array, scalars: jax.Array) ->
     steps = scalars[..., STEPS, None, None].astype(np.int32)
 
     def step(number: jax.Array, stack: jax.Array) -> jax.Array:
-        return jnp.where(number < steps, _run(iteration, stack, scalars, range(1)), stack)
+        return jnp.where(number < steps, _stage(iteration, stack, scalars, range(1)), stack)
 
     return jax.lax.fori_loop(np.int32(0), steps.max(), step, stack)
 
 
-def _run(iteration: Iteration, x: jax.Array, scalars: jax.Array, steps: range) -> jax.Array:
+def _stage(iteration: Iteration, x: jax.Array, scalars: jax.Array, steps: range) -> jax.Array:
     is_tall = x.shape[-2] > x.shape[-1]
     product = symmetric.in_full if full_products_reason(iteration, x.shape) else symmetric.by_halves
     r, q = product(Product(is_tall), scalars, x), None
@@ -98,14 +99,16 @@ def _run(iteration: Iteration, x: jax.Array, scalars: jax.Array, steps: range) -
         first = COEFFICIENTS + 3 * step % (scalars.shape[-1] - COEFFICIENTS)
         a, b, c = range(first, first + 3)  # The columns of the scalars that hold them.
         # The size of `a I` would swamp the rest of `z` in f16, so each product with `z` adds `a`
-        # times the other factor instead. The first step of a short run is exact enough as it is.
-        is_apart = q is not None or len(steps) > _RUN
-        z = product(Product(scale=c, added=b, diagonal=None if is_apart else a), scalars, r, r)
-        times_z = Product(added=a if is_apart else None)
+        # times the other factor instead. The first step of a short stage is exact enough as it is.
+        omits_diagonal = q is not None or len(steps) > _STAGE
+        z = product(
+            Product(scale=c, added=b, diagonal=None if omits_diagonal else a), scalars, r, r
+        )
+        times_z = Product(added=a if omits_diagonal else None)
         if q is not None:
             q = product(times_z, scalars, z, q)
         else:
-            q = symmetric.plus_diagonal(z, scalars, a).astype(z.dtype) if is_apart else z
+            q = symmetric.plus_diagonal(z, scalars, a).astype(z.dtype) if omits_diagonal else z
         if step != steps[-1]:
             r = product(times_z, scalars, z, product(times_z, scalars, z, r))
     return jnp.einsum("...ij,...kj->...ik", x, q) if is_tall else jnp.matmul(q, x)  # type: ignore[arg-type]

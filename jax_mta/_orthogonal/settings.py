@@ -41,7 +41,7 @@ class Iteration(NamedTuple):
     dtype: str
     steps: int | None  # None if they are traced. They are then read from the scalars.
     preconditioning: str  # With "frobenius", the weights have divided the matrix by its norm.
-    first_run: int  # In the Gram form, the most steps before the stack is first changed.
+    first_stage: int  # In the Gram form, the most steps before the stack is first changed.
     precision: str | None  # The user's `jax.default_matmul_precision`.
     # Why XLA computes symmetric products in full. None if a kernel may compute half of each.
     full_products_reason: str | None

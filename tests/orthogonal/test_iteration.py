@@ -104,7 +104,7 @@ def test_the_dtype_of_the_iteration(platform, precision, dtype, options, expecte
 
 
 @pytest.mark.parametrize(
-    ("options", "runs"),
+    ("options", "stages"),
     [
         ({}, 2),
         ({"ns_steps": 3}, 2),
@@ -114,9 +114,9 @@ def test_the_dtype_of_the_iteration(platform, precision, dtype, options, expecte
     ],
     ids=str,
 )
-def test_only_mild_coefficients_get_a_first_run_of_three(options, runs):
+def test_only_mild_coefficients_get_a_first_stage_of_three(options, stages):
     products = [x for x in stacks_on("cpu", None, **options).splitlines() if "dot_general" in x]
-    assert sum("8x16x" in line for line in products) == 2 * runs  # For `R`, and back to `X`.
+    assert sum("8x16x" in line for line in products) == 2 * stages  # For `R`, and back to `X`.
 
 
 def on_hopper():

@@ -59,6 +59,16 @@ class Modes(NamedTuple):
         return bool(self.master_bits) or self.stochastic
 
 
+def _is_a_wide_model(params: FlatTree) -> bool:
+    """Whether no parameter has a half type. A masked part cannot speak for the whole model."""
+    tree = params.structure.unflatten(params.leaves)
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, optax.MaskedNode))
+    is_wide = (
+        not isinstance(x, optax.MaskedNode) and dtype_of(x) not in HALF_DTYPES for x in nodes
+    )
+    return bool(nodes) and all(is_wide)
+
+
 @dataclasses.dataclass(frozen=True)
 class Precision:
     caller: str
@@ -108,12 +118,13 @@ class Precision:
             raise TypeError(
                 f"{leaf} is float16, and {option} is for bfloat16. Use master_weights=True."
             )
-        # Version 1 has one stamp for all dtypes, so nothing after such a restore could tell.
-        if bits and self.version == 1 and params.arrays() and not {*dtypes} & {*HALF_DTYPES}:
+        # Orbax restores version 1 for any dtypes, and skips the masters that the target lacks.
+        if bits and self.version == 1 and _is_a_wide_model(params):
             reporting.warn_once(
-                "no parameter is in bf16 or f16, so master_weights keeps no masters, and a "
-                "checkpoint that is restored into this state loses its own. Restore it for the "
-                "dtypes that it was saved with, and then call jax_mta.decompress_state.",
+                "no parameter is in bf16 or f16, so master_weights keeps no masters. A checkpoint "
+                "that is restored into this state would lose its own: restore it for the dtypes "
+                "that it was saved with, and call jax_mta.decompress_state. Otherwise, leave the "
+                "option out.",
                 reporting.PrecisionWarning,
             )
 
@@ -172,8 +183,8 @@ class Precision:
             }
 
         decoded = [leaf.decode(stochastic=modes.stochastic) for leaf in leaves]
-        # With masters alone, a chain's moments are stored as it made them. It gets them back so,
-        # as a `cond` around an optimizer with a `mu_dtype` needs that dtype on both sides.
+        # With masters alone, a chain keeps its moments in its own dtypes, and they are not widened.
+        # A `cond` around an optimizer with a `mu_dtype` needs that dtype on both sides.
         inner_state = state.inner_state
         if self.is_built_in or modes.stochastic or modes.quantizes:
             inner_state = old.replaced(trees(columns, [moments for _, *moments in decoded]))

@@ -20,7 +20,7 @@ from jax_mta._optax.builtin.tree_step import step_leaves
 from jax_mta._optax.muon import blocks, passes
 from jax_mta._optax.muon.coefficients import Coefficients
 from jax_mta._optax.muon.dimensions import Dimensions
-from jax_mta._orthogonal.iteration import first_run
+from jax_mta._orthogonal.iteration import first_stage
 
 
 class Momentum(NamedTuple):
@@ -72,7 +72,7 @@ class Momentum(NamedTuple):
             self.eps,
             self.adaptive,
             self.preconditioning,
-            first_run(self.ns_coeffs, self.preconditioning),
+            first_stage(self.ns_coeffs, self.preconditioning),
             self.iteration_dtype,
         )
         results = passes.run(step, options, list(leaves.values()), dimensions)

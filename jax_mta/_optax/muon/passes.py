@@ -60,7 +60,7 @@ class Options(NamedTuple):
     eps: ArrayLike
     adaptive: bool
     preconditioning: str
-    first_run: int
+    first_stage: int
     dtype: DTypeLike | None
 
 
@@ -139,7 +139,7 @@ def _orthogonalized(
         jnp.dtype(key.dtype if named is None else named).name,
         None if isinstance(options.steps, jax.core.Tracer) else int(np.asarray(options.steps)),
         options.preconditioning,
-        options.first_run,
+        options.first_stage,
         jax.default_matmul_precision.value,
         full_products_reason="it is the reference",
     )

@@ -173,5 +173,6 @@ def test_a_version_1_target_that_would_drop_the_masters_warns():
     tx, params = jax_mta.adamw(0.1, master_weights=True), random_tree(0, SHAPES, "f4")
     with warnings.catch_warnings(action="error"):
         optax.tree.map_params(tx, lambda x: x, tx.init(optax.tree.cast(params, BF16)))
+        optax.masked(tx, {name: name == "bias" for name in params}).init(params)
     with pytest.warns(jax_mta.PrecisionWarning, match="decompress_state"):
         jax.eval_shape(tx.init, params)
