@@ -14,6 +14,7 @@ class Transformer(NamedTuple):
     width: int
     vocabulary: int
     context: int
+    dtype: Any = jnp.bfloat16  # What it computes in.
 
     def shapes(self) -> Shapes:
         width = self.width
@@ -30,10 +31,10 @@ class Transformer(NamedTuple):
     def loss(self, params: Any, tokens: jax.Array, cast_first: bool) -> jax.Array:
         """Casts the whole tree first, or else each weight where it is used, as Flax does."""
         if cast_first:
-            params = optax.tree.cast(params, jnp.bfloat16)
+            params = optax.tree.cast(params, self.dtype)
 
         def weight(name: str) -> jax.Array:
-            return params[name].astype(jnp.bfloat16)
+            return params[name].astype(self.dtype)
 
         def dense(name: str, x: jax.Array) -> jax.Array:
             return x @ weight(f"{name}.kernel") + weight(f"{name}.bias")

@@ -91,7 +91,10 @@ def test_benchmark_writes_its_rows_and_draws_them(option, tmp_path):
     assert done.returncode == 0 and image.read_bytes().startswith(b"\x89PNG"), done.stderr
 
 
-TINY = Transformer(layers=1, width=64, vocabulary=50, context=8)
+# On a GPU, XLA fuses a gradient's last sum into what reads it, and that decides the order of its
+# roundings. In bf16, two programs would differ by 4e-3, which could hide an optimizer's fault.
+COMPUTE = jnp.float32 if jax.default_backend() == "gpu" else jnp.bfloat16
+TINY = Transformer(layers=1, width=64, vocabulary=50, context=8, dtype=COMPUTE)
 REAL_CASES = [case for case in real_cases() if "gpt2" in case.name]
 
 
@@ -117,9 +120,8 @@ def test_a_real_steps_contenders_agree_with_optax(case):
     if case.model:
         case = dataclasses.replace(case, shapes=TINY.shapes(), model=TINY)
     expected = run_case(case, "optax")
-    # The model sums its gradients in bf16. On a GPU, XLA fuses those sums into Optax's norm, and so
-    # rounds them in another order than it does for a kernel.
-    tolerance = 1e-3 if case.model and jax.default_backend() == "gpu" else 1e-5
+    # In f32, a last bit in the model moves Adam's first step by about 5e-6.
+    tolerance = 1e-4 if case.model and COMPUTE == jnp.float32 else 1e-5
     for contender in case.contenders[1:]:
         run, before = functools.partial(run_case, case, contender), jax_mta.launch_counts()
         # The swap takes the reference where its kernel would lose.
