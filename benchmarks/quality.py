@@ -29,7 +29,7 @@ MUONS: dict[str, tuple[Any, dict[str, Any]]] = {
     "Optax's Muon": (optax, {}),
     "Muon in f16": (jax_mta, {"iteration_dtype": "float16"}),
 }
-EVALUATIONS = 10
+STEPS, EVALUATIONS = 2000, 10
 HELD_OUT_SEQUENCES = 256
 
 
@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="regex for the modes beside f32")
     sizes = {name: train_lm.DEFAULTS[name] for name in ("width", "layers")}
-    for name, default in {"steps": 2000, "seeds": 3, **sizes}.items():
+    for name, default in {"steps": STEPS, "seeds": 3, **sizes}.items():
         parser.add_argument(f"--{name}", type=train_lm.positive, default=default)
     parser.add_argument("--json", type=pathlib.Path, default="benchmark.json")
     parser.add_argument("--plot", type=pathlib.Path, help="an image to draw; needs matplotlib")

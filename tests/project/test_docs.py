@@ -6,6 +6,8 @@ import jax
 import pytest
 from support import FILE_BLOCK, PAGES, ROOT, run_python
 
+from benchmarks import report
+
 
 def blocks_in(page):
     return re.findall(r"```python\n(.*?)```", FILE_BLOCK.sub("", page.read_text()), re.DOTALL)
@@ -26,6 +28,13 @@ def test_python_in_the_docs_runs(page):
     if jax.default_backend() == "cpu":  # Where the pages' tables from `explain` were printed.
         for table in re.findall(r"```text\n(function  .*?)```", page.read_text(), re.DOTALL):
             assert table in done.stdout
+
+
+def test_the_tables_of_figures_are_those_of_the_raw_results():
+    for page in report.PAGES:
+        text = page.read_text()
+        assert "<!-- table: " in text
+        assert report.rewritten(text) == text, "run `python -m benchmarks.report`"
 
 
 def prose(page):

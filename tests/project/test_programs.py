@@ -121,7 +121,7 @@ def test_a_real_steps_contenders_agree_with_optax(case):
         case = dataclasses.replace(case, shapes=TINY.shapes(), model=TINY)
     expected = run_case(case, "optax")
     # In f32, a last bit in the model moves Adam's first step by about 5e-6.
-    tolerance = 1e-4 if case.model and COMPUTE == jnp.float32 else 1e-5
+    tolerance = 1e-4 if case.model and jax.default_backend() == "gpu" else 1e-5
     for contender in case.contenders[1:]:
         run, before = functools.partial(run_case, case, contender), jax_mta.launch_counts()
         # The swap takes the reference where its kernel would lose.
