@@ -40,11 +40,11 @@ class MuonCase(Case):
 
     @property
     def least_flops(self) -> int | None:
-        """Of five steps in the Gram form, where a symmetric product counts half."""
+        """Of five steps in the Gram form's two stages, where a symmetric product counts half."""
         if self.model:
             return None
         sides = [(math.prod(x[:-2]), *sorted(x[-2:])) for x in self.shapes.values()]
-        return sum(count * n * n * (9 * m + 11 * n) for count, n, m in sides)
+        return sum(count * n * n * (6 * m + 14 * n) for count, n, m in sides)
 
     def optimizer(self, contender: str) -> Any:
         tx = make_muon(self.shapes, contender)
