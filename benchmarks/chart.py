@@ -21,6 +21,17 @@ _CONTENDERS = {
 }
 
 
+def rows_matching(report: dict[str, Any], pattern: str) -> list[dict[str, Any]]:
+    """Of those that can be drawn."""
+    return [
+        row
+        for row in report["rows"]
+        if "limit_us" in row
+        and row["contender"] in _CONTENDERS
+        and re.search(pattern, f"{row['case']} {row['contender']}")
+    ]
+
+
 def draw(rows: list[dict[str, Any]], device: str) -> Figure:
     limits = {row["case"]: row["limit_us"] for row in rows}
     cases = list(limits)
@@ -57,13 +68,7 @@ def main() -> None:
         report = json.loads(options.json.read_text())
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {options.json}: {error}")
-    rows = [
-        row
-        for row in report["rows"]
-        if "limit_us" in row
-        and row["contender"] in _CONTENDERS
-        and re.search(options.pattern, f"{row['case']} {row['contender']}")
-    ]
+    rows = rows_matching(report, options.pattern)
     if not rows:
         parser.error(f"no row with a limit matches {options.pattern!r}")
     draw(rows, report["device"]).savefig(options.image)

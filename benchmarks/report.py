@@ -92,8 +92,8 @@ def _draw() -> None:
     # These need matplotlib and Flax, which the tables do without.
     from benchmarks import chart, quality
 
-    run, pattern = _read("h100_optimizers"), r"clip\+adamw/(?!ragged)\w+ (optax|torch|jax_mta)"
-    rows = [row for row in run["rows"] if re.fullmatch(pattern, "{case} {contender}".format(**row))]
+    run = _read("h100_optimizers")
+    rows = chart.rows_matching(run, r"^clip\+adamw/(?!ragged)\w+ (optax|torch|jax_mta)$")
     chart.draw(rows, run["device"]).savefig(ROOT / "docs/h100.png")
     quality.plot(_read("quality"), quality.STEPS, ROOT / "docs/quality.png")
 

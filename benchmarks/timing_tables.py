@@ -42,8 +42,13 @@ def _each(name: str, form: str = ",.0f") -> Column:
     return lambda rows: " / ".join(format(row[name], form) for row in rows.values() if name in row)
 
 
+def _ours(rows: Rows) -> Figures:
+    """The decorator's row, or else the swap's."""
+    return rows.get("decorator", rows["jax_mta"])
+
+
 def _ratio(rows: Rows) -> str:
-    return f"{rows.get('decorator', rows['jax_mta'])['vs_optax']:.2f}"
+    return f"{_ours(rows)['vs_optax']:.2f}"
 
 
 def _swap(rows: Rows) -> str:
@@ -80,10 +85,8 @@ def of_steps(run: Figures) -> dict[str, Cells]:
     }
     ours = {
         "Optax": _time("optax"),
-        "jax_mta": lambda rows: _time("decorator" if "decorator" in rows else "jax_mta")(rows),
-        "Times as fast": lambda rows: (
-            f"{1 / rows.get('decorator', rows['jax_mta'])['vs_optax']:.2f}"
-        ),
+        "jax_mta": lambda rows: f"{time_of(_ours(rows)):,.0f}",
+        "Times as fast": lambda rows: f"{1 / _ours(rows)['vs_optax']:.2f}",
     }
     headlines = {
         "real/plain/resnet50": "clip + AdamW on ResNet-50",
