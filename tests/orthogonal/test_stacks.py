@@ -93,11 +93,12 @@ def test_xla_has_no_work_for_each_leaf(make, step_of):
         return collections.Counter(array_work(program, 2000)), sorted(our_calls(program.as_text()))
 
     tx = make(jax_mta)
+    on_gpu = jax.default_backend() == "gpu"
+    (few, calls), (many, calls_for_many) = work(2), work(14 if on_gpu else 5)
+    assert calls == calls_for_many and calls.count("pack") == 2
     # A GPU's autotuner takes a few kernels more or less for the products. Work for each leaf would
-    # add at least one for each further layer.
-    further, allowed = (12, 6) if jax.default_backend() == "gpu" else (3, 0)
-    (few, calls), (many, calls_for_many) = work(2), work(2 + further)
-    assert (many - few).total() <= allowed and calls == calls_for_many and calls.count("pack") == 2
+    # add at least one for each of the 12 further layers.
+    assert (many - few).total() <= 6 if on_gpu else many == few
 
 
 @pytest.mark.parametrize(("shapes", "numbers"), [(SHAPES, None), (STACKED_SHAPES, STACKED_NUMBERS)])
