@@ -21,13 +21,23 @@ def _all_finite(tree: Any) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
+def _layer_norms(tree: Any) -> Any:
+    def norms(name: str, leaf: jax.Array) -> jax.Array:
+        is_stacked = name != "embedding" and leaf.ndim > 1
+        return (jax.vmap(optax.tree.norm) if is_stacked else optax.tree.norm)(leaf)
+
+    return {name: norms(name, leaf) for name, leaf in tree.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class RealCase(Case):
-    """`decorator` is Optax's very step under `fuse`. `jax_mta` swaps the optimizer alone."""
+    """`decorator` is Optax's very step under `fuse`. `optax-clip` swaps the optimizer alone, and
+    `jax_mta` swaps the clip and any wrapper too."""
 
     clip: bool = True
-    contenders: tuple[str, ...] = ("optax", "jax_mta", "decorator")
+    contenders: tuple[str, ...] = ("optax", "optax-clip", "jax_mta", "decorator")
     logs_norms: bool = False
+    logs_layers: bool = False  # Those norms are of each layer of a stacked weight.
     averages: bool = False
     # What keeps a step with an infinite gradient from counting: "where" or "cond".
     skips_by: str | None = None
@@ -83,7 +93,8 @@ class RealCase(Case):
                 new = jax.tree.map(choose, new, (params, state))
             params, state = new
             logged = (grads, updates, params) if self.logs_norms else ()
-            return params, state, (loss, *map(optax.tree.norm, logged))
+            norm = _layer_norms if self.logs_layers else optax.tree.norm
+            return params, state, (loss, *map(norm, logged))
 
         return self.jit(jax_mta.fuse(step) if contender == "decorator" else step)
 
@@ -105,6 +116,7 @@ def real_cases() -> Iterator[RealCase]:
     for name, options in STEPS.items():
         for tree, shapes in trees.items():
             yield RealCase(f"real/{name}/{tree}", shapes, **options)
+    yield RealCase("real/layer-norms/stacked1b", stacked1b(), logs_norms=True, logs_layers=True)
     for ways in 8, 64:  # One device's share under FSDP.
         shapes = {name: (rows // ways, *rest) for name, (rows, *rest) in llama1b().items()}
         yield RealCase(f"share/llama1b/{ways}", shapes, logs_norms=True)

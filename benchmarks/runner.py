@@ -7,7 +7,6 @@ import multiprocessing
 import operator
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
@@ -17,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import serialize_executable
 
-import jax_mta
 from benchmarks import timing
 from benchmarks.cases import Case
 from jax_mta._native.backends import BACKENDS, set_kernel_args
@@ -37,7 +35,6 @@ def _pool(workers: int, tasks_each: int | None = None) -> ProcessPoolExecutor:
 
 def _compile(row: Row) -> tuple[Any, Figures]:
     case, contender = row
-    warnings.filterwarnings("ignore", ".*without params", jax_mta.PerformanceWarning)
     jnp.zeros(1).block_until_ready()
     step, arguments = case.step(contender), case.arguments(contender)
     start = time.perf_counter()

@@ -1,10 +1,12 @@
 """Fused multi-tensor optimizers for JAX, as drop-in Optax transformations."""
 
-from jax_mta import _released_paths, foreach
+from jax_mta import foreach
 from jax_mta._base.reporting import MatrixStack, PerformanceWarning, PrecisionWarning, StatePart
 from jax_mta._explain.explanation import Explanation, Route, explain
 from jax_mta._fuse.mapping import tree_map
+from jax_mta._fuse.steps import hook as _hook
 from jax_mta._native.backends import LaunchCounts, export_checks, launch_counts
+from jax_mta._optax.formats import pickles as _pickles
 from jax_mta._optax.formats.conversion import compress_state, decompress_state
 from jax_mta._optax.formats.packed import PackedState, pack_state, unpack_state
 from jax_mta._optax.formats.precision import PrecisionState
@@ -77,6 +79,5 @@ __all__ = [
     "with_shardings",
 ]
 
-# A pickled checkpoint records each class's module, so give it the one that will never move.
-LossScaleState.__module__ = PackedState.__module__ = PrecisionState.__module__ = __name__
-_released_paths.install()
+_pickles.install()
+_hook.install()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jax_mta._base import reporting
+from jax_mta._native import hosts
 from jax_mta._native.backends import set_kernel_args
 
 pytest.register_assert_rewrite("auto_steps", "meshes", "muon_steps", "support", "whole_steps")
@@ -57,6 +58,12 @@ def kernel_args():
     """Sets what JAX_MTA_KERNEL_ARGS would, for this test."""
     yield set_kernel_args
     set_kernel_args()
+
+
+@pytest.fixture
+def built_in_only(monkeypatch):
+    """Sets what JAX_MTA_KERNELS=built-in would, which is as if there were no compiler."""
+    monkeypatch.setattr(hosts, "_KERNELS", "built-in")
 
 
 @pytest.fixture(params=["8 CPUs", pytest.param("1 GPU", marks=pytest.mark.gpu)])

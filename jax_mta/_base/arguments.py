@@ -1,18 +1,15 @@
 """The errors and the warning about hyperparameters, and about what `update` is given."""
 
-import contextlib
-import contextvars
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from jax_mta._base import reporting
 from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
-from jax_mta._base.trees import FlatTree, PyTree
+from jax_mta._base.trees import PyTree
 
-_is_applying = contextvars.ContextVar("is_applying", default=False)
 # Optax's names for the hyperparameters that each half type ruins. bf16 has the range for an `eps`.
 # They go by name, as that is all that `inject_hyperparams` records of a stock optimizer.
 _NEAR_ONE = r"(adam_)?(b\d|beta\d?|decay|rho)"
@@ -62,24 +59,6 @@ def check_slots(init: Callable[[PyTree], PyTree], state: PyTree, like: PyTree) -
         raise ValueError(
             "jax_mta: the state is not one that this optimizer's init made: it has "
             f"({_part_names(state)}) in the place of ({expected})"
-        )
-
-
-@contextlib.contextmanager
-def applying_updates() -> Iterator[None]:
-    """Silences the warning below, for code that applies its updates in the same pass anyway."""
-    token = _is_applying.set(True)
-    try:
-        yield
-    finally:
-        _is_applying.reset(token)
-
-
-def warn_if_traced_without_params(grads: FlatTree) -> None:
-    if not _is_applying.get() and any(isinstance(leaf, jax.core.Tracer) for leaf in grads.leaves):
-        reporting.warn_once(
-            f"{grads.caller} was traced without params. Call update(grads, state, params), and "
-            "the parameters are updated in the same pass."
         )
 
 

@@ -71,6 +71,11 @@ def math_dtype(dtypes: Iterable[np.dtype]) -> np.dtype:
     return np.dtype(np.float64 if wide else np.float32)
 
 
+def widens(narrow: np.dtype, wide: np.dtype) -> bool:
+    """Whether a cast between these floats changes no value, and so costs a kernel nothing."""
+    return {narrow, wide} <= DTYPE_CODES.keys() and narrow.itemsize < wide.itemsize
+
+
 def widen(array: jax.Array, math: DTypeLike) -> jax.Array:
     """Casts to the math dtype, or to its complex counterpart."""
     return array.astype(np.promote_types(math, np.complex64) if jnp.iscomplexobj(array) else math)

@@ -13,13 +13,6 @@ SYMBOLIC = "the shape is symbolic"
 PLACED_APART = "the leaf's results are not all placed alike"
 
 
-def lies_within(aval: ShapedArray, others: Sequence[ShapedArray]) -> bool:
-    """Whether arithmetic on `others` would keep its shape and placement if `aval` joined in."""
-    if any((aval.shape, aval.memory_space) != (x.shape, x.memory_space) for x in others):
-        return False
-    return sharding.merged_spec([aval, *others]) == sharding.merged_spec(others)
-
-
 def placement_reason(aval: ShapedArray) -> str | None:
     if aval.memory_space != jax.memory.Space.Device:
         return "the leaf is not in device memory"

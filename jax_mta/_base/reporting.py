@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import logging
+import re
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -57,6 +59,7 @@ class KernelCall(NamedTuple):
     identity: Hashable = None  # Equal for calls that XLA will merge.
     # If XLA splits the call, the bytes are those of whole leaves, which have these shapes.
     unsplit_shapes: Sequence[Shape] = ()
+    rows: int = 1  # How many entries of a table each leaf takes.
 
 
 class ReferenceCall(NamedTuple):
@@ -113,8 +116,12 @@ class Record:
     advice: list[str] = dataclasses.field(default_factory=list)
     stacks: list[MatrixStack] = dataclasses.field(default_factory=list)
     state: list[StatePart] = dataclasses.field(default_factory=list)
-    kernel_sizes: set[int] = dataclasses.field(default_factory=set)  # Of elementwise calls' leaves.
-    has_optax_clip: bool = False  # Whether a kernel does the scaling of Optax's clip.
+    # Bytes for each element of arrays of a shape: what XLA moves, and the least for all the update.
+    xla_bytes: dict[Shape, float] = dataclasses.field(default_factory=lambda: defaultdict(int))
+    least_bytes: dict[Shape, float] = dataclasses.field(default_factory=lambda: defaultdict(int))
+    xla_work: dict[str, None] = dataclasses.field(default_factory=dict)  # Its places in the source.
+    remarks: list[str] = dataclasses.field(default_factory=list)
+    has_unmarked_optimizer: bool = False  # One that is not ours, in a step with no decorator.
 
 
 # Under a new record, JAX finds nothing in its caches, and traces and lowers everything again.
@@ -134,6 +141,16 @@ def warn_once(message: str, category: type[Warning] = PerformanceWarning) -> Non
             return
         _warned.add(message)
     warnings.warn(f"jax_mta: {message}", category, stacklevel=2)
+
+
+def in_brief(paths: Sequence[str]) -> str:
+    """Lists leaves. Those whose paths differ only in their numbers, as layers do, stand once."""
+    alike = defaultdict(list)
+    for path in paths:
+        alike[re.sub(r"\d+", "*", path)].append(path or "(the root)")
+    return ", ".join(
+        f"{key} ({len(x)})" if len(x) > 2 else ", ".join(x) for key, x in alike.items()
+    )
 
 
 def log_kernel(op: str, platform: str, leaves: int, calls: int) -> None:

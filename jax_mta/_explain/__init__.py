@@ -1,4 +1,4 @@
 """`explain`: which route each leaf takes, and what that costs.
 
-`explanation` builds the report, from the compiled `hlo` and from the `accounting` of XLA's part.
+`explanation` builds the report, from what the lowering has recorded and from the compiled `hlo`.
 """

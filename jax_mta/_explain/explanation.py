@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,9 +12,9 @@ import jax
 from jax_mta._base import reporting
 from jax_mta._base.reporting import KernelCall, MatrixStack, Record, ReferenceCall, StatePart
 from jax_mta._base.sharding import Shape
-from jax_mta._explain import accounting, hlo
-from jax_mta._fuse.steps import decorator
+from jax_mta._explain import hlo
 from jax_mta._native.backends import BACKENDS
+from jax_mta._optax.wrappers.fuse import JIT_GOES_ABOVE
 
 # XLA copies some small arrays in any case. Copies get advice only above this share of the bytes.
 _NOTABLE_COPIES = 0.05
@@ -69,8 +70,10 @@ class Explanation:
         bytes_moved: What the update reads and writes: the routes' bytes, and the next two.
         copied_bytes: What XLA reads and writes to copy leaves before and after the kernels.
         xla_bytes: An estimate for the part of the update that XLA runs, references included.
+        xla_work: Where that part is from: functions of Optax, or lines of your code.
         fused_bytes: What the update would move if that part were fused too. 0 if there is none.
         least_bytes: The least that the update could move.
+        remarks: With Muon, which leaves it orthogonalizes and which it leaves to AdamW.
         stacks: With Muon, a `MatrixStack` for each stack.
         state: With precision options, a `StatePart` for each kind of state.
     """
@@ -82,6 +85,8 @@ class Explanation:
     fused_bytes: int = 0
     stacks: tuple[MatrixStack, ...] = ()
     state: tuple[StatePart, ...] = ()
+    xla_work: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
 
     @property
     def calls(self) -> int:
@@ -105,12 +110,13 @@ class Explanation:
             if not route.kernel:
                 leaves = _first(route.leaves, 3)
                 lines.append(f"{route.function}: the reference takes {leaves}: {route.reason}.")
-        lines += map(_describe, self.stacks)
+        lines += [*self.remarks, *map(_describe, self.stacks)]
         for part in self.state:
             name = "other state" if part.name == "other" else part.name
             held = f"{_size(part.bytes_held)} in {' and '.join(part.dtypes)}"
             lines.append(f"{part.function} holds {held} as {name}.")
         if self.xla_bytes:
+            lines.append(f"XLA runs a part of the update: {', '.join(self.xla_work)}.")
             lines.append(
                 f"The update moves about {_size(self.bytes_moved)}, and XLA's own kernels "
                 f"{_size(self.xla_bytes)} of that. The least possible is {_size(self.least_bytes)}."
@@ -118,7 +124,8 @@ class Explanation:
         elif self.least_bytes:
             moved, ratio = _size(self.bytes_moved), self.bytes_moved / self.least_bytes
             lines.append(f"The kernels' leaves move {moved}, {ratio:.2f} times the least possible.")
-        return "\n".join(lines + ([f"* {line}" for line in self.advice] or ["Nothing to change."]))
+        lines += [f"* {line}" for line in self.advice]
+        return "\n".join(lines + ["Nothing to change."] * (not self.advice and not self.xla_bytes))
 
 
 def explain(step: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
@@ -158,43 +165,46 @@ def explain(step: Callable[..., object], /, *args: object, **kwargs: object) -> 
     routes = tuple(_route(*key, calls) for key, calls in groups.items())
 
     if getattr(step, "is_above_a_jit", False) and step is not jitted:
-        record.advice[:] = [decorator.JIT_GOES_ABOVE + " The figures are for that order."]
-    kernels = accounting.Kernels(record.kernel_sizes, record.has_optax_clip)
-    with reporting.recording(Record()):  # This one swallows the warnings of the second trace.
-        xla = accounting.account(jitted, args, kwargs, kernels, shards)
-    found = Explanation(routes, 2 * module.copied_bytes(), (), xla.bytes_moved)
-    found = dataclasses.replace(found, stacks=(*record.stacks,), state=(*record.state,))
+        record.advice[:] = [JIT_GOES_ABOVE + " The figures are for that order."]
+    by_xla, least = (
+        round(sum(size * shards.get(shape, math.prod(shape)) for shape, size in each.items()))
+        for each in (record.xla_bytes, record.least_bytes)
+    )
+    found = Explanation(
+        routes,
+        2 * module.copied_bytes(),
+        advice=(),
+        xla_bytes=by_xla,
+        stacks=(*record.stacks,),
+        state=tuple(dict.fromkeys(record.state)),
+        xla_work=(*record.xla_work,),
+        remarks=tuple(dict.fromkeys(record.remarks)),
+    )
+    if by_xla:
+        found = dataclasses.replace(found, fused_bytes=min(least, found.bytes_moved))
     is_donated = any(each.donated for each in jax.tree.leaves(lowered.args_info))
-    record.advice += [_SWAP_MUON] * xla.has_stock_muon
-    advice = dict.fromkeys([*record.advice, *_advice(found, xla.places, is_donated=is_donated)])
-    fused_bytes = min(xla.least_bytes, found.bytes_moved) if xla.bytes_moved else 0
-    explanation = dataclasses.replace(found, advice=tuple(advice), fused_bytes=fused_bytes)
+    advice = dict.fromkeys([*record.advice, *_advice(found, record, is_donated=is_donated)])
+    explanation = dataclasses.replace(found, advice=tuple(advice))
     print(explanation)
     return explanation
 
 
-def _advice(found: Explanation, places: Sequence[str], *, is_donated: bool) -> Iterator[str]:
-    remedy = "Put @jax_mta.fuse on the step, under its jit"
+def _advice(found: Explanation, record: Record, *, is_donated: bool) -> Iterator[str]:
     copies = f"XLA copies {_size(found.copied_bytes // 2)} around the kernels"
     has_copies = found.copied_bytes > _NOTABLE_COPIES * found.least_bytes
-    if not found.routes and places:
-        yield f"no jax_mta call is in this step, so XLA runs the update leaf by leaf. {remedy}."
-    elif not found.routes:
-        yield "no jax_mta call and no update is left in this step. Are its results returned?"
-    elif list(places) == [accounting.OPTAX_CLIP]:
-        yield f"XLA runs {accounting.OPTAX_CLIP}: swap it too, for jax_mta.clip_by_global_norm."
-    elif places and has_copies and is_donated:
+    if any("Optax's" in place and "muon" in place for place in found.xla_work):
+        yield _SWAP_MUON
+    if record.has_unmarked_optimizer:
         yield (
-            f"XLA runs a part of the update, from {_first(places, 5)}, and {copies}. The optimizer "
-            "cannot know that later code, such as a `where`, reads the values that it replaces, "
-            f"and so may be slower than Optax's. {remedy}, to fuse all of it."
+            "the optimizer is not one of jax_mta's, so XLA runs it leaf by leaf. Swap it, wrap it "
+            "in jax_mta.fuse, or put @jax_mta.fuse on the step, under its jit."
         )
-    elif places:
-        yield f"XLA runs a part of the update, from {_first(places, 5)}. {remedy}, to fuse it."
+    elif not found.routes and not found.xla_bytes:
+        yield "no jax_mta call and no update is left in this step. Are its results returned?"
     elif has_copies:
         yield (
-            f"{copies}. Return the parameters and the state in the order in which they were given, "
-            "and do not return or read their old values after the update."
+            f"{copies}. Do not return or read the old parameters and state after the update. On a "
+            "mesh, also return the new ones in the order in which the old ones were given."
             if is_donated
             else f"{copies}. Donate parameters and state to save that."
         )
@@ -221,7 +231,7 @@ def _surviving(
     record: Record, lowered_text: str, compiled: collections.Counter[str]
 ) -> Iterator[KernelCall | ReferenceCall]:
     """Yields the recorded calls that still run. JAX and XLA drop dead ones and merge equals."""
-    seen = set()
+    seen, kernels = set(), collections.defaultdict[str, list[KernelCall]](list)
     for call in record.calls:
         if isinstance(call, ReferenceCall):
             if call.scope is None or call.scope in lowered_text:
@@ -229,14 +239,18 @@ def _surviving(
         elif compiled[call.op] and (call.identity is None or call.identity not in seen):
             compiled[call.op] -= 1
             seen.add(call.identity)
+            kernels[call.op].append(call)
             yield call
+    # A function is lowered once, however often it is called or its loop is unrolled.
+    for op, calls in kernels.items():
+        yield from itertools.islice(itertools.cycle(calls), compiled[op])
 
 
 def _route(function: str, op: str, reason: str | None, calls: Sequence[Any]) -> Route:
     paths = [name.path or reporting.UNNAMED for call in calls for name in call.names]
     if reason:
         return Route(function, op, reason, tuple(dict.fromkeys(paths)))
-    tables = [BACKENDS[call.platform].tables(len(call.names), call.pointers) for call in calls]
+    tables = [BACKENDS[x.platform].tables(x.rows * len(x.names), x.pointers) for x in calls]
     return Route(
         function,
         op,

@@ -1,12 +1,14 @@
 """A program as a dataflow graph, with constants folded and equal expressions merged into one node.
 
-A value with one element, or with all elements equal, is a scalar here, whatever its shape was.
+A value with one element, or with all elements equal, is a scalar here, whatever its shape was. So
+is one that differs only along a `batch` of leading axes: see batches.py.
 """
 
 import collections
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,8 +17,10 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_mta._base.dtypes import widens
 from jax_mta._base.sharding import Axes, Shape
-from jax_mta._ir.operations import FOLDS
+from jax_mta._fuse import batches
+from jax_mta._ir.operations import FOLDS, POSITIONAL
 
 Spec = tuple[str | tuple[str, ...] | None, ...]  # The entries of a PartitionSpec.
 
@@ -41,7 +45,7 @@ class Node:
 
     input     an operand of the program; `detail` is its index
     constant  `detail` is the NumPy scalar
-    reduce    a reduction of one whole array; `detail` is "add" or "max"
+    reduce    a reduction over all axes after `batch`; `detail` is "add" or "max"
     total     a reduction of many scalars; `detail` is a key of `FOLDS`
     opaque    an equation that stays with XLA, and has no value itself; `detail` is the equation
     result    an output of an opaque node; `detail` is its index
@@ -52,7 +56,10 @@ class Node:
     dtype: np.dtype
     detail: Any = None
     shape: Shape = ()
-    spec: Spec = ()  # Its sharding on an Explicit mesh.
+    # The leading axes along which a scalar differs. An array has those of the scalars that it is
+    # computed from directly, or those that its elements are numbered within.
+    batch: Shape = ()
+    spec: Spec = ()  # Its sharding on an Explicit mesh, for `shape` or else for `batch`.
     varying: Axes = frozenset()  # Inside shard_map, the axes over which it varies.
     # The first stage in which a kernel can have it. A stage ends at each reduction, and at each
     # opaque node that reads an array.
@@ -85,9 +92,15 @@ class Node:
 class Graph:
     """Makes nodes. For an expression that it has seen before, it returns the same node."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch_shapes: Collection[Shape] = ()) -> None:
         self._known: dict[Hashable, Node] = {}
+        self.batch_shapes = batch_shapes
         self.size = 0
+
+    def batch_of(self, aval: ShapedArray) -> Shape | None:
+        """The batch of a scalar of this type. None if the type is an array's."""
+        batch = batches.without_trailing_ones(aval.shape)
+        return batch if not batch or batch in self.batch_shapes else None
 
     def _add(self, node: Node, *, ends_stage: bool = False) -> Node:
         node.number, self.size = self.size, self.size + 1
@@ -104,8 +117,10 @@ class Graph:
         """An input of the program, or a result of the opaque node `of`."""
         node = Node("result" if of else "input", (of,) if of else (), aval.dtype, number)
         node.varying = aval.manual_axis_type.varying
-        if aval.size != 1:
-            node.shape, node.spec = aval.shape, tuple(aval.sharding.spec.partitions)
+        batch = self.batch_of(aval)
+        node.shape, node.batch = (aval.shape, ()) if batch is None else ((), batch)
+        if axes := node.shape or node.batch:
+            node.spec = tuple(aval.sharding.spec.partitions)[: len(axes)]
         return self._add(node)
 
     def opaque(self, equation: JaxprEqn, args: Sequence[Node]) -> Node:
@@ -126,6 +141,13 @@ class Graph:
             self._known[key] = self._simplify(*key) or self._add_elementwise(*key)
         return self._known[key]
 
+    def positional(self, op: str, arg: Node, dtype: np.dtype, batch: Shape) -> Node:
+        """An operation that depends on where an element lies in its member of the `batch`."""
+        if (key := (op, arg, batch)) not in self._known:
+            self._known[key] = self._add_elementwise(op, (arg,), dtype)
+            self._known[key].batch = batch
+        return self._known[key]
+
     def split(self, arg: Node, spec: Spec) -> Node | None:
         """Shards an array further. Returns None if that would move data between devices."""
         if any(had not in (None, new) for had, new in zip(arg.spec, spec, strict=True)):
@@ -138,10 +160,12 @@ class Graph:
     def _add_elementwise(self, op: str, args: tuple[Node, ...], dtype: np.dtype) -> Node:
         node = Node(op, args, dtype)
         for arg in args:
-            if arg.shape and not node.shape:
-                node.shape, node.spec = arg.shape, arg.spec
-            elif arg.shape and arg.spec != node.spec:
-                node.spec = tuple(a or b for a, b in zip(node.spec, arg.spec, strict=True))
+            if arg.shape:
+                node.shape = arg.shape
+            elif len(arg.batch) > len(node.batch):
+                node.batch = arg.batch
+            if arg.spec and arg.spec != node.spec:
+                node.spec = tuple(a or b for a, b in itertools.zip_longest(node.spec, arg.spec))
         return self._add(node)
 
     def _simplify(self, op: str, args: tuple[Node, ...], dtype: np.dtype) -> Node | None:
@@ -150,6 +174,8 @@ class Graph:
             return first
         if op == "select" and (first.op == "constant" or args[1] is last):
             return last if first.equals(0) else args[1]
+        if op == "convert" and first.op == "convert" and widens(dtype, first.dtype):
+            return first.args[0] if first.args[0].dtype == dtype else None
         # The next two rules keep a predicate one node, however often it is negated or cast.
         if op == "select" and first.op == "not":
             return self.apply(op, first.args[0], last, args[1])
@@ -165,17 +191,21 @@ class Graph:
             return last
         return None
 
-    def reduce(self, fold: str, arg: Node, size: int) -> Node:
-        """Reduces all `size` elements of `arg`. `fold` is "add" or "max"."""
-        if not arg.shape:
+    def reduce(self, fold: str, arg: Node, size: int, batch: Shape = ()) -> Node:
+        """Reduces the `size` elements in each member of the batch. `fold` is "add" or "max"."""
+        if not arg.shape and len(arg.batch) <= len(batch):
             return arg if fold == "max" else self.apply("mul", self.constant(size, arg.dtype), arg)
-        if (key := ("reduce", fold, arg)) not in self._known:
-            self._known[key] = self._hoist_select(fold, arg, size) or self._add(
-                Node("reduce", (arg,), arg.dtype, fold), ends_stage=True
-            )
-        return self._known[key]
+        if (key := ("reduce", fold, arg, batch)) not in self._known:
+            node = Node("reduce", (arg,), arg.dtype, fold, batch=batch, spec=arg.spec[: len(batch)])
+            hoisted = self._hoist_select(fold, arg, size, batch) if arg.shape else None
+            self._known[key] = hoisted or self._add(node, ends_stage=bool(arg.shape))
+        if arg.shape:
+            return self._known[key]
+        return self.reduce(
+            fold, self._known[key], size // math.prod(arg.batch[len(batch) :]), batch
+        )
 
-    def _hoist_select(self, fold: str, arg: Node, size: int) -> Node | None:
+    def _hoist_select(self, fold: str, arg: Node, size: int, batch: Shape) -> Node | None:
         """Moves a select on a scalar out of a reduction, if neither case then needs a new pass.
 
         Code that wants a finite derivative reduces an array, and then a guarded form of it again.
@@ -183,21 +213,21 @@ class Graph:
         path, inner = [], arg
         while inner.op != "select":
             arrays = {each for each in inner.args if each.shape}
-            if not inner.is_elementwise or len(arrays) != 1:
+            if not inner.is_elementwise or inner.op in (*POSITIONAL, "split") or len(arrays) != 1:
                 return None
             path.append(inner)
             inner = arrays.pop()
         condition, *cases = inner.args
-        if condition.shape:
+        if condition.shape or len(condition.batch) > len(batch):
             return None
         for node in reversed(path):
             cases = [
                 self.apply(node.op, *(case if a.shape else a for a in node.args), dtype=node.dtype)
                 for case in cases
             ]
-        if any(case.shape and ("reduce", fold, case) not in self._known for case in cases):
+        if any(case.shape and ("reduce", fold, case, batch) not in self._known for case in cases):
             return None
-        return self.apply("select", condition, *(self.reduce(fold, case, size) for case in cases))
+        return self.apply("select", condition, *(self.reduce(fold, x, size, batch) for x in cases))
 
 
 def _in_numpy(op: str, operand: np.dtype, result: np.dtype) -> Callable[..., ArrayLike] | None:

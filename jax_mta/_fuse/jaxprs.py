@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
-from jax.interpreters import partial_eval as pe
+from jax.sharding import Sharding
+
+from jax_mta._ir.operations import CONTROL_FLOW
 
 Atom: TypeAlias = Var | Literal
 
+_CALLS = {"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 _WIDE_DTYPES = {*map(np.dtype, ("float64", "complex128", "int64", "uint64"))}
 
 
@@ -31,27 +34,26 @@ def build(
     return Jaxpr([], list(invars), list(outvars), eqns, effects, debug_info)
 
 
-def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
-    """Drops the equations that no output needs, but none of the inputs."""
-    return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+def has_shardings(jit: JaxprEqn) -> bool:
+    shardings = (*jit.params.get("in_shardings", ()), *jit.params.get("out_shardings", ()))
+    return any(isinstance(sharding, Sharding) for sharding in shardings)
 
 
-def split_effects(jaxpr: Jaxpr) -> tuple[Jaxpr, Jaxpr]:
-    """Splits a jaxpr whose only inputs are constants into an effectful part and a pure one.
+def is_a_call(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _CALLS
 
-    Collectives and callbacks must stay visible to the transformations around them. The first part
-    has them, with all that they need. The second takes the constants and the first's results.
-    """
-    needed, effectful, pure = set[Var](), [], []
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.effects or (needed and not needed.isdisjoint(eqn.outvars)):
-            needed.update(variables(eqn.invars))
-            effectful.append(eqn)
-        else:
-            pure.append(eqn)
-    results = [var for eqn in reversed(effectful) for var in eqn.outvars if type(var) is Var]
-    first = build(jaxpr, jaxpr.constvars, results, effectful[::-1])
-    return first, build(jaxpr, [*jaxpr.constvars, *results], jaxpr.outvars, pure[::-1])
+
+def called(eqn: JaxprEqn) -> Jaxpr | ClosedJaxpr | None:
+    """The body of an equation that does nothing but run it."""
+    if not is_a_call(eqn) or has_shardings(eqn):
+        return None
+    return eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"]
+
+
+def must_run_as_written(eqn: JaxprEqn) -> bool:
+    """Whether it has effects, runs code that JAX cannot see, or has control flow of its own."""
+    name = eqn.primitive.name
+    return name in (*CONTROL_FLOW, "ffi_call") or "callback" in name or bool(eqn.effects)
 
 
 def walk(jaxpr: Jaxpr) -> Iterator[Jaxpr]:

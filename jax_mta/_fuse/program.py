@@ -1,36 +1,36 @@
-"""A whole update as one primitive, which holds the update's jaxpr.
+"""An optimizer's part of a step, as one primitive that holds its jaxpr.
 
-Kernels are planned only at lowering, when the platform and the used results are known. Until then
-the primitive behaves as its jaxpr, which also gives its derivatives and its fallback.
+It stands only in the jaxpr that JAX is about to lower, so it needs no rule but its lowering.
 """
 
+import contextlib
 import dataclasses
+import enum
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from itertools import compress
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-from jax.core import ShapedArray
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jax.interpreters import partial_eval as pe
 from jax.sharding import AbstractMesh
 
 from jax_mta._base import reporting, sharding
-from jax_mta._base.eligibility import SYMBOLIC
-from jax_mta._fuse import graph, jaxprs, reading
-from jax_mta._fuse.interface import Input, Output, Role
-from jax_mta._fuse.kernels.generated import without_compiler
+from jax_mta._base.sharding import Axes
+from jax_mta._fuse import accounting, jaxprs
+from jax_mta._fuse.interface import Input, Output
+from jax_mta._fuse.kernels.generated import ORIGINAL_RUNS
 from jax_mta._fuse.kernels.schedule import Schedule
-from jax_mta._fuse.plan.partition import Setting, partition
-from jax_mta._fuse.values import Values, match_aval
+from jax_mta._fuse.kernels.values import Values, match_aval
+from jax_mta._fuse.plan import partition, policy
+from jax_mta._fuse.plan.partition import Work
+from jax_mta._fuse.reading.reader import Inlined, Reader
 from jax_mta._ir import intrinsics
-from jax_mta._launch import primitive, producers, targets
+from jax_mta._launch import primitive, producers
 from jax_mta._launch.custom_call import Operand, Target, emit_jax
-from jax_mta._launch.primitive import BatchAxes
+from jax_mta._launch.dataflow import ownership
 from jax_mta._native.backends import GENERATED
-from jax_mta._native.compilers import CompilerError
 
 FlatFunction = Callable[..., list[jax.Array]]
 
@@ -40,126 +40,94 @@ SPLIT_AND_PACKED = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+class Generation(enum.Enum):
+    UNWANTED = "there is no optimizer here, only calls such as those of foreach"
+    WELCOME = "the optimizer is a built-in one, which needs no compiler"
+    ASKED_FOR = "the user has called fuse, tree_map or the like"
+
+
+@dataclasses.dataclass(eq=False, repr=False)
 class Program:
-    """The parameter of `program_p`. It implements `primitive.Call`."""
+    """The parameter of `program_p`."""
 
-    caller: str
     jaxpr: Jaxpr
-    inputs: tuple[Input, ...]
-    outputs: tuple[Output, ...]
-    # For each vmap around it, innermost first: its size, and the operands' batch axes.
-    vmaps: tuple[tuple[int, BatchAxes], ...] = ()
-    eager: bool = False
+    inputs: Sequence[Input]
+    outputs: Sequence[Output]
+    generation: Generation
+    compiler_problem: Callable[[], str | None]
+    is_a_step: bool  # Otherwise it has no optimizer.
+    manual_axes: Axes  # Those that the innermost shard_map around it has made manual.
+    # The jaxpr with no built-in call inlined. Planning changes a graph, so this serves only once.
+    first_reading: Reader | None
 
-    name = GENERATED
-    scalar_count = 0
+    def __post_init__(self) -> None:
+        self._batch_shapes = self.first_reading.graph.batch_shapes if self.first_reading else ()
 
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         """JAX's caches hold a parameter weakly only if it is callable, and a jaxpr is large."""
-        return self.reference(*operands)
+        return jax.core.eval_jaxpr(self.jaxpr, (), *operands)
 
-    def __repr__(self) -> str:
-        return f"{self.caller}[{len(self.jaxpr.eqns)} equations]"
+    def work(self, inlined: Inlined) -> Work:
+        reader = self.first_reading if inlined == {} else None
+        self.first_reading = None
+        reader = reader or Reader.of_program(self.jaxpr, self._batch_shapes, inlined)
+        return Work(reader, self.inputs, self.outputs)
 
-    @functools.cached_property
-    def leaves(self) -> Sequence[Input]:
-        """The lowering takes the mesh from the first leaf, so that gets any input's sharding."""
-        leaves = [each for each in self.inputs if each.is_leaf]
-        declared = next(filter(None, (each.sharding for each in self.inputs)), None)
-        first, *others = leaves or [Input(reporting.Name(self.caller))]
-        return [first._replace(sharding=declared), *others]
+    def lower(self, ctx: mlir.LoweringRuleContext, operands: Sequence[Operand]) -> list[ir.Value]:
+        """Plans the kernels, and emits them."""
+        work = self.work({})
+        declared = next(filter(None, (x.sharding for x in work.reader.labels.values())), None)
+        target = primitive.target_of(ctx, declared)
+        setting = self._setting(target, operands)
+        if has_calls := bool(work.reader.calls):
+            has_windows = bool(work.reader.storage.windows)  # Built-in kernels cannot take those.
+            calls, region_of = work.reader.calls, work.region_of
+            inlined = None if has_windows else policy.inlined_leaves(calls, region_of, setting)
+            work = work if inlined == {} else self.work(inlined)
+        plan = partition.partition(work, setting)
 
-    @functools.cached_property
-    def needs_x64(self) -> bool:
-        return jaxprs.needs_x64(self.jaxpr)
-
-    def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]:
-        jaxpr = jax.make_jaxpr(self.reference)(*avals).jaxpr if self.vmaps else self.jaxpr
-        return jaxprs.avals(jaxpr.outvars)
-
-    def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        return self._vmapped(functools.partial(jax.core.eval_jaxpr, self.jaxpr, ()))(*operands)
-
-    def _vmapped(self, function: FlatFunction) -> FlatFunction:
-        for size, axes in self.vmaps:
-            function = jax.vmap(function, axes, axis_size=size)
-        return function
-
-    def pruned(self, used_results: Sequence[bool]) -> tuple["Program", list[bool]]:
-        jaxpr, needed = pe.dce_jaxpr(self.jaxpr, list(used_results))
-        kept: dict[int | None, int] = {
-            old: new for new, old in enumerate(compress(range(len(needed)), needed))
-        }
-        outputs = compress(self.outputs, used_results)
-        program = dataclasses.replace(
-            self,
-            jaxpr=jaxpr,
-            inputs=tuple(compress(self.inputs, needed)),
-            outputs=tuple(each._replace(alias=kept.get(each.alias)) for each in outputs),
-            vmaps=tuple((size, tuple(compress(axes, needed))) for size, axes in self.vmaps),
-        )
-        return program, needed
-
-    def run(self, operands: Sequence[jax.Array], wanted: Sequence[bool]) -> list[jax.Array]:
-        """Binds the primitive for the wanted results, unless no kernel could take any of them."""
-        program, needed = self.pruned(wanted)
-        operands = tuple(compress(operands, needed))
-        sizes = [aval.size for aval in jaxprs.avals(program.jaxpr.invars)]
-        if not all(isinstance(size, int) for size in sizes):
-            return primitive.run(program, operands, SYMBOLIC)
-        if not any(each.is_leaf for each in program.inputs) and set(sizes) <= {1}:
-            return program.reference(*operands)  # It has only step counts, or nothing at all.
-        return program_p.bind(*operands, call=program) if any(wanted) else []
-
-    def lower(self, target: Target, operands: Sequence[Operand]) -> list[ir.Value]:
-        """Reads the jaxpr into a graph, plans its kernels, and emits them."""
-        reader, nodes = reading.read(self.jaxpr)
-        results, inputs, outputs = reader.storage.expand(nodes, self.inputs, self.outputs)
-        graph.merge_totals(results)
-        plan = partition(results, inputs, outputs, self._setting(target, operands))
-        try:
-            if plan.passes:
-                targets.compiler_for(target)
-        except CompilerError as error:
-            return without_compiler(self, target, operands, error)
-
-        for reason, names in plan.left_to_xla.items():
-            own = [name._replace(caller=self.caller) for name in names]
-            reporting.note_reference(self.name, own, reason)
-        if not plan.passes and not plan.norm_terms:
-            return emit_jax(target.ctx, self.reference, operands)
-
-        in_a_step = all(output.role is not Role.MAPPED for output in self.outputs)
-        schedule = Schedule(reader.graph, plan, results, in_a_step=in_a_step)
+        for (_, reason), names in partition.leaves_of_xla(work, plan).items():
+            reporting.note_reference(GENERATED, names, reason)
+        if (record := reporting.record()) and not record.has_unmarked_optimizer:
+            accounting.report(record, work, plan, self.work(None))
+        if not (plan.passes or plan.norm_terms or has_calls):
+            return emit_jax(ctx, self, operands)
+        reader = work.reader
+        schedule = Schedule(reader.graph, plan, work.results, in_a_step=self.is_a_step)
 
         def run_plan(*arrays: jax.Array) -> list[jax.Array]:
-            values = Values(reader.inputs[: len(arrays)], arrays)
-            computed = schedule.run(values, reader.storage, len(nodes))
+            values = Values(reader.inputs, arrays)
+            computed = schedule.run(values, reader.storage, len(reader.results))
             # Where an input becomes new state unchanged, a kernel may have made the copy.
-            for index, (node, output) in enumerate(zip(nodes, self.outputs, strict=True)):
+            for index, (node, output) in enumerate(zip(reader.results, self.outputs, strict=True)):
                 if output.alias is not None:
                     computed[index] = values.copies.get(node, computed[index])
             return list(map(match_aval, computed, jaxprs.avals(self.jaxpr.outvars)))
 
-        return emit_jax(target.ctx, _on_mesh(self._vmapped(run_plan), target.mesh), operands)
+        return emit_jax(ctx, _on_mesh(run_plan, target.mesh), operands)
 
-    def _setting(self, target: Target, operands: Sequence[Operand]) -> Setting:
-        leaves = [index for index, each in enumerate(self.inputs) if each.is_leaf]
-        computed = {index for index in leaves if producers.comes_from_arithmetic(operands[index])}
+    def _setting(self, target: Target, operands: Sequence[Operand]) -> policy.Setting:
         shards = {}
         for index, operand in enumerate(operands if target.is_split_by_xla else ()):
-            if not self.vmaps and (declared := producers.declared_sharding(operand.value)):
+            if declared := producers.declared_sharding(operand.value):
                 shards[index] = declared.shards
-        return Setting(
+        return policy.Setting(
+            functools.cache(lambda: self._no_generation(target, operands)),
             on_cpu=target.backend.platform == "cpu",
-            eager=self.eager,
             axis_sizes=target.axis_sizes,
-            computed_inputs=computed,
-            costly_inputs={i for i in computed if producers.needs_its_own_pass(operands[i])},
             offloaded_inputs={i for i, x in enumerate(operands) if producers.is_moved_in(x)},
             declared_shards=shards,
         )
+
+    def _no_generation(self, target: Target, operands: Sequence[Operand]) -> str | None:
+        if self.generation is Generation.UNWANTED:
+            return "XLA can fuse it with the code around it"
+        if reason := primitive.reference_reason(target, GENERATED, [x.value for x in operands]):
+            return reason
+        problem = self.compiler_problem()
+        if problem and (self.generation is Generation.ASKED_FOR or reporting.record()):
+            reporting.warn_once(f"{ORIGINAL_RUNS}, because {problem}.")
+        return problem
 
 
 def _on_mesh(function: FlatFunction, mesh: AbstractMesh | None) -> FlatFunction:
@@ -174,55 +142,23 @@ def _on_mesh(function: FlatFunction, mesh: AbstractMesh | None) -> FlatFunction:
     return on_mesh
 
 
-def _batch(
-    operands: Sequence[jax.Array], axes: BatchAxes, *, call: Program
-) -> tuple[list[jax.Array], BatchAxes]:
-    """A kernel batches all of its results, so the unbatched ones become a program of their own."""
-    sizes = {i: operands[i].shape[axis] for i, axis in enumerate(axes) if axis is not None}
-    is_batched = primitive.dependent_outputs(call.jaxpr, list(sizes))
-    out_axes = [0 if each else None for each in is_batched]
-    if reason := primitive.reason_not_to_batch(call, operands, axes, has_unmapped_results=False):
-        reference = jax.vmap(lambda *xs: primitive.run(call, xs, reason), tuple(axes), out_axes)
-        return reference(*operands), out_axes
-    vmapped = dataclasses.replace(call, vmaps=(*call.vmaps, (sizes[min(sizes)], tuple(axes))))
-    unbatched = iter(call.run(operands, [not each for each in is_batched]))
-    batched = iter(vmapped.run(operands, is_batched))
-    return [next(batched if each else unbatched) for each in is_batched], out_axes
-
-
-@dataclasses.dataclass(frozen=True)
-class _CacheKey:
-    """Each eager call traces a new program, so its executable is looked up by its structure."""
-
-    structure: Hashable
-    program: Program = dataclasses.field(compare=False)
-
-
-@functools.lru_cache(maxsize=64)
-def _jitted(key: _CacheKey) -> FlatFunction:
-    return jax.jit(lambda *operands: program_p.bind(*operands, call=key.program))
-
-
-def _run_eagerly(*operands: jax.Array, call: Program) -> list[jax.Array]:
-    if reason := primitive.reason_not_to_jit():
-        return primitive.run(call, operands, reason)
-    # A Python float that changes from step to step would otherwise compile each step.
-    jaxpr, floats = jaxprs.hoist_floats(call.jaxpr)
-    inputs = call.inputs + (Input(),) * len(floats)
-    vmaps = tuple((size, (*axes, *[None] * len(floats))) for size, axes in call.vmaps)
-    program = Program(call.caller, jaxpr, inputs, call.outputs, vmaps, eager=True)
-    key = _CacheKey((jaxprs.structural_key(jaxpr), inputs, call.outputs, vmaps), program)
-    with jax.disable_jit(False):
-        return _jitted(key)(*operands, *floats)
-
-
-def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Program) -> list[ir.Value]:
+def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, program: Program) -> list[ir.Value]:
     # On Auto axes, this is the first point at which a sharded leaf can be seen.
-    packs = any(eqn.primitive is intrinsics.pack for eqn in call.jaxpr.eqns)
+    packs = any(
+        x.primitive is intrinsics.pack and "batch_rank" not in x.params for x in program.jaxpr.eqns
+    )
     declared = filter(None, map(producers.declared_sharding, values))
-    if packs and not call.vmaps and any(each.is_split for each in declared):
-        raise ValueError(f"jax_mta.{call.caller}: a leaf {SPLIT_AND_PACKED}")
-    return primitive.lower(ctx, *values, call=call)
+    if packs and any(each.is_split for each in declared):
+        raise ValueError(f"jax_mta: a leaf {SPLIT_AND_PACKED}")
+    avals: Sequence[Any] = ctx.avals_in
+    owners = zip(values, (each.owner for each in program.inputs), strict=True)
+    x64 = jax.enable_x64(True) if jaxprs.needs_x64(program.jaxpr) else contextlib.nullcontext()
+    with x64, ownership.surrounded_by(owners, program.manual_axes):
+        return program.lower(ctx, list(map(Operand, values, avals)))
 
 
-program_p = primitive.define("jax_mta_fused", _batch, _lower, _run_eagerly)
+program_p = Primitive("jax_mta_program")
+program_p.multiple_results = True
+program_p.def_abstract_eval(lambda *_, program: jaxprs.avals(program.jaxpr.outvars))
+# A cached lowering is emitted out of line, where it cannot see its operands' producers.
+mlir.register_lowering(program_p, _lower, cacheable=False)

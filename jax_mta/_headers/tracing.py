@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from jax_mta._fuse.graph import Node, ancestors, use_counts
-from jax_mta._fuse.reading import Reader
+from jax_mta._fuse.reading.reader import Reader
 from jax_mta._ir.expressions import expression
 from jax_mta._ir.operations import BOOL, OPERATIONS
 
@@ -24,9 +24,7 @@ class Tracer:
         # An array has two elements, so that a reduction shows as one, and is refused.
         self._avals = [ShapedArray((), np.float64)] * len(scalars)
         self._avals += [ShapedArray((2,), np.float64)] * len(arrays)
-        self._reader = Reader(
-            [*self._avals, *[ShapedArray((), BOOL)] * len(tests)], inline_builtins=False
-        )
+        self._reader = Reader([*self._avals, *[ShapedArray((), BOOL)] * len(tests)])
         self.inputs = dict(zip([*scalars, *arrays, *tests], self._reader.inputs, strict=True))
 
     def _read(self, function: Callable, avals: Sequence[ShapedArray], reader: Reader) -> list[Node]:
@@ -38,7 +36,7 @@ class Tracer:
         others = [ShapedArray((3, 5) if aval.shape else (), np.float32) for aval in self._avals]
         forms = []
         for avals in self._avals, others:
-            nodes = ancestors(self._read(function, avals, Reader(avals, inline_builtins=False)))
+            nodes = ancestors(self._read(function, avals, Reader(avals)))
             with np.errstate(over="ignore"):
                 forms.append([str(np.float32(n.detail or 0)) + n.op for n in nodes])
         if forms[0] != forms[1]:

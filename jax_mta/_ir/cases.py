@@ -7,9 +7,7 @@ for all elements, so a kernel can look at it first, and then neither load nor st
 from collections.abc import Collection
 from typing import NamedTuple
 
-import numpy as np
-
-from jax_mta._base.dtypes import DTYPE_CODES
+from jax_mta._base.dtypes import widens
 from jax_mta._base.slots import input_slot, output_slot
 from jax_mta._ir.kernel import Instruction, Variant
 from jax_mta._ir.operations import BOOL
@@ -103,13 +101,9 @@ def _same_as(each: Instruction, earlier: list[Instruction]) -> int | None:
         return each.args[1]
     if each.op == "convert" and args[0].op == "convert":
         source = args[0].args[0]
-        if earlier[source].dtype == each.dtype and _widens(each.dtype, args[0].dtype):
+        if earlier[source].dtype == each.dtype and widens(each.dtype, args[0].dtype):
             return source
     return None
-
-
-def _widens(narrow: np.dtype, wide: np.dtype) -> bool:
-    return {narrow, wide} <= DTYPE_CODES.keys() and narrow.itemsize < wide.itemsize
 
 
 def _without_dead_code(variant: Variant) -> Variant:

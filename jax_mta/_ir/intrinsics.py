@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,34 +14,47 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_mta._base import windows
 
+T = TypeVar("T")
 Arrays = Sequence[jax.Array]
 # For each array in a flat buffer, its offset and its shape.
 Parts = tuple[tuple[int, tuple[int, ...]], ...]
+
+INTRINSICS: dict[Primitive, Callable[..., list[jax.Array]]] = {}  # Each with its plain function.
+
+
+def over_batch(function: Callable[..., T], batch_rank: int) -> Callable[..., T]:
+    """Maps `function` over that many leading axes of all its arguments."""
+    return functools.reduce(lambda inner, _: jax.vmap(inner), range(batch_rank), function)
 
 
 def _intrinsic(function: Callable[..., list[jax.Array]]) -> Primitive:
     """Makes a primitive that acts as `function` does, and that `fuse` can recognize in a jaxpr."""
 
+    def mapped(*operands: jax.Array, batch_rank: int = 0, **params: object) -> list[jax.Array]:
+        return over_batch(functools.partial(function, **params), batch_rank)(*operands)
+
     def abstract(*avals: AbstractValue, **params: object) -> list[AbstractValue]:
-        return jax.make_jaxpr(functools.partial(function, **params))(*avals).out_avals
+        return jax.make_jaxpr(functools.partial(mapped, **params))(*avals).out_avals
 
     def batch(
-        operands: Arrays, axes: Sequence[int | None], **params: object
+        operands: Arrays, axes: Sequence[int | None], batch_rank: int = 0, **params: object
     ) -> tuple[Arrays, list]:
-        results = jax.vmap(functools.partial(function, **params), tuple(axes))(*operands)
+        leading = jax.vmap(lambda *xs: xs, tuple(axes))(*operands)
+        results = new.bind(*leading, batch_rank=batch_rank + 1, **params)
         return results, [0] * len(results)
 
     def jvp(primals: Arrays, tangents: Arrays, **params: object) -> tuple[Arrays, Arrays]:
         tangents = list(map(ad.instantiate_zeros, tangents))
-        return jax.jvp(functools.partial(function, **params), list(primals), tangents)
+        return jax.jvp(functools.partial(mapped, **params), list(primals), tangents)
 
     new = Primitive(f"jax_mta_{function.__name__}")
     new.multiple_results = True
-    new.def_impl(function)
+    new.def_impl(mapped)
     new.def_abstract_eval(abstract)
     batching.primitive_batchers[new] = batch
     ad.primitive_jvps[new] = jvp
-    mlir.register_lowering(new, mlir.lower_fun(function))
+    mlir.register_lowering(new, mlir.lower_fun(mapped))
+    INTRINSICS[new] = mapped
     return new
 
 
@@ -58,6 +72,15 @@ def row_major_index(like: jax.Array) -> jax.Array:
 @_intrinsic
 def position(like: jax.Array) -> list[jax.Array]:
     return [row_major_index(like)]
+
+
+@_intrinsic
+def difference(new: jax.Array, old: jax.Array) -> list[jax.Array]:
+    """The update that turns a parameter into `new`, which is already rounded and so is final.
+
+    It is in f32. The `where` keeps an infinite parameter from becoming NaN.
+    """
+    return [jnp.where(new == old, 0, new.astype(np.float32) - old.astype(np.float32))]
 
 
 @_intrinsic

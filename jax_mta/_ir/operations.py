@@ -93,6 +93,7 @@ OPERATIONS = {
     "rem": _function(lax.rem, "fmod", arity=2, exact=True),
     "pow": _function(lax.pow, "pow", arity=2),
     "atan2": _function(lax.atan2, "atan2", arity=2),
+    "log2": _function(jnp.log2, "log2"),
     "select": _any_kind(jnp.where, "{0} ? {1} : {2}"),
     "and": _bitwise(lax.bitwise_and, "&"),
     "or": _bitwise(lax.bitwise_or, "|"),
@@ -111,7 +112,8 @@ FOLDS: dict[str, Function] = {"add": jnp.sum, "max": jnp.max, "and": jnp.all, "o
 CONTROL_FLOW = ("cond", "scan", "while")
 _BARRIERS = {
     *("dot_general", "conv_general_dilated", "sort", "fft", "optimization_barrier", "ffi_call"),
-    *("jax_mta", "jax_mta_fused", "jax_mta_orthogonalize", *CONTROL_FLOW),
+    "reshard",
+    *("jax_mta", "jax_mta_orthogonalize", *CONTROL_FLOW),
 }
 
 

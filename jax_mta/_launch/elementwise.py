@@ -46,11 +46,6 @@ class ElementwiseCall(CallSpec):
     def needs_x64(self) -> bool:
         return self.math == np.float64
 
-    @property
-    def is_positional(self) -> bool:
-        """Whether results depend on where elements lie, so a batch is not just a larger leaf."""
-        return False
-
     def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]:
         scalars, leaves = self.split_operands(avals)
         firsts = [next(filter(None, arrays)) for arrays in leaves]
@@ -128,7 +123,6 @@ def run(
     for member in members:
         arrays = [array for array in member.arrays if array is not None]
         operands += arrays if reference_reason else sharding.align(arrays, varying)
-    eager = not any(isinstance(operand, jax.core.Tracer) for operand in operands)
-    call = kind(op, math, tuple(m.spec for m in members), per_leaf, norms, eager)
+    call = kind(op, math, tuple(m.spec for m in members), per_leaf, norms)
     results = primitive.run(call, operands, reference_reason)
     return call.split_results(results), results[-1] if norms else None

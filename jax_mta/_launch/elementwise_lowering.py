@@ -1,21 +1,20 @@
-"""Lowers an elementwise op: which leaves take the kernel, in how many calls, and what in place."""
+"""Lowers an elementwise op: in how many custom calls, and what they write in place."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.mlir import ir
 
 from jax_mta._base import reporting
-from jax_mta._launch import optax_clip, policy, traffic
-from jax_mta._launch.custom_call import Operand, Target, emit_jax, emit_reference
+from jax_mta._launch import traffic
+from jax_mta._launch.custom_call import Operand, Target, emit_jax
 from jax_mta._launch.dataflow.bypass import before_upcast
-from jax_mta._launch.dataflow.ownership import Owner, Ownership
+from jax_mta._launch.dataflow.ownership import Owner, owner_of
 from jax_mta._launch.elementwise_types import CallSpec, PlacedLeaf
-from jax_mta._launch.kernel_call import CustomCall, pointers, set_results
-from jax_mta._launch.producers import comes_from_arithmetic, is_moved_in, needs_its_own_pass
+from jax_mta._launch.kernel_call import CustomCall, pointers, split_as_the_batch
+from jax_mta._launch.producers import is_moved_in
 
 # On CPU, XLA's time to compile one aliased call is cubic in its leaves. On GPU it is quadratic, and
 # a call is one full 32KB table.
@@ -37,27 +36,20 @@ def lower(call: CallSpec, target: Target, operands: Sequence[Operand]) -> list[i
     ctx = target.ctx
     scalars, arrays = call.split_operands(operands)
     leaves = list(map(PlacedLeaf, call.leaves, arrays, call.split_results(ctx.avals_out)))
-    by_kernel = _leave_to_xla(call, target, scalars, leaves, _reference_reason)
-    if by_kernel and call.is_step:
-        scalars = [optax_clip.absorb(target, scalars[0], by_kernel), *scalars[1:]]
-        by_kernel = _leave_to_xla(call, target, scalars, by_kernel, _gradient_reason)
-
+    for leaf in leaves:
+        _choose_aliases(call, leaf)
+    batches = list(_cut_into_calls(call, leaves, target))
+    attributes_of, table = call.attributes(target, batches), call.scalar_table(target, scalars)
+    table = split_as_the_batch(call, target, table, leaves[0])
     norms: list[Operand] = []
     buffers = list(scalars[len(scalars) - len(call.buffers) :])
-    if by_kernel:
-        ownership = Ownership(ctx)
-        for leaf in by_kernel:
-            _choose_aliases(call, leaf, ownership)
-        batches = list(_cut_into_calls(call, by_kernel, target, ownership))
-        attributes_of = call.attributes(target, batches)
-        table = call.scalar_table(target, scalars)
+    for batch in batches:
+        norms += CustomCall(call, target, table, buffers, batch).emit(attributes_of(batch))
+    reporting.log_kernel(call.name, target.backend.platform, len(leaves), len(batches))
+    if record := reporting.record():
         for batch in batches:
-            norms += CustomCall(call, target, table, buffers, batch).emit(attributes_of(batch))
-        reporting.log_kernel(call.name, target.backend.platform, len(by_kernel), len(batches))
-        if record := reporting.record():
-            for batch in batches:
-                traffic.report(record, call, target, batch)
-            record.advice += traffic.advice(call, by_kernel)
+            traffic.report(record, call, target, batch)
+        record.advice += traffic.advice(call, leaves)
 
     results = [result for leaf in leaves for result in leaf.results]
     results += (written.value for written in itertools.compress(buffers, call.buffers))
@@ -66,47 +58,7 @@ def lower(call: CallSpec, target: Target, operands: Sequence[Operand]) -> list[i
     return results
 
 
-def _leave_to_xla(
-    call: CallSpec,
-    target: Target,
-    scalars: Sequence[Operand],
-    leaves: Sequence[PlacedLeaf],
-    reason_for: Callable[[CallSpec, Target, PlacedLeaf], str | None],
-) -> list[PlacedLeaf]:
-    """Emits the reference for the leaves that have a reason, and returns the others."""
-    by_reason: dict[str | None, list[PlacedLeaf]] = {}
-    for leaf in leaves:
-        by_reason.setdefault(reason_for(call, target, leaf), []).append(leaf)
-    by_kernel = by_reason.pop(None, [])
-    for reason, members in by_reason.items():
-        part = dataclasses.replace(call, leaves=tuple(leaf.spec for leaf in members))
-        given = [operand for leaf in members for operand in leaf.operands if operand]
-        set_results(members, emit_reference(target.ctx, part, [*scalars, *given], str(reason)))
-    return by_kernel
-
-
-def _reference_reason(call: CallSpec, target: Target, leaf: PlacedLeaf) -> str | None:
-    size, on_cpu = leaf.first.aval.size, target.backend.platform == "cpu"
-    if call.op.calls_libm and (reason := policy.libm_reason(size, on_cpu=on_cpu)):
-        return reason
-    is_plain_step = call.is_step and not call.norms
-    if is_plain_step and (reason := policy.offload_reason(size)) and _offloaded_bytes(leaf):
-        return reason
-    if call.is_step and not call.eager and leaf.spec.wanted[0]:
-        is_computed = comes_from_arithmetic(leaf.first)
-        return policy.live_update_reason(size, gradient_is_computed=is_computed)
-    return None
-
-
-def _gradient_reason(call: CallSpec, target: Target, leaf: PlacedLeaf) -> str | None:
-    # XLA takes far more passes than a kernel for a step that has norms of its own.
-    if call.norms or any(call.per_leaf) or not leaf.operands[0]:
-        return None
-    reason = policy.own_pass_reason(leaf.first.aval.size)
-    return reason if reason and needs_its_own_pass(leaf.operands[0]) else None
-
-
-def _choose_aliases(call: CallSpec, leaf: PlacedLeaf, ownership: Ownership) -> None:
+def _choose_aliases(call: CallSpec, leaf: PlacedLeaf) -> None:
     """Picks the operand that each result overwrites, after bypassing the upcasts of inputs.
 
     XLA copies an operand that is aliased but still needed, or donated but not aliased.
@@ -117,7 +69,7 @@ def _choose_aliases(call: CallSpec, leaf: PlacedLeaf, ownership: Ownership) -> N
         for array in arrays:
             operand = leaf.operands[array]
             fits = aval and operand and aval.dtype == operand.aval.dtype
-            if fits and ownership.of(operand) in owners:
+            if fits and owner_of(operand) in owners:
                 return array
         return None
 
@@ -141,7 +93,7 @@ def _choose_aliases(call: CallSpec, leaf: PlacedLeaf, ownership: Ownership) -> N
 
 
 def _cut_into_calls(
-    call: CallSpec, leaves: Sequence[PlacedLeaf], target: Target, ownership: Ownership
+    call: CallSpec, leaves: Sequence[PlacedLeaf], target: Target
 ) -> Iterator[list[PlacedLeaf]]:
     """Yields the leaves of each custom call, in order and within the limits above."""
     max_leaves = CPU_LEAVES_PER_CALL
@@ -152,7 +104,7 @@ def _cut_into_calls(
     for leaf in leaves:
         spare = call.roles(leaf.spec)[1] if call.frees_gradients else ()
         gradients = [leaf.operands[array] for array in spare if leaf.operands[array]]
-        follows_a_model = any(ownership.of(each) is Owner.COMPUTED for each in gradients)
+        follows_a_model = any(owner_of(each) is Owner.COMPUTED for each in gradients)
         results = _bytes(filter(None, leaf.result_avals)) if follows_a_model else 0
         offloaded = _offloaded_bytes(leaf)
         if (

@@ -70,7 +70,6 @@ class PlacedLeaf:
     result_avals: PerArray[ShapedArray]
     aliases: Sequence[int | None] = ()  # For each result, the array whose buffer it overwrites.
     results: list[ir.Value] = dataclasses.field(default_factory=list)
-    has_optax_clip: bool = False  # The kernel does the clip's scaling.
     is_undonated: bool = False  # A result could be in place, if the caller donated an array.
 
     @property
@@ -97,7 +96,6 @@ class CallSpec(abc.ABC):
     leaves: tuple[LeafSpec, ...]
     per_leaf: tuple[bool, ...]  # For each scalar, whether it is a vector that `scalar_set` indexes.
     norms: bool = False  # Whether the last result holds each leaf's sums of its `terms`.
-    eager: bool = False  # An eager call is compiled alone, so XLA has nothing to fuse it with.
     batch_rank: int = 0  # How many axes vmap has put before every operand, the scalars too.
     # The last scalars may be buffers that windows look into. For each, whether it is written.
     buffers: tuple[bool, ...] = ()
@@ -125,6 +123,11 @@ class CallSpec(abc.ABC):
     def maxima(self) -> int:
         """How many of the last of its sums are maxima."""
         return 0
+
+    @property
+    def is_positional(self) -> bool:
+        """Whether results depend on where elements lie, so a batch is not just a larger leaf."""
+        return False
 
     @property
     def frees_gradients(self) -> bool:

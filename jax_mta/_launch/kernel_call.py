@@ -37,6 +37,16 @@ def stack_scalars(call: CallSpec, target: Target, scalars: Sequence[Operand]) ->
     return Operand(emit_jax(target.ctx, stack, scalars)[0], aval)
 
 
+def split_as_the_batch(call: CallSpec, target: Target, table: Operand, leaf: PlacedLeaf) -> Operand:
+    """A device needs the scalars of those members of a batch that it has of the leaves."""
+    if not target.mesh or not call.batch_rank:
+        return table
+    spec = PartitionSpec(*leaf.partition[: call.batch_rank], None, None)
+    placed = jax.NamedSharding(target.mesh, spec)
+    (value,) = emit_jax(target.ctx, lambda x: [jax.sharding.reshard(x, placed)], [table])
+    return Operand(value, table.aval.update(sharding=placed))
+
+
 def built_in_attributes(call: CallSpec, leaves: Sequence[PlacedLeaf]) -> Attributes:
     def flags(leaf: PlacedLeaf) -> int:
         replaced, wanted = call.roles(leaf.spec)[0], enumerate(leaf.spec.wanted)

@@ -17,14 +17,21 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_mta._base import reporting
 from jax_mta._base.eligibility import EMPTY, SYMBOLIC
+from jax_mta._ir.intrinsics import INTRINSICS
 from jax_mta._launch.custom_call import Computation, Operand, Target, device_count, emit_reference
+from jax_mta._launch.dataflow import ownership
 from jax_mta._launch.partitioning import on_device, partitioner
+from jax_mta._launch.partitioning.partitioner import register_plain_form as register_plain_form
 from jax_mta._launch.producers import declared_sharding
 from jax_mta._native import hosts
-from jax_mta._native.backends import BACKENDS, GENERATED, OPS, export_has_our_checks
+from jax_mta._native.backends import BACKENDS, GENERATED, OPS, Backend
 
 T = TypeVar("T")
 BatchAxes = Sequence[int | None]  # For each array, the axis that vmap maps, if any.
+
+UNSEEN = f"JAX {jax.__version__} has not shown jax_mta the step that it lowers"
+# It is a part of the keys of JAX's caches, so an export never gets another one's lowering.
+export_has_our_checks = jax.make_user_context(False)
 
 
 class Call(Computation, Hashable, Protocol):
@@ -51,10 +58,14 @@ class LowerableCall(Call, Protocol):
 
 
 class BatchableCall(LowerableCall, Protocol):
-    """What `multi_tensor_p` holds. A fused program has its own rule for vmap."""
+    """What `multi_tensor_p` holds."""
 
     def batched(self, *, mapped_scalars: bool) -> "BatchableCall":
         """The call for one more leading axis. Unless it is `self`, its scalars get the axis too."""
+
+
+def is_our_call(eqn: JaxprEqn) -> bool:
+    return "call" in eqn.params and eqn.primitive.name.startswith("jax_mta")
 
 
 def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
@@ -204,14 +215,34 @@ def backend_reason(platform: str, op: str) -> str | None:
     return problem
 
 
+def target_of(ctx: mlir.LoweringRuleContext, declared: NamedSharding | None) -> Target:
+    """On a platform that has no back end, it has one whose every op gives a `reference_reason`."""
+    avals: Sequence[Any] = ctx.avals_in
+    backend = BACKENDS.get(platform := platforms(ctx)[0]) or Backend(platform, platform)
+    return Target(ctx, backend, _known_mesh(ctx, avals, declared))
+
+
+def reference_reason(target: Target, op: str, values: Sequence[ir.Value]) -> str | None:
+    """Why no kernel of this op can run here. Warns if that is a fault."""
+    if reason := context_reason(target.ctx) or backend_reason(target.backend.platform, op):
+        return reason
+    if not ownership.surroundings.get():
+        reason = UNSEEN
+    elif target.is_split_by_xla:
+        reason = _reason_not_to_split(target.ctx, values)
+    if reason:
+        warn_of_the_reference(reason)
+    return reason
+
+
+def warn_of_the_reference(reason: str) -> None:
+    reporting.warn_once(f"running the slower jax.numpy reference, because {reason}.")
+
+
 def lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: LowerableCall) -> list[ir.Value]:
     avals: Sequence[Any] = ctx.avals_in
-    operands, platform = list(map(Operand, values, avals)), platforms(ctx)[0]
-    if reason := context_reason(ctx) or backend_reason(platform, call.name):
-        return emit_reference(ctx, call, operands, reason)
-    target = Target(ctx, BACKENDS[platform], _known_mesh(ctx, avals, call.leaves[0].sharding))
-    if target.is_split_by_xla and (reason := _reason_not_to_split(ctx, values)):
-        reporting.warn_once(f"running the slower jax.numpy reference, because {reason}.")
+    operands, target = list(map(Operand, values, avals)), target_of(ctx, call.leaves[0].sharding)
+    if reason := reference_reason(target, call.name, values):
         return emit_reference(ctx, call, operands, reason)
     return call.lower(target, operands)
 
@@ -229,7 +260,7 @@ def _known_mesh(
 
 def export_reason(ctx: mlir.LoweringRuleContext) -> str | None:
     """JAX would refuse our calls, and an export from an Auto mesh must work without the checks."""
-    if ctx.module_context.lowering_parameters.for_export and not export_has_our_checks():
+    if ctx.module_context.lowering_parameters.for_export and not export_has_our_checks.value:
         return "the export does not have disabled_checks=jax_mta.export_checks()"
     return None
 
@@ -259,21 +290,22 @@ def _with_x64_if_needed(rule: Callable[..., T]) -> Callable[..., T]:
     return wrapped
 
 
-def define(
-    name: str, batch: Callable, lowering: Callable = lower, impl: Callable | None = None
-) -> Primitive:
-    """A primitive whose one parameter is a `Call`. By default, an eager call is jitted."""
+def define(name: str, batch: Callable, lowering: Callable = lower) -> Primitive:
+    """A primitive whose one parameter is a `Call`. An eager call is jitted."""
     new = Primitive(name)
     new.multiple_results = True
-    new.def_impl(_with_x64_if_needed(impl or functools.partial(_run_eagerly, new)))
+    new.def_impl(_with_x64_if_needed(functools.partial(_run_eagerly, new)))
     new.def_abstract_eval(_with_x64_if_needed(lambda *avals, call: call.result_avals(avals)))
     pe.dce_rules[new] = _drop_dead_results
     ad.primitive_jvps[new] = _with_x64_if_needed(_jvp)
     batching.primitive_batchers[new] = _with_x64_if_needed(batch)
     # A cached lowering is emitted out of line, where it cannot see its operands' producers.
     mlir.register_lowering(new, _with_x64_if_needed(lowering), cacheable=False)
+    register_plain_form(new, lambda *xs, call: run(call, xs, "jax_partitioning is on"))
     return new
 
 
 multi_tensor_p = define("jax_mta", _batch)
 partitioner.register(OPS, on_device.split)
+for _each in INTRINSICS.items():
+    register_plain_form(*_each)

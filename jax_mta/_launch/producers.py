@@ -1,4 +1,4 @@
-"""Tells where an operand comes from, which decides whether a kernel or XLA should take it."""
+"""Reads from the lowered program where an operand lies: in host memory, or split over devices."""
 
 import math
 from typing import NamedTuple
@@ -7,12 +7,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
 from jax_mta._launch.custom_call import Operand
-from jax_mta._launch.dataflow.values import SHARD_MAP, buffer_of, call_target, producer_of
-
-_ARITHMETIC = {f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide", "select")}
-_FUSIBLE = _ARITHMETIC | {"stablehlo.convert", "stablehlo.reshape"}
-# XLA writes the results of these to memory, whatever reads them.
-_STORING = {f"stablehlo.{x}" for x in ("all_reduce", "reduce_scatter", "while", "custom_call")}
+from jax_mta._launch.dataflow.values import buffer_of, call_target, producer_of
 
 
 def is_moved_in(operand: Operand) -> bool:
@@ -21,32 +16,6 @@ def is_moved_in(operand: Operand) -> bool:
     if producer is None or call_target(producer) != "annotate_device_placement":
         return False
     return producer_of(producer.operands[0]) is None
-
-
-def comes_from_arithmetic(operand: Operand) -> bool:
-    producer = producer_of(operand.value)
-    return producer is not None and producer.name in _ARITHMETIC
-
-
-def needs_its_own_pass(operand: Operand) -> bool:
-    """Whether it is arithmetic on stored arrays alone, so XLA has no kernel to fuse it into."""
-    pending, seen, has_arithmetic = [operand.value], set[ir.Value](), False
-    while pending:
-        producer = producer_of(pending.pop())
-        if producer is None or _needs_no_pass(producer):
-            continue
-        if producer.name not in _FUSIBLE:
-            return False
-        has_arithmetic |= producer.name in _ARITHMETIC
-        pending += set(producer.operands) - seen
-        seen.update(producer.operands)
-    return has_arithmetic
-
-
-def _needs_no_pass(operation: ir.Operation) -> bool:
-    if operation.name == "stablehlo.broadcast_in_dim":
-        return math.prod(operation.operands[0].type.shape) == 1
-    return operation.name in _STORING or operation.name == SHARD_MAP
 
 
 class ArgumentSharding(NamedTuple):

@@ -19,12 +19,11 @@ from jax.typing import DTypeLike
 from jax_mta._base import reporting, sharding
 from jax_mta._base.dtypes import abs_square, math_dtype, safe_sqrt, widen
 from jax_mta._base.eligibility import reference_reason
-from jax_mta._launch import policy, primitive
-from jax_mta._launch.custom_call import Operand, Target, emit_jax, emit_reference, launch
+from jax_mta._launch import primitive
+from jax_mta._launch.custom_call import Operand, Target, launch
 from jax_mta._launch.dataflow.bypass import before_upcast
 from jax_mta._launch.dataflow.values import buffer_of
 from jax_mta._launch.partitioning.call import SplitCall, Totals
-from jax_mta._launch.producers import needs_its_own_pass
 from jax_mta._launch.sums import Grouping, Sums, over_mesh
 
 # Up to here XLA adds the chunks' sums, inside whatever reads the total, which saves a launch.
@@ -138,33 +137,6 @@ class ReductionCall:
         return dataclasses.replace(self, batch_rank=self.batch_rank + 1)
 
     def lower(self, target: Target, operands: Sequence[Operand]) -> list[ir.Value]:
-        by_reason: dict[str | None, list[int]] = collections.defaultdict(list)
-        for index, operand in enumerate(operands):
-            reason = policy.own_pass_reason(operand.aval.size)
-            by_reason[reason if reason and needs_its_own_pass(operand) else None].append(index)
-
-        parts: list[Operand] = []
-        for reason, members in by_reason.items():
-            call = dataclasses.replace(self, leaves=tuple(self.leaves[i] for i in members))
-            own = [operands[i] for i in members]
-            avals = call.result_avals([operand.aval for operand in own])
-            if reason:
-                parts += map(Operand, emit_reference(target.ctx, call, own, reason), avals)
-            else:
-                parts += map(Operand, call._lower_kernel(target, own, avals), avals)
-        if self.sums is None:
-            order = np.argsort([index for members in by_reason.values() for index in members])
-            return [parts[index].value for index in order]
-        count, combine = len(self.sums), self.op.combine
-        return emit_jax(
-            target.ctx,
-            lambda *sums: [functools.reduce(combine, sums[i::count]) for i in range(count)],
-            parts,
-        )
-
-    def _lower_kernel(
-        self, target: Target, operands: Sequence[Operand], result_avals: Sequence[ShapedArray]
-    ) -> list[ir.Value]:
         # The kernel takes all its sums, wanted or not. So a finite check, a clip and a logged norm
         # make the same call, and XLA keeps one of them.
         rank, total = self.batch_rank, self.sums is not None
@@ -203,7 +175,7 @@ class ReductionCall:
                 values = [_fold_pairwise(self.op, values[0])]
             return [*results_from(over_mesh(values[0], splits, maxima, total=total)), done]
 
-        out_specs = [aval.sharding.spec for aval in result_avals]
+        out_specs = [aval.sharding.spec for aval in self.result_avals([x.aval for x in operands])]
         operands = list(map(before_upcast, operands))
         self._report(target, operands)
         function = on_whole_leaves if target.is_split_by_xla else on_shard

@@ -1,5 +1,6 @@
 """Tells `explain` about an elementwise call: its kernels, the bytes that they move, and advice."""
 
+import math
 from collections.abc import Sequence
 
 from jax_mta._base.reporting import KernelCall, Record
@@ -14,9 +15,9 @@ def report(record: Record, call: CallSpec, target: Target, leaves: Sequence[Plac
     names, firsts = [leaf.spec.name for leaf in leaves], [leaf.first for leaf in leaves]
     sizes = _count_bytes(call, target, leaves)
     entry = KernelCall(call.name, target.backend.platform, names, pointers(leaves), *sizes)
-    record.calls.append(entry._replace(unsplit_shapes=target.unsplit_shapes(firsts)))
-    record.kernel_sizes.update(first.aval.size for first in firsts)
-    record.has_optax_clip |= any(leaf.has_optax_clip for leaf in leaves)
+    # The handler makes a leaf of each row of a positional call.
+    rows = math.prod(firsts[0].aval.shape[: call.batch_rank * call.is_positional])
+    record.calls.append(entry._replace(unsplit_shapes=target.unsplit_shapes(firsts), rows=rows))
 
 
 def _count_bytes(call: CallSpec, target: Target, leaves: Sequence[PlacedLeaf]) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import os
-import traceback
 from types import ModuleType
 from typing import NamedTuple
 
@@ -140,13 +139,6 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     targets = (prefix + op for prefix in (TARGET_PREFIX, SPLIT_PREFIX) for op in OPS)
     check = jax.export.DisabledSafetyCheck.custom_call
     return [*map(check, targets), check(SPLIT_PREFIX + ORTHOGONALIZE)]
-
-
-def export_has_our_checks() -> bool:
-    """Finds the `disabled_checks` of `jax.export.export` on the stack, as no lowering gets them."""
-    given = (frame.f_locals.get("disabled_checks") for frame, _ in traceback.walk_stack(None))
-    ours = set(export_checks())
-    return any(isinstance(checks, list | tuple) and ours <= set(checks) for checks in given)
 
 
 class LaunchCounts(NamedTuple):

@@ -18,9 +18,13 @@ def switched_off(*, is_generated: bool) -> str | None:
     return f"JAX_MTA_KERNELS is {_KERNELS}" if is_off else None
 
 
+def are_several() -> bool:
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
 def fall_back(what_runs: str, problem: str, *, is_generated: bool) -> None:
     """Warns that the reference runs, or raises if there are other hosts, which may run kernels."""
-    if jax.distributed.is_initialized() and jax.process_count() > 1:
+    if are_several():
         raise RuntimeError(
             f"jax_mta: process {jax.process_index()} cannot run its kernel, because {problem}. "
             "All processes have to compile the same program. Mend this host, or take the reference "

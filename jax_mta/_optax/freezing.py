@@ -40,21 +40,3 @@ def freeze(skip: jax.Array, leaves: list[T], olds: Sequence[object] = ()) -> lis
     selected = _select(skip, [olds[i] for i in todo], [leaves[i] for i in todo])
     replaced = dict(zip(todo, selected, strict=True))
     return [replaced.get(index, leaf) for index, leaf in enumerate(leaves)]
-
-
-def shared_skips(grads: Sequence[object]) -> deferred.IdentityTuple:
-    """The flags under which an outer wrapper will skip the step of all these gradients."""
-    skips = {deferred.origin(leaf).skips for leaf in grads if isinstance(leaf, jax.Array)}
-    return skips.pop() if len(skips) == 1 else deferred.IdentityTuple()
-
-
-def freeze_and_note(
-    skips: deferred.IdentityTuple, leaves: list[T], olds: Sequence[object]
-) -> list[T]:
-    """Freezes the leaves here, where it can be fused, and tells the wrapper that it need not."""
-    for skip in skips:
-        leaves = freeze(skip, leaves, olds)
-    for leaf, old in zip(leaves, olds, strict=True):
-        if leaf is not old:
-            deferred.note_frozen(leaf, old, skips)
-    return leaves

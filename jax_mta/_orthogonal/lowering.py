@@ -17,7 +17,7 @@ from jax_mta._base.reporting import KernelCall, MatrixStack, Name, Record
 from jax_mta._base.sharding import Axes, Shape
 from jax_mta._launch import primitive, targets
 from jax_mta._launch.custom_call import Operand, Target, device_count, emit_jax
-from jax_mta._launch.dataflow import enclosing
+from jax_mta._launch.dataflow import ownership
 from jax_mta._launch.dataflow.bypass import before_upcast
 from jax_mta._launch.partitioning import tiling
 from jax_mta._native import hosts
@@ -50,7 +50,8 @@ def lower(
     # The types are final only now. A vmap with `spmd_axis_name` adds its axis after the trace.
     invariant = tracked.difference(*(each.aval.manual_axis_type.varying for each in operands))
     # An outer shard_map may lack `check_vma`. The types then call blocks equal that are not.
-    invariant = enclosing.of_innermost_shard_map(invariant) if invariant else invariant
+    around = ownership.surroundings.get()
+    invariant &= around.manual_axes if around else frozenset()
     platform, devices = primitive.platforms(ctx)[0], split.Devices.of(ctx, invariant)
     if reason := primitive.export_reason(ctx) or primitive.backend_reason(platform, PACK):
         reporting.note_reference(PACK, names, reason)
@@ -94,7 +95,7 @@ def _full_products_reason(
         return "an exported program may run on another GPU"
     if reason := hosts.switched_off(is_generated=True):
         return reason
-    if targets.cuda_gpus(Target(ctx, BACKENDS[platform], None)) != {"sm_90"}:
+    if targets.cuda_gpus(targets.Machine.of(Target(ctx, BACKENDS[platform], None))) != {"sm_90"}:
         return "the kernel is for Hopper GPUs"
     # The trial imports Pallas and compiles, which is wasted if no stack can take the kernel.
     matrix = program.axes[0].matrix_shape(shapes[0])

@@ -16,7 +16,7 @@ import jax_mta
 SHAPES = {"w": (40, 20), "b": (200,)}
 ELEMENTS = 1000
 OURS = clip_adamw(jax_mta)
-DECORATE = "Put @jax_mta.fuse on the step"
+DECORATE = "put @jax_mta.fuse on the step"
 
 
 def explain(tx, step=None, shapes=SHAPES, dtype=jnp.float32, donate=(0, 1), **options):
@@ -43,60 +43,101 @@ def branched(params, state, grads):
     return jax.lax.cond(all_finite(grads), make_step(OURS), skip, params, state, grads)
 
 
-# The optimizer, how the step differs, what the advice names, and XLA's and the least bytes.
-LOSSES = {
-    "all is Optax's": (clip_adamw(optax), {}, "no jax_mta call", 32, 32),
-    "only the clip is ours": (
-        optax.chain(jax_mta.clip_by_global_norm(1.0), optax.adamw(0.1)),
-        {},
-        "Optax's scale_by_adam",
-        28,
-        32,
-    ),
-    "a division": (OURS, {"step": divided}, "test_advice.py:", 8, 32),
-    "a link in front": (
-        optax.chain(optax.add_decayed_weights(0.1), jax_mta.adam(0.1)),
-        {},
-        "from Optax's add_decayed_weights.",
-        12,
-        28,
-    ),
-    "a link behind": (optax.chain(OURS, optax.scale(0.5)), {}, "Optax's apply_updates", 12, 32),
-    "where": (OURS, {"step": undone}, "may be slower than Optax's", 40, 32),
-    "cond": (OURS, {"step": branched}, "whole_steps.py:", 4, 32),
-    "Optax's guard": (optax.apply_if_finite(OURS, 3), {}, "Optax's apply_if_finite", 16, 32),
-    "Optax's MultiSteps": (optax.MultiSteps(OURS, 4), {}, "Optax's MultiSteps", 44, 44),
-}
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_xlas_part_is_counted_and_the_decorator_removes_it(name, capsys):
-    tx, options, named, by_xla, least = LOSSES[name]
-    found = explain(tx, **options)
+@pytest.mark.parametrize(
+    ("tx", "named", "by_xla"),
+    [
+        (clip_adamw(optax), "Optax's clip_by_global_norm", 32),
+        (optax.chain(jax_mta.clip_by_global_norm(1.0), optax.adamw(0.1)), "scale_by_adam", 28),
+    ],
+)
+def test_an_optimizer_that_is_not_ours_is_counted_and_the_decorator_takes_it(
+    tx, named, by_xla, capsys
+):
+    found = explain(tx)
     (advice,) = found.advice
-    assert named in advice and DECORATE in advice
-    assert (found.xla_bytes, found.least_bytes) == (by_xla * ELEMENTS, least * ELEMENTS)
+    assert DECORATE in advice and any(named in place for place in found.xla_work)
+    assert (found.xla_bytes, found.least_bytes) == (by_xla * ELEMENTS, 32 * ELEMENTS)
     assert "times the least" not in capsys.readouterr().out
 
-    decorated = explain(tx, **options | {"step": jax_mta.fuse(options.get("step", make_step(tx)))})
+    decorated = explain(tx, jax_mta.fuse(make_step(tx)))
     assert_at_the_least(decorated)
     assert decorated.bytes_moved == found.least_bytes
 
 
-def test_a_leaf_on_the_reference_counts_as_xlas():
-    tx, shapes = optax.chain(jax_mta.adamw(0.1), optax.scale(0.5)), SHAPES | {"large": (300, 300)}
-    found = explain(tx, shapes=shapes)
-    assert [(route.leaves[0], route.kernel) for route in found.routes] == [
-        ("['large']", False),
-        ("['b']", True),
-    ]
-    assert found.xla_bytes == 28 * 300 * 300 + 12 * ELEMENTS
+# The optimizer, how the step differs, where XLA's part is from without a compiler, and the bytes.
+NEIGHBOURS = {
+    "a division": (OURS, divided, "test_advice.py:", 32),
+    "a link in front": (
+        optax.chain(optax.add_decayed_weights(0.1), jax_mta.adam(0.1)),
+        None,
+        "Optax's",
+        28,
+    ),
+    "a link behind": (optax.chain(OURS, optax.scale(0.5)), None, "Optax's apply_updates", 32),
+    "Optax's clip": (
+        optax.chain(optax.clip_by_global_norm(1.0), jax_mta.adamw(0.1)),
+        None,
+        "Optax's",
+        32,
+    ),
+    "where": (OURS, undone, "whole_steps.py:", 32),
+    "cond": (OURS, branched, "test_advice.py:", 32),
+    "Optax's guard": (optax.apply_if_finite(OURS, 3), None, "Optax's apply_if_finite", 32),
+    "Optax's MultiSteps": (optax.MultiSteps(OURS, 4), None, "Optax's MultiSteps", 44),
+}
 
 
-def test_work_that_no_kernel_has_counts_as_xlas():
-    tx = optax.adafactor(0.1)
-    found = explain(tx, jax_mta.fuse(make_step(tx)), {"w": (128, 256)})
-    assert found.calls and not found.advice and found.xla_bytes >= 8 * 128 * 256
+@pytest.mark.parametrize("name", NEIGHBOURS)
+def test_the_swap_alone_moves_the_least(name):
+    tx, step, _, least = NEIGHBOURS[name]
+    assert_at_the_least(found := explain(tx, step))
+    assert found.bytes_moved == least * ELEMENTS
+
+
+@pytest.mark.parametrize("name", sorted(NEIGHBOURS.keys() - {"cond", "Optax's guard"}))
+def test_without_a_compiler_xlas_part_is_counted_and_named(name, built_in_only, capsys):
+    tx, step, named, least = NEIGHBOURS[name]
+    found = explain(tx, step and (lambda *arguments: step(*arguments)))
+    assert any(named in place for place in found.xla_work), found.xla_work
+    assert found.xla_bytes >= 28 * ELEMENTS and found.least_bytes == least * ELEMENTS
+    assert any("is built-in" in str(route.reason) for route in found.routes)
+    printed = capsys.readouterr().out
+    assert not any(words in printed for words in (DECORATE, "times the least", "Nothing to"))
+
+
+def cumulated(tree, params):
+    return jax.tree.map(lambda leaf: jnp.cumsum(leaf, 0), tree)
+
+
+def looped(tree, params):
+    return jax.lax.fori_loop(0, 3, lambda _, x: optax.tree.scale(0.5, x), tree)
+
+
+@pytest.mark.parametrize("decorate", [lambda step: step, jax_mta.fuse], ids=["swap", "decorator"])
+@pytest.mark.parametrize("link", [cumulated, looped])
+def test_work_that_no_kernel_has_is_counted_and_named(link, decorate, capsys):
+    tx = optax.chain(jax_mta.adam(0.1), optax.stateless(link))
+    found = explain(tx, decorate(make_step(tx)))
+    assert found.xla_bytes >= 4 * ELEMENTS and found.bytes_moved > found.least_bytes
+    assert any("test_advice.py" in place for place in found.xla_work)
+    printed = capsys.readouterr().out
+    assert not any(words in printed for words in (DECORATE, "times the least", "Nothing to"))
+
+
+def test_an_addition_outside_of_the_optimizers_shard_map_is_xlas():
+    tx, mesh = jax_mta.adam(0.1), jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+
+    def step(params, state, grads):
+        updates, state = jax.shard_map(tx.update, in_specs=P(), out_specs=P())(grads, state)
+        return optax.apply_updates(params, updates), state
+
+    with jax.set_mesh(mesh):
+        found = explain(tx, step, SHAPES | {"large": (300, 300)})
+    assert {route.leaves: route.kernel for route in found.routes} == {
+        ("['large']",): False,
+        ("['b']", "['w']"): True,
+    }
+    assert "add in Optax's apply_updates" in found.xla_work
 
 
 def test_stock_muon_gets_the_advice_to_swap_it():
@@ -105,42 +146,25 @@ def test_stock_muon_gets_the_advice_to_swap_it():
         for tx in (optax.contrib.muon(0.1), jax_mta.muon(0.1))
     )
     (advice,) = stock.advice
-    assert stock.calls and stock.xla_bytes >= 8 * 128 * 256 and "jax_mta.muon" in advice
+    assert stock.xla_bytes >= 8 * 128 * 256 and "jax_mta.muon" in advice
     assert ours.stacks and not ours.advice
 
 
-def test_a_large_leaf_that_is_scaled_row_by_row_stays_with_xla():
-    """For a kernel, XLA would have to write the scaled gradient out."""
-    tx = optax.adafactor(0.1)
-    found = explain(tx, jax_mta.fuse(make_step(tx)), {"w": (1024, 1024)})
-    assert any("XLA can fuse the two" in str(route.reason) for route in found.routes)
+def test_it_says_which_leaves_muon_takes(capsys):
+    shapes = {"embedding": (9, 8), "stack": (2, 8, 8), "layers": [{"w": (8, 8), "b": (8,)}] * 3}
+    explain(jax_mta.muon(0.1), shapes=shapes)
+    printed = capsys.readouterr().out
+    assert "muon orthogonalizes: ['embedding'], ['layers'][*]['w'] (3)." in printed
+    assert "muon leaves to AdamW: ['layers'][*]['b'] (3), ['stack']." in printed
 
 
-@pytest.mark.parametrize(("per_leaf", "by_xla"), [(False, 4), (True, 12)])
-def test_optaxs_clip(per_leaf, by_xla):
-    """The kernel takes the scaling of one clip. XLA writes the gradients of several."""
-
-    def chain(library):
-        clip = library.clip_by_global_norm(1.0)
-        apart = optax.partition(dict.fromkeys(SHAPES, clip), {name: name for name in SHAPES})
-        return optax.chain(apart if per_leaf else clip, jax_mta.adamw(0.1))
-
-    found = explain(chain(optax))
-    (advice,) = found.advice
-    assert advice.endswith("swap it too, for jax_mta.clip_by_global_norm.")
-    assert found.bytes_moved == (28 + by_xla) * ELEMENTS
-    assert_at_the_least(explain(chain(jax_mta)))
-
-
-def test_no_params():
-    tx = jax_mta.adam(0.1)
-
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state)
-        return optax.apply_updates(params, updates), state
-
-    assert "traced without params" in explain(tx, step).advice[0]
-    assert_at_the_least(explain(tx, jax_mta.fuse(step)))
+@pytest.mark.parametrize("library", [jax_mta, optax])
+def test_the_least_under_vmap(library):
+    tx = optax.chain(optax.clip_by_global_norm(1.0), library.adam(0.1))
+    params = random_tree(0, {name: (4, *shape) for name, shape in SHAPES.items()})
+    step = jax.jit(jax.vmap(make_step(tx)), donate_argnums=(0, 1))
+    found = jax_mta.explain(step, params, jax.vmap(tx.init)(params), params)
+    assert found.least_bytes == found.bytes_moved == 32 * 4 * ELEMENTS
 
 
 @pytest.mark.parametrize("library", [jax_mta, optax])
@@ -163,12 +187,17 @@ def test_copies_for_a_loop_that_is_given_nothing():
     assert_at_the_least(explain(tx, steps))
 
 
-def test_copies_for_an_old_value_that_is_returned():
-    tx = jax_mta.adam(0.1)
-    found = explain(tx, lambda params, *rest: (*make_step(tx)(params, *rest), params))
-    assert found.copied_bytes >= 8 * ELEMENTS
-    (advice,) = found.advice
-    assert advice.startswith("XLA copies") and "Donate" not in advice
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jax_mta.fuse], ids=["built in", "generated"])
+@pytest.mark.parametrize(
+    "arrange",
+    [lambda new, state, old: (new, state, old), lambda new, state, old: (state, new)],
+    ids=["old values too", "another order"],
+)
+def test_no_way_of_returning_the_results_costs_a_copy(arrange, wrap):
+    tx = wrap((optax if wrap is jax_mta.fuse else jax_mta).adam(0.1))
+    found = explain(tx, lambda params, *rest: arrange(*make_step(tx)(params, *rest), params))
+    assert_at_the_least(found)
+    assert found.copied_bytes == 0
 
 
 CORRECT = {
@@ -199,13 +228,13 @@ def test_a_whole_step_with_logs_and_an_average(library):
     tx = clip_adamw(library)
     step = functools.partial(train_step, tx=tx)
     found = jax_mta.explain(donating(step), initial(tx), batch())
-    assert DECORATE in found.advice[0] and found.xla_bytes > 0
+    assert (DECORATE in str(found.advice)) == (found.xla_bytes > 0) == (library is optax)
     assert_at_the_least(jax_mta.explain(donating(jax_mta.fuse(step)), initial(tx), batch()))
 
 
 def test_a_jit_with_compiler_options():
     options = {"xla_embed_ir_in_executable": True}
-    assert explain(OURS, divided, compiler_options=options).xla_bytes == 8 * ELEMENTS
+    assert explain(clip_adamw(optax), compiler_options=options).xla_bytes == 32 * ELEMENTS
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)

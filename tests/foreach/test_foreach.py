@@ -22,7 +22,7 @@ from support import (
 
 import jax_mta
 from jax_mta import foreach
-from jax_mta._launch import policy
+from jax_mta._fuse.plan import policy
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 
@@ -265,7 +265,7 @@ def test_one_call_with_no_copies(name, donate):
     assert_same_bits(trees[donate == 0 :], kept[donate == 0 :])
 
 
-def test_a_moving_average_after_a_step_is_one_more_call():
+def test_a_moving_average_after_a_step_joins_its_pass():
     tx = jax_mta.adamw(0.1)
 
     def step(params, state, average, grads):
@@ -276,7 +276,7 @@ def test_a_moving_average_after_a_step_is_one_more_call():
     tree = random_tree(0, [(40, 30), (600, 500)])
     compiled = jax.jit(step, donate_argnums=(0, 1, 2)).lower(tree, tx.init(tree), tree, tree)
     compiled = compiled.compile()
-    assert our_calls(compiled.as_text()) == ["adam", "arithmetic"] and array_work(compiled) == []
+    assert our_calls(compiled.as_text()) == ["generated"] and array_work(compiled) == []
 
 
 @every_kernel

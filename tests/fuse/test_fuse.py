@@ -153,15 +153,9 @@ def test_kernels_run_on_both_sides_of_a_matmul():
     assert our_calls(compile_step(fuse(tx)).as_text()) == ["generated"] * 2
 
 
-def test_large_updates_that_are_read_stay_with_xla():
+def test_a_later_link_joins_the_pass():
     tx = optax.chain(fuse(optax.adam(0.1)), optax.scale(0.5))
-    params = [jnp.ones(1 << 16), jnp.ones(10)]
-    explanation = jax_mta.explain(make_step(tx), params, tx.init(params), params)
-    assert [(r.function, r.kernel, r.leaves) for r in explanation.routes] == [
-        ("fuse", False, ("[0]",)),
-        ("fuse", True, ("[1]",)),
-    ]
-    assert "@jax_mta.fuse" in explanation.advice[-1]
+    assert_one_pass(compile_step(tx), ["generated"])
 
 
 def test_frozen_and_empty_leaves_make_no_call():
@@ -296,10 +290,10 @@ def test_extra_arguments_pass_through_a_wrapper_that_does_not_declare_them():
     assert_close(fuse(plain).update(GRADS, (), scale=3)[0], [2 * g for g in GRADS])
 
 
-def test_explain_names_the_leaves_of_a_cond_that_stays_with_xla():
+def test_explain_names_what_xla_runs_in_a_cond():
     tx = fuse(optax.apply_if_finite(by_leaf(lambda g, p: jnp.cumsum(g, 0)), 1))
-    routes = jax_mta.explain(make_step(tx), PARAMS, tx.init(PARAMS), GRADS).routes
-    assert [r.leaves for r in routes if "cond" in str(r.reason)] == [("[0]", "[1]")]
+    found = jax_mta.explain(make_step(tx), PARAMS, tx.init(PARAMS), GRADS)
+    assert any("test_fuse.py" in place for place in found.xla_work) and found.xla_bytes
 
 
 def test_a_partly_mapped_vmap_inside_shard_map():

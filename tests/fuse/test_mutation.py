@@ -1,6 +1,7 @@
 """A decorated step loses no change, wherever it stores its arrays."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import types
@@ -98,7 +99,35 @@ def beside_a_tracer_that_has_leaked(decorate, state, x):
     return decorate(step)(state)
 
 
+def in_other_places(decorate, state, x):
+    class Log:
+        entries = ()
+
+    def recorder(into):
+        while True:
+            into.append((yield))
+
+    sink = recorder(received := [])
+    next(sink)
+
+    def step(state, default=(kept := [])):
+        new, metrics = train_step(state, x)
+        sink.send(new["params"])
+        default.append(metrics)
+        Log.entries += (new["opt"],)
+
+    decorate(step)(state)
+    return received, kept, Log.entries
+
+
+def with_a_constant_result(decorate, state, x):
+    new, ok = decorate(lambda state: (train_step(state, x)[0], jnp.array(True)))(state)
+    return jax.tree.map(lambda a, b: jnp.where(~ok, b, a), new, state)
+
+
 WAYS = [
+    in_other_places,
+    with_a_constant_result,
     changed_and_returned,
     in_arguments,
     in_a_closure,
@@ -112,7 +141,8 @@ WAYS = [
 @pytest.mark.parametrize("way", WAYS)
 def test_the_change_is_kept(way):
     run = jax.jit(way, static_argnums=0)
-    actual = by_kernel(lambda: run(jax_mta.fuse, initial(), batch()))
+    with jax.checking_leaks() if way is with_a_constant_result else contextlib.nullcontext():
+        actual = by_kernel(lambda: run(jax_mta.fuse, initial(), batch()))
     assert_close(actual, run(lambda step: step, initial(), batch()), 2e-6)
 
 
@@ -154,3 +184,87 @@ def test_flax_objects_that_the_step_holds(way):
         return jax.tree.leaves(nnx.state((model, optimizer)))
 
     assert_close(by_kernel(lambda: train(jax_mta.fuse)), train(lambda step: step), 1e-5)
+
+
+class Network(nnx.Module):
+    def __init__(self, *, tied=False):
+        rngs = nnx.Rngs(0)
+        self.first, self.second = (nnx.Linear(24, 24, rngs=rngs) for _ in range(2))
+        self.dropout = nnx.Dropout(0.25, rngs=rngs)
+        if tied:
+            self.second.kernel = self.first.kernel
+
+    def __call__(self, x):
+        return self.second(jnp.tanh(self.first(x)))
+
+
+def nnx_step(model, optimizer, x):
+    optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) ** 2))(model))
+
+
+@pytest.mark.parametrize("kind", ["ref", "hijax"])
+def test_flax_variables_that_are_references(kind):
+    def train(decorate):
+        with nnx.var_defaults(**{kind: True}):
+            model = Network()
+            optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
+
+        @jax.jit
+        @decorate
+        def step(model, optimizer, x):
+            (graph, params, rest), x = nnx.split(model, nnx.Param, ...), model.dropout(x)
+            loss = lambda params: jnp.mean(nnx.merge(graph, params, rest)(x) ** 2)  # noqa: E731
+            optimizer.update(model, jax.grad(loss)(nnx.vars_as(params, ref=False, hijax=False)))
+
+        for _ in range(2):
+            step(model, optimizer, batch())
+        return model.first.kernel[...], model.dropout.rngs.count[...]
+
+    kernel, draws = by_kernel(lambda: train(jax_mta.fuse))
+    assert draws == 2 and not jnp.allclose(kernel, Network().first.kernel[...])
+    assert_close(kernel, train(lambda step: step)[0], 1e-5)
+
+
+def test_tied_weights_and_a_set_of_frozen_layers():
+    def train(decorate):
+        model = Network(tied=True)
+
+        @nnx.jit
+        def outer(model, x):
+            frozen = {model.second}
+
+            @decorate
+            def step(model):
+                grads = nnx.grad(lambda model: jnp.mean(model(x) ** 2))(model)
+                for name in ("first", "second"):
+                    if (layer := getattr(model, name)) not in frozen:
+                        layer.bias[...] -= 0.1 * grads[name]["bias"][...]
+
+            step(model)
+
+        outer(model, batch())
+        return model.first.bias[...], model.second.bias[...]
+
+    first, second = by_kernel(lambda: train(jax_mta.fuse))
+    assert first.any() and not second.any()
+    assert_close(first, train(lambda step: step)[0])
+
+
+@pytest.mark.parametrize("donated", [(0, 1), (1,)], ids=["both", "the optimizer"])
+@pytest.mark.parametrize("way", ["swap", "decorator"])
+def test_flax_objects_are_updated_without_copies(way, donated):
+    def explained(tx, decorate):
+        model = Network()
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        graph, states = nnx.graphdef((model, optimizer)), nnx.state((model, optimizer))
+
+        def step(of_model, of_optimizer, x):
+            objects = nnx.merge(graph, nnx.State({0: of_model, 1: of_optimizer}))
+            nnx_step(*objects, x)
+            return tuple(map(nnx.state, objects))
+
+        jitted = jax.jit(decorate(step), donate_argnums=donated)
+        return jax_mta.explain(jitted, states[0], states[1], batch())
+
+    ours = explained(*((jax_mta.adam(0.1), lambda f: f) if way == "swap" else (TX, jax_mta.fuse)))
+    assert ours.calls and not ours.copied_bytes and not ours.xla_bytes

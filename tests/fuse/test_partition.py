@@ -1,5 +1,8 @@
 """The partitioner, on random mixes of rules and leaves. Nothing is compiled here."""
 
+import contextlib
+from unittest import mock
+
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -8,9 +11,9 @@ from hypothesis import strategies as st
 from support import make_step
 
 import jax_mta
-from jax_mta._fuse import graph, reading
+from jax_mta._base import reporting
+from jax_mta._fuse.kernels.schedule import Schedule
 from jax_mta._fuse.plan import variants
-from jax_mta._fuse.plan.partition import Setting, partition
 
 RULES = {
     "frozen": optax.set_to_zero(),
@@ -26,27 +29,27 @@ LEAF = st.tuples(
 )
 
 
+class Planned(Exception):
+    """Ends the lowering."""
+
+
 def groups_of(tx, params):
     """Each group, with the numbers of the parameters that its members work on."""
-    step = jax.make_jaxpr(make_step(jax_mta.fuse(tx)))(
-        params, jax.eval_shape(tx.init, params), params
-    )
-    eqn = next((eqn for eqn in step.eqns if eqn.primitive.name == "jax_mta_fused"), None)
-    if eqn is None:  # Frozen scalars alone need no program.
-        return
-    whole = eqn.params["call"]
-    program, needed = whole.pruned([var in step.jaxpr.outvars for var in eqn.outvars])
-    operands = [var for var, keep in zip(eqn.invars, needed, strict=True) if keep]
-    reader, results = reading.read(program.jaxpr)
-    built, inputs = reader.graph, reader.inputs
-    graph.merge_totals(results)
-    plan = partition(
-        results, dict(zip(inputs, program.inputs, strict=True)), program.outputs, Setting()
-    )
-    leaves = dict(zip(inputs, map(step.jaxpr.invars.index, operands), strict=True))
-    for group in variants.group_passes(built, plan.passes):
-        regions = (member.pass_.region.nodes for member in group.members)
-        yield group, [min(leaves[n] for n in nodes if n in leaves) for nodes in regions]
+    groups = []
+
+    def collect(self, graph, plan, *_, **__):
+        for group in variants.group_passes(graph, plan.passes):
+            groups.append((group, [int(x.pass_.region.name.path[1:-1]) for x in group.members]))
+        raise Planned
+
+    step = jax.jit(make_step(jax_mta.fuse(tx)))
+    with (
+        mock.patch.object(Schedule, "__init__", collect),
+        reporting.recording(reporting.Record()),
+        contextlib.suppress(Planned),
+    ):
+        step.lower(params, jax.eval_shape(tx.init, params), params)
+    return groups
 
 
 @hypothesis.settings(max_examples=25)

@@ -274,8 +274,12 @@ def test_an_export_that_keeps_its_checks_takes_the_reference():
     tree = jax.device_put(random_tree(0, SHAPES), on(MESH, LAYOUTS["both"][0]))
     jax_mta.export_checks()  # As for another export.
     with pytest.warns(jax_mta.PerformanceWarning, match="export_checks"):
-        exported = jax.export.export(jax.jit(jax_mta.global_norm), platforms=["cpu"])(tree)
+        exported = jax.export.export(norm := jax.jit(jax_mta.global_norm), platforms=["cpu"])(tree)
     assert_close(exported.call(tree), optax.tree.norm(tree))
+    assert not our_calls(exported.mlir_module())
+
+    export = jax.export.export(norm, platforms=["cpu"], disabled_checks=jax_mta.export_checks())
+    assert_close(by_kernel(lambda: export(tree).call(tree)), optax.tree.norm(tree))
 
 
 ON_A_MESH = """
@@ -311,3 +315,12 @@ def test_a_second_process_hits_the_persistent_cache_and_runs_an_export(tmp_path)
     first, second = (run_python("-c", ON_A_MESH, tmp_path, **cache) for _ in range(2))
     assert first.stdout == "[0.5] 0 8\n", first.stderr
     assert second.stdout == "P('data',) [0.5] [0.5] 1 24\n", second.stderr
+
+
+@pytest.mark.parametrize("flag", [False, None], ids=["off", "removed"])
+def test_the_flag_for_shardy_counts_only_where_jax_obeys_it(flag, monkeypatch):
+    name = "jax_use_shardy_partitioner"
+    values = {key: value for key, value in jax.config.values.items() if key != name}
+    monkeypatch.setattr(type(jax.config), "values", values | ({} if flag is None else {name: flag}))
+    is_obeyed = flag is False and jax.__version_info__ < (0, 12)
+    assert bool(partitioner.problem()) == is_obeyed

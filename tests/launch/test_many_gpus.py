@@ -236,22 +236,33 @@ for tx in jax_mta.sgd(0.5), jax_mta.fuse(optax.sgd(0.5)):
 
 @pytest.mark.long
 @pytest.mark.distributed
-@pytest.mark.parametrize(
-    ("lack", "cause", "setting", "launches"),
-    [
-        ({"CXX": "/no/c++"}, "does not start", "built-in", 1),
-        ({"LACKS_OPS": "1"}, "built without generated", "none", 0),
-    ],
-    ids=["no compiler", "no module"],
-)
-def test_a_host_that_lacks_something_does_not_fall_back_alone(lack, cause, setting, launches):
-    lacking, other = in_two_processes(BOTH_KINDS, lack)
-    message = f"process 0 cannot run its kernel, .*{cause}.*JAX_MTA_KERNELS={setting}\\."
+def test_a_host_that_lacks_a_module_does_not_fall_back_alone():
+    lacking, other = in_two_processes(BOTH_KINDS, {"LACKS_OPS": "1"})
+    message = "process 0 cannot run its kernel, .*built without generated.*JAX_MTA_KERNELS=none\\."
     assert re.search(message, lacking.stdout), lacking.stderr
     assert "result: [0.5, 0.5] 2" in other.stdout
-    for done in in_two_processes(BOTH_KINDS, lack, JAX_MTA_KERNELS=setting):
-        assert re.findall("result: (.*)", done.stdout) == [f"[0.5, 0.5] {launches}"] * 2
+    for done in in_two_processes(BOTH_KINDS, {"LACKS_OPS": "1"}, JAX_MTA_KERNELS="none"):
+        assert re.findall("result: (.*)", done.stdout) == ["[0.5, 0.5] 0"] * 2
         assert "Warning" not in done.stderr
+
+
+@pytest.mark.long
+@pytest.mark.distributed
+@pytest.mark.parametrize("lacking", [0, 1, 2], ids=lambda count: f"{count} without a compiler")
+def test_all_hosts_generate_kernels_or_none_does(lacking):
+    program = """
+import optax, jax_mta
+from support import first_step, our_calls
+mesh = jax.make_mesh((jax.device_count(),), ("x",))
+tx = optax.chain(optax.clip_by_global_norm(99.0), jax_mta.sgd(0.5))
+with jax.set_mesh(mesh):
+    ones = jax.numpy.ones((2, mesh.size), out_sharding=jax.P(None, "x"))
+    step = jax.jit(lambda x: first_step(tx, x, x)[0].min())
+    print("result:", step(ones), "generated" in our_calls(step.lower(ones).as_text()))
+"""
+    lack = {"CXX": "/no/c++"}
+    for done in in_two_processes(program, lack if lacking else {}, **lack if lacking > 1 else {}):
+        assert f"result: 0.5 {not lacking}" in done.stdout, done.stderr
 
 
 def test_a_bad_choice_of_kernels():

@@ -37,6 +37,7 @@ from support import (
     oracle_step,
     our_calls,
     random_tree,
+    reference_reasons,
     warm_state,
 )
 
@@ -327,3 +328,26 @@ def test_offloaded_params_that_the_optimizer_does_not_read():
     params = jax.device_put(grads, grads.sharding.with_memory_kind("pinned_host"))
     ours = by_kernel(lambda: jax.jit(tx.update)(grads, tx.init(grads), params))
     assert_close(ours, optax.adam(0.1).update(grads, tx.init(grads)))
+
+
+@pytest.mark.skipif("jax_partitioning" not in jax.config.values, reason="this JAX has no such mode")
+@pytest.mark.parametrize(
+    "make",
+    [
+        clip_adamw,
+        lambda lib: jax_mta.fuse(clip_adamw(optax)) if lib is jax_mta else clip_adamw(lib),
+    ],
+    ids=["swap", "fuse"],
+)
+def test_where_jax_splits_each_operation_itself(make):
+    mesh = make_mesh(AxisType.Explicit)
+    expected, _ = run_sharded(make(optax), mesh, "fsdp")
+    arguments = placed_arguments(make(optax), mesh, "fsdp")
+    jax.config.update("jax_partitioning", True)
+    try:
+        with jax.set_mesh(mesh), reference_reasons() as reasons:
+            actual = jax.jit(make_step(make(jax_mta)))(*arguments)
+    finally:
+        jax.config.update("jax_partitioning", False)
+    assert_close(actual, expected)
+    assert "jax_partitioning is on" in reasons

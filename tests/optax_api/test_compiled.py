@@ -1,7 +1,6 @@
 """What a step compiles to: our calls, no work per leaf, and no copies."""
 
 import gc
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ from support import (
     OPTIMIZERS,
     array_work,
     assert_close,
-    assert_first_step_routes,
     assert_one_pass,
     assert_same_bits,
     by_kernel,
@@ -29,7 +27,7 @@ from support import (
 )
 
 import jax_mta
-from jax_mta._launch import policy
+from jax_mta._fuse.plan import policy
 from jax_mta._optax import deferred
 
 
@@ -104,29 +102,9 @@ def test_a_downcast_is_not_absorbed():
     assert by_kernel(lambda: step(jnp.ones(4, jnp.bfloat16), grad)).tolist() == [0] * 4
 
 
-def test_live_updates_of_large_leaves_take_the_reference():
-    def make(library):
-        return optax.chain(library.adamw(0.1), optax.scale(0.5))
-
-    shapes = [(policy.LIVE_UPDATE_ELEMENTS + extra,) for extra in (-1, 0)]
-    trees = random_tree(0, shapes), random_tree(1, shapes)
-    assert_close(first_step(make(jax_mta), *trees), oracle_step(make, *trees))
-    assert_first_step_routes({"[0]": None, "[1]": "reads the update"}, make(jax_mta), *trees)
-
-
 def test_eager_updates_of_large_leaves_take_the_kernel():
-    tx, grad = jax_mta.sgd(2.0), jnp.ones(policy.LIVE_UPDATE_ELEMENTS)
+    tx, grad = jax_mta.sgd(2.0), jnp.ones(policy.FUSIBLE_OUTPUT_ELEMENTS)
     assert_same_bits(by_kernel(lambda: tx.update(grad, tx.init(grad)))[0], -2 * grad)
-
-
-def test_multisteps_is_left_to_xla():
-    def make(library):
-        return optax.MultiSteps(library.adamw(0.1), 1)
-
-    trees = random_tree(0), random_tree(1)
-    assert_close(first_step(make(jax_mta), *trees), oracle_step(make, *trees))
-    routes = {f"[{key!r}]": "computes the gradient" for key in trees[0]}
-    assert_first_step_routes(routes, make(jax_mta), *trees)
 
 
 def test_liveness_is_per_leaf():
@@ -164,14 +142,6 @@ def test_any_use_of_an_update_sees_an_ordinary_array(make):
     assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
 
 
-def test_a_tracer_that_cannot_be_marked_gives_the_two_pass_result(monkeypatch):
-    trees = random_tree(0), random_tree(1)
-    expected = first_step(jax_mta.adamw(0.1), *trees)
-    monkeypatch.setattr(deferred, "_deferring_subclass", lambda _: int)
-    assert_same_bits(by_kernel(lambda: first_step(jax_mta.adamw(0.1), *trees)), expected)
-    assert array_work(compile_step(jax_mta.adamw(0.1)))
-
-
 def test_notes_keep_no_tracer_alive():
     gc.collect()
     before = set(deferred._notes)
@@ -184,16 +154,3 @@ def test_calls_are_bounded_in_bytes():
     tx, params = jax_mta.adamw(0.1), [jax.ShapeDtypeStruct((1 << 25,), jnp.float32)] * 5
     lowered = jax.jit(make_step(tx)).lower(params, jax.eval_shape(tx.init, params), params)
     assert our_calls(lowered.as_text()) == ["adam"] * 3
-
-
-@pytest.mark.parametrize("make", [jax_mta.adam, jax_mta.sgd])
-def test_tracing_without_params_warns_once(make):
-    tx, grads = make(0.1), random_tree(0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        tx.update(grads, tx.init(grads))
-        assert not caught
-        for _ in range(2):
-            by_kernel(lambda: jax.jit(lambda g: tx.update(g, tx.init(g)))(grads))
-    assert [w.category for w in caught] == [jax_mta.PerformanceWarning]
-    assert "without params" in str(caught[0].message)

@@ -10,7 +10,6 @@ from support import assert_same_bits, by_kernel, make_step, random_tree
 
 import jax_mta
 from jax_mta import PrecisionWarning, foreach
-from jax_mta._base import reporting
 
 BF16, F16 = jnp.bfloat16, jnp.float16
 
@@ -22,50 +21,68 @@ def one_step(tx, params, grads, **extras):
     return by_kernel(lambda: jax.jit(step)(params, grads))
 
 
+def after(link):
+    return lambda tx: optax.chain(tx, link)
+
+
+def by_leaf(function):
+    return after(optax.stateless_with_tree_map(function))
+
+
+CHANGES = {
+    "plateau": after(optax.contrib.reduce_on_plateau(0.1)),
+    "factor": after(optax.scale(0.1)),
+    "schedule": after(optax.scale_by_schedule(lambda _: 0.1)),
+    "clip": after(optax.clip(1e-3)),
+    "our sgd": after(jax_mta.sgd(-0.1)),
+    "decay": after(optax.add_decayed_weights(0.1)),
+    "masked": after(optax.masked(optax.scale(0.5), True)),
+    "multiply": by_leaf(lambda update, _: jnp.multiply(update, 0.5)),
+    "array factor": by_leaf(lambda update, _: update * jnp.linspace(0, 1, 8)),
+    "within MultiSteps": lambda tx: optax.MultiSteps(after(optax.scale(0.5))(tx), 2),
+    "within a guard": lambda tx: optax.apply_if_finite(after(optax.scale(0.5))(tx), 2),
+    "schedule_free": lambda tx: optax.contrib.schedule_free(tx, 1e-4),
+    "mechanize": optax.contrib.mechanize,
+    "lookahead": lambda tx: optax.lookahead(tx, 2, 0.5),
+}
+
+
 @pytest.mark.parametrize("option", ["master_weights", "stochastic_rounding"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_of_the_masters_updates_is_refused_and_the_cure_is_not(name, option):
+    grads = jnp.ones(8, BF16)
+    params = optax.LookaheadParams.init_synced(grads) if name == "lookahead" else grads
+
+    def lower(tx, finish):
+        def step(params, state, grads):
+            return finish(params, tx.update(grads, state, params, value=1.0)[0])
+
+        jax.jit(step).lower(params, jax.eval_shape(tx.init, params), grads)
+
+    for finish in optax.apply_updates, lambda _, updates: updates:
+        if finish is optax.apply_updates or name not in ("schedule_free", "mechanize", "lookahead"):
+            with pytest.raises(ValueError, match=r"changed by .*jax_mta.fuse\(optax.chain"):
+                lower(CHANGES[name](jax_mta.sgd(1e-4, **{option: True})), finish)
+        lower(jax_mta.fuse(CHANGES[name](jax_mta.sgd(1e-4)), **{option: True}), finish)
+
+
 @pytest.mark.parametrize(
-    "link",
+    "use",
     [
-        optax.contrib.reduce_on_plateau(0.1),
-        optax.scale(0.1),
-        optax.scale_by_schedule(lambda _: 0.1),
-        optax.clip(1e-3),
-        jax_mta.sgd(-0.1),
+        lambda p, u: ((p + u).astype(BF16), u / p, 0.1 * u),
+        lambda p, u: (p + jnp.where(jnp.arange(8) < 8, u, 0)).astype(BF16),
+        lambda p, u: (p + jax.jit(lambda x: x * 1.0)(u)).astype(BF16),
+        lambda p, u: (p * 1 + u).astype(BF16),
     ],
-    ids=["plateau", "factor", "schedule", "clip", "ours"],
+    ids=["logs", "a mask", "a factor of one", "a changed parameter"],
 )
-def test_a_link_after_the_masters_gets_a_warning_with_the_cure(link, option):
-    tx, params = optax.chain(jax_mta.adam(1e-4, **{option: True}), link), jnp.ones(8, BF16)
-    with pytest.warns(PrecisionWarning, match=r"jax_mta.fuse\(optax.chain"):
-        jax.eval_shape(lambda: tx.update(params, tx.init(params), params + 0, value=1.0))
+def test_other_uses_of_the_masters_updates_are_welcome(use):
+    tx, params = jax_mta.sgd(0.25, master_weights=True), jnp.ones(8, BF16)
+    results = jax.jit(lambda p: use(p, tx.update(p, tx.init(p), p)[0]))(params)
+    assert (jax.tree.leaves(results)[0] == 0.75).all()
 
 
-def test_the_warning_comes_eagerly_through_wrappers_and_for_a_factor_by_hand(monkeypatch):
-    adam, params = jax_mta.adam(1e-4, master_weights=True), jnp.ones(8, BF16)
-    accumulating = optax.MultiSteps(adam, 2).gradient_transformation()
-    named = optax.named_chain(("first", accumulating), ("second", optax.scale(0.1)))
-    for run in (
-        lambda: named.update(params, named.init(params), params),
-        jax.jit(lambda: 0.1 * adam.update(params, adam.init(params), params + 0)[0]),
-    ):
-        monkeypatch.setattr(reporting, "_warned", set())
-        with pytest.warns(PrecisionWarning, match="whole chain"):
-            run()
-
-
-@pytest.mark.parametrize(
-    "wrap", [lambda tx: optax.contrib.schedule_free(tx, 1e-4), optax.contrib.mechanize]
-)
-def test_a_wrapper_that_makes_its_own_step_gets_the_warning_and_the_cure_none(wrap):
-    def trace(tx, params):
-        jax.eval_shape(lambda x: tx.update(x, tx.init(x), x), params)
-
-    trace(jax_mta.fuse(wrap(jax_mta.sgd(1e-4)), master_weights=True), jnp.ones(8, BF16))
-    with pytest.warns(PrecisionWarning, match="or the wrapper"):
-        trace(wrap(jax_mta.sgd(1e-4, master_weights=True)), jnp.ones(8, BF16))
-
-
-def test_groups_in_a_chain_get_no_warning():
+def test_groups_in_a_chain_are_welcome():
     adam, params = jax_mta.adam(0.1, master_weights=True), [jnp.ones(8, BF16)] * 2
     masked = optax.masked(adam, [True, False]), optax.masked(adam, [False, True])
     assert one_step(optax.chain(optax.scale(2.0), *masked), params, params)[1][0] < 1
@@ -81,7 +98,7 @@ def test_an_infinite_parameter_spoils_no_other():
         assert new[0] == -np.inf and 0.7 < new[1] < 1 and np.isfinite(state.inner_state[0].mu).all()
 
 
-def test_a_logged_norm_and_optaxs_accumulation_get_no_warning():
+def test_a_logged_norm_and_optaxs_accumulation_are_welcome():
     tx, params = optax.MultiSteps(jax_mta.adam(0.1, master_weights=True), 2), jnp.ones(8, BF16)
     for each in tx, tx.inner_opt:
         updates = jax.jit(lambda p: optax.tree.norm(each.update(p, each.init(p), p)[0]))(params)  # noqa: B023
@@ -124,9 +141,8 @@ def test_injected_hyperparameters_of_a_half_type_get_a_warning(factory, options,
     [
         lambda tx: (jax_mta.fuse(tx).init, jax_mta.fuse(tx).update),
         lambda tx: (jax_mta.fuse(tx, packed=True).init, jax_mta.fuse(tx, packed=True).update),
-        lambda tx: (tx.init, jax_mta.fuse(tx.update)),
     ],
-    ids=["transformation", "packed", "decorator"],
+    ids=["transformation", "packed"],
 )
 def test_fuse_warns_of_optaxs_own_optimizers_in_a_half_type(step_of):
     def trace(tx, dtype):

@@ -20,7 +20,7 @@ from support import (
 from whole_steps import applied, batch, donating, initial, model_loss
 
 import jax_mta
-from jax_mta._launch import elementwise_lowering, policy
+from jax_mta._launch import elementwise_lowering
 
 SHAPES = {"w": (2, 40, 30), "b": (2, 700)}
 ADAMS = {"built in": jax_mta.adam(0.1), "fused": jax_mta.fuse(optax.adam(0.1))}
@@ -67,25 +67,12 @@ def test_a_penalty_in_the_loss_adds_no_copy(tx):
     assert found.calls == 1 and found.copied_bytes == 0
 
 
-@either_adam
-def test_a_large_gradient_that_would_cost_a_pass_takes_the_reference(tx):
-    def step(params, state, grads):
-        return make_step(tx)(params, state, jax.tree.map(lambda grad: grad / 4, grads))
-
-    params = [jnp.ones(policy.COMPUTED_GRADIENT_ELEMENTS), jnp.ones(1000)]
-    found = jax_mta.explain(step, params, tx.init(params), params)
-    assert {route.leaves: route.kernel for route in found.routes} == {
-        ("[0]",): False,
-        ("[1]",): True,
-    }
-
-
 @pytest.mark.parametrize(("has_model", "calls"), [(True, 3), (False, 1)])
 def test_a_call_after_a_model_has_bounded_results(has_model, calls):
     tx, size = jax_mta.adam(0.1), elementwise_lowering.MAX_RESULT_BYTES_AFTER_A_MODEL // 24
 
     def step(params, state, grads):
-        return make_step(tx)(params, state, jax.tree.map(jnp.sin, grads) if has_model else grads)
+        return make_step(tx)(params, state, jax.tree.map(jnp.cumsum, grads) if has_model else grads)
 
     params = [jax.ShapeDtypeStruct((size + 1,), jnp.float32)] * 3
     lowered = jax.jit(step).lower(params, jax.eval_shape(tx.init, params), params)

@@ -8,9 +8,10 @@ import jax
 from jax_mta._base import sharding
 from jax_mta._base.windows import Window, runs_spec
 from jax_mta._fuse.graph import Node
+from jax_mta._fuse.kernels.values import Values, match_aval
 from jax_mta._fuse.plan.regions import Region
-from jax_mta._fuse.storage import Storage, Write
-from jax_mta._fuse.values import Values, match_aval
+from jax_mta._fuse.reading.storage import Storage, Write
+from jax_mta._ir.intrinsics import over_batch
 
 
 class Buffers:
@@ -22,8 +23,14 @@ class Buffers:
         per_run = {w._replace(per_run=False) for w in storage.windows.values() if w.per_run}
         self.readable = {node: w for node, w in storage.windows.items() if w not in per_run}
         for node, window in storage.windows.items():
-            original = values.get(window.buffer)
-            values.lazy[node] = functools.partial(window.read, original, node.shape, node.spec)
+            values.lazy[node] = functools.partial(self._read, node, values.get(window.buffer))
+
+    def _read(self, node: Node, buffer: jax.Array) -> jax.Array:
+        """What `buffer` holds in the window of this node."""
+        aval, rank = self._storage.avals[node], self._storage.ranks[node]
+        shape, spec = aval.shape[rank:], tuple(aval.sharding.spec)[rank:]
+        read = functools.partial(self._storage.windows[node].read, shape=shape, spec=spec)
+        return over_batch(read, rank)(buffer).reshape(node.shape or node.batch)
 
     def writable(self, new: Node, region: Region) -> Window | None:
         """The window that a kernel may write `new` to. Not one that another leaf may still read."""
@@ -36,12 +43,12 @@ class Buffers:
             return self._storage.windows[old]
         return None
 
-    def operand(self, window: Window, like: jax.Array) -> jax.Array:
+    def operand(self, window: Window, like: jax.Array, rank: int) -> jax.Array:
         """The window's buffer, sharded to go into one call with the leaf's array `like`."""
         buffer, aval = sharding.on_current_mesh(self._current(window.buffer)), jax.typeof(like)
         if window.offset is None and (mesh := aval.sharding.mesh).explicit_axes:
-            spec = runs_spec(like.shape, aval.sharding.spec, mesh.shape)
-            buffer = jax.sharding.reshard(buffer, spec)
+            spec = runs_spec(like.shape[rank:], aval.sharding.spec[rank:], mesh.shape)
+            buffer = jax.sharding.reshard(buffer, jax.P(*aval.sharding.spec[:rank], *spec))
         return sharding.vary(buffer, aval.manual_axis_type.varying)
 
     def _current(self, node: Node) -> jax.Array:
@@ -55,9 +62,7 @@ class Buffers:
         self.readable.pop(write.old, None)
         if not new.is_source:
             self.readable[new] = window
-            self._values.lazy[new] = lambda: window.read(
-                self._current(window.buffer), new.shape, new.spec
-            )
+            self._values.lazy[new] = lambda: self._read(write.old, self._current(window.buffer))
 
     def finish(self, output: int) -> jax.Array:
         """Returns an output's buffer, after XLA has done the writes that no kernel has."""
@@ -65,5 +70,6 @@ class Buffers:
         buffer = self._current(node)
         for new, old in filter(self._pending.__contains__, writes):
             value = match_aval(self._values.get(new), self._storage.avals[old])
-            buffer = self._storage.windows[old].write(buffer, value)
+            write = over_batch(self._storage.windows[old].write, self._storage.ranks[old])
+            buffer = write(buffer, value)
         return buffer

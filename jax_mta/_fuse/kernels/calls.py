@@ -1,9 +1,11 @@
 """Traces a group of passes as one call of a generated kernel."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_mta._base import sharding
 from jax_mta._base.dtypes import ResultType
@@ -13,12 +15,13 @@ from jax_mta._base.windows import Window
 from jax_mta._fuse.graph import Graph, Node
 from jax_mta._fuse.kernels.buffers import Buffers
 from jax_mta._fuse.kernels.generated import GeneratedCall, GeneratedOp
+from jax_mta._fuse.kernels.values import Element, Values
 from jax_mta._fuse.plan.passes import Pass
 from jax_mta._fuse.plan.regions import Region
 from jax_mta._fuse.plan.variants import GroupMember, PassGroup
-from jax_mta._fuse.storage import Write
-from jax_mta._fuse.values import Element, Values
+from jax_mta._fuse.reading.storage import Write
 from jax_mta._ir import source
+from jax_mta._ir.operations import FOLDS
 from jax_mta._launch import elementwise, primitive
 from jax_mta._launch.elementwise import LeafSpec
 
@@ -49,8 +52,8 @@ class GroupCall:
         )
         zero = graph.constant(0, group.math)
         padded = [node for own, _ in sets for node in (*own, *[zero] * (arity.scalars - len(own)))]
-        table = jnp.asarray(self._values.vector(padded)).reshape(len(sets), arity.scalars)
-        table = sharding.on_current_mesh(table)
+        table = jnp.asarray(self._values.vector(padded, group.batch))
+        table = sharding.on_current_mesh(table.reshape(*group.batch, len(sets), arity.scalars))
         varying = sharding.varying_axes([table])
         specs = tuple(
             self._add(m.pass_, variants[m.variant], sets[_scalar_set(m)], arity.arrays, varying)
@@ -65,9 +68,17 @@ class GroupCall:
             specs,
             per_leaf=(True,) * (1 + len(shared)),
             norms=arity.terms > 0,
+            batch_rank=len(group.batch),
             buffers=tuple(map(set(written).__contains__, range(len(shared)))),
         )
         self._record(primitive.bind(call, table, *shared, *self._operands), written, arity)
+
+    def _split_as_the_batch(self, array: jax.Array) -> jax.Array:
+        """A device needs the same members of all of a call's operands."""
+        spec, rank = tuple(jax.typeof(array).sharding.spec), len(self._group.batch)
+        if spec[:rank] == self._group.batch_spec:
+            return array
+        return jax.sharding.reshard(array, jax.P(*self._group.batch_spec, *spec[rank:]))
 
     def _add(self, pass_: Pass, flags: int, scalar_set: int, width: int, varying: Axes) -> LeafSpec:
         """Adds one leaf with `width` arrays. Each slot is an operand, a result, or a window."""
@@ -95,14 +106,14 @@ class GroupCall:
         if pass_.writes and any(node.op == "split" for node in region.nodes):
             entries = zip(jax.typeof(first).sharding.spec, pass_.writes[0].spec, strict=True)
             first = jax.sharding.reshard(first, jax.P(*(a or b for a, b in entries)))
-        self._operands += sharding.align([first, *others], varying)
+        self._operands += map(self._split_as_the_batch, sharding.align([first, *others], varying))
         self._results += filter(None, writes)
 
         numbered = []
         for slot, (node, window) in windows.items():
             if window.buffer not in self._shared:
-                operand = self._buffers.operand(window, like=self._operands[-1])
-                self._shared[window.buffer] = len(self._shared), operand
+                operand = self._buffers.operand(window, self._operands[-1], len(region.batch))
+                self._shared[window.buffer] = len(self._shared), self._split_as_the_batch(operand)
             index = self._shared[window.buffer][0]
             numbered.append((slot, window._replace(buffer=index)))
             if is_output(slot) and (old := region.outputs[node]):
@@ -120,10 +131,16 @@ class GroupCall:
         for write, index in self._window_writes.items():
             self._buffers.record(write, buffers[index])
 
-        sums = {}
+        @functools.cache
+        def sums(fold: str, dtype: np.dtype, rank: int) -> jax.Array:
+            """All leaves' terms in a vector, for a reduction that keeps `rank` leading axes."""
+            table = results[-1].reshape(*self._group.batch, -1)
+            axes = tuple(range(rank, table.ndim - 1))
+            return (FOLDS[fold](table, axes) if axes else table).astype(dtype)
+
         for row, member in enumerate(self._group.members):
             added, maxima = map(member.pass_.folded_by, ("add", "max"))
             for column, node in (*enumerate(added), *enumerate(maxima, arity.sums)):
-                if node.dtype not in sums:
-                    sums[node.dtype] = results[-1].reshape(-1).astype(node.dtype)
-                values.elements[node] = Element(sums[node.dtype], row * arity.terms + column)
+                fold = node.detail if node.batch != self._group.batch else ""
+                vector = sums(fold, node.dtype, len(node.batch))
+                values.elements[node] = Element(vector, row * arity.terms + column)

@@ -13,7 +13,7 @@ from jax_mta._base import reporting
 from jax_mta._base.slots import array_of, input_slot, is_output, output_slot
 from jax_mta._ir import source
 from jax_mta._ir.kernel import Variant
-from jax_mta._launch import elementwise_lowering, positions, primitive, targets
+from jax_mta._launch import elementwise_lowering, positions, targets
 from jax_mta._launch.custom_call import Operand, Target, emit_reference
 from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec, Op
 from jax_mta._launch.kernel_call import PlacedLeaf
@@ -22,7 +22,7 @@ from jax_mta._native.backends import GENERATED
 from jax_mta._native.compilers import CompilerError
 
 _MAX_FLAGS = 63  # As in ffi/core/table.h.
-_ORIGINAL_RUNS = "no kernel is generated, and XLA runs the original"
+ORIGINAL_RUNS = "no kernel is generated, and XLA runs the original"
 
 
 class _TooManyMixes(Exception):
@@ -127,8 +127,9 @@ class GeneratedCall(ElementwiseCall):
             raise _TooManyMixes(f"the leaves have more than {_MAX_FLAGS + 1} mixes of dtypes")
         # The handler makes a leaf of each row of a positional call.
         rows = math.prod(batches[0][0].first.aval.shape[: self.batch_rank * self.is_positional])
+        machine = targets.Machine.of(target)
         large = any(
-            targets.needs_large_kernel(target, rows * len(x), elementwise_lowering.pointers(x))
+            targets.needs_large_kernel(machine, rows * len(x), elementwise_lowering.pointers(x))
             for x in batches
         )
         common = {
@@ -137,7 +138,7 @@ class GeneratedCall(ElementwiseCall):
             "terms": arity.terms,
             "fold": arity.fold,
             "positional": int(self.is_positional),
-            **building.build(targets.compiler_for(target), code.text(), large=large),
+            **building.build(targets.compiler_for(machine), code.text(), large=large),
         }
         return lambda leaves: {"flags": list(map(number_of, leaves)), **common}
 
@@ -145,9 +146,10 @@ class GeneratedCall(ElementwiseCall):
         try:
             return super().lower(target, operands)
         except CompilerError as error:
-            return without_compiler(self, target, operands, error)
+            hosts.fall_back(ORIGINAL_RUNS, str(error), is_generated=True)
+            return emit_reference(target.ctx, self, operands, str(error))
         except _TooManyMixes as error:
-            reporting.warn_once(f"{_ORIGINAL_RUNS}, because {error}.")
+            reporting.warn_once(f"{ORIGINAL_RUNS}, because {error}.")
             return emit_reference(target.ctx, self, operands, str(error))
 
 
@@ -171,10 +173,3 @@ def _in_place(leaf: PlacedLeaf) -> frozenset[int]:
     return frozenset(
         a for a, alias in enumerate(leaf.aliases) if alias == a or rewrites_its_window(a)
     )
-
-
-def without_compiler(
-    call: primitive.Call, target: Target, operands: Sequence[Operand], error: CompilerError
-) -> list[ir.Value]:
-    hosts.fall_back(_ORIGINAL_RUNS, str(error), is_generated=True)
-    return emit_reference(target.ctx, call, operands, str(error))

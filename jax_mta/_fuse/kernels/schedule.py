@@ -10,15 +10,22 @@ import jax.numpy as jnp
 from jax_mta._fuse.graph import Graph, Node, ancestors
 from jax_mta._fuse.kernels.buffers import Buffers
 from jax_mta._fuse.kernels.calls import GroupCall
+from jax_mta._fuse.kernels.values import Element, Values
 from jax_mta._fuse.plan import variants
+from jax_mta._fuse.plan.norms import NormTerm
 from jax_mta._fuse.plan.partition import Plan
-from jax_mta._fuse.storage import Storage
-from jax_mta._fuse.values import Element, Values
-from jax_mta._ir import operations
+from jax_mta._fuse.reading.storage import Storage
+from jax_mta._ir.intrinsics import over_batch
 from jax_mta._launch import reduction
 
 # This many alike scalar operations are vectorized even if their operands must first be stacked.
 _MIN_VECTOR = 8
+
+
+def _sums_of_squares(terms: Sequence[NormTerm], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    pairs = zip(arrays, terms, strict=True)
+    sources = [reduction.Source(array, term.sharding, term.name) for array, term in pairs]
+    return reduction.over_all(reduction.SUM_SQUARES, sources)
 
 
 class Schedule:
@@ -51,7 +58,10 @@ class Schedule:
         by_kernel = {node for each in self._plan.passes for node in each.reductions}
         # Scalars that follow from XLA's own work on a leaf stay apart, so that it can fuse them.
         with_xla = {
-            n for n in nodes if n.op == "result" or (n.op == "reduce" and n not in by_kernel)
+            node
+            for node in nodes
+            if node.op == "result"
+            or (node.op == "reduce" and node.args[0].shape and node not in by_kernel)
         }
         alike: dict[tuple[int, int, object], list[Node]] = collections.defaultdict(list)
         for node in nodes:
@@ -60,7 +70,8 @@ class Schedule:
             elif any(arg in with_xla for arg in node.args if not arg.shape):
                 with_xla.add(node)
             elif node.is_elementwise and not node.shape:
-                kind = node.op, node.dtype, node.varying, *(arg.dtype for arg in node.args)
+                kind = node.op, node.dtype, node.varying, node.batch, node.spec
+                kind = (*kind, *(arg.dtype for arg in node.args))  # type: ignore[assignment]
                 alike[node.level, node.depth, kind].append(node)
         batches = collections.defaultdict(list)
         for key in sorted(alike, key=lambda key: key[:2]):
@@ -75,8 +86,11 @@ class Schedule:
         reads_a_vector = any(arg in values.elements for node in batch for arg in node.args)
         if len(batch) >= (2 if reads_a_vector else _MIN_VECTOR):
             columns = zip(*(node.args for node in batch), strict=True)
-            operands = [values.vector(c) if len(set(c)) > 1 else values.get(c[0]) for c in columns]
-            vector = operations.evaluate(first.op, first.dtype, operands)
+            operands = [
+                values.vector(own, first.batch) if len(set(own)) > 1 else values.get(own[0])
+                for own in columns
+            ]
+            vector = values.evaluate(first, operands, len(first.batch) + 1)
             values.elements.update((node, Element(vector, i)) for i, node in enumerate(batch))
 
     def _run_total(self, values: Values, total: Node) -> None:
@@ -85,9 +99,9 @@ class Schedule:
         terms = [norm_terms[node] for node in total.args if node in norm_terms]
         for is_shrunk in sorted({term.is_shrunk for term in terms}):
             own = [term for term in terms if term.is_shrunk == is_shrunk]
-            sources = [reduction.Source(values.get(t.array), t.sharding, t.name) for t in own]
-            parts.append(reduction.over_all(reduction.SUM_SQUARES, sources)[int(is_shrunk)])
+            sums = over_batch(functools.partial(_sums_of_squares, own), len(total.batch))
+            parts.append(sums([values.get(term.array) for term in own])[int(is_shrunk)])
         if parts and (others := [node for node in total.args if node not in norm_terms]):
-            parts.append(jnp.sum(values.vector(others)))
+            parts.append(jnp.sum(values.vector(others, total.batch), -1))
         if parts:
             values.known[total] = functools.reduce(jnp.add, parts)

@@ -25,6 +25,11 @@ def conditions_of_use(
             conditions = found[node]
             if node.op == "select" and position and not node.args[0].shape:
                 conditions |= {Condition(node.args[0], position == 1)}
+            if any(each.flag.batch for each in conditions):
+                # A flag speaks only for its own member of a batch, so not for what members share.
+                rank = 0 if node.op == "opaque" else len(arg.shape or arg.batch)
+                rank = min(rank, len(node.shape or node.batch))
+                conditions = frozenset(x for x in conditions if len(x.flag.batch) <= rank)
             known = found.setdefault(arg, conditions)
             if known is not conditions:
                 found[arg] = known & conditions

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax_mta._base.dtypes import HALF_DTYPES
 from jax_mta._base.reporting import Name
 from jax_mta._fuse.graph import Node
-from jax_mta._fuse.interface import Input
+from jax_mta._fuse.interface import Label
 from jax_mta._fuse.plan.passes import Pass
 from jax_mta._fuse.plan.regions import Region
 from jax_mta._ir.operations import is_barrier
@@ -19,9 +19,8 @@ class NormTerm(NamedTuple):
     """The sum of one array's squares, which is used only in a total over the leaves."""
 
     array: Node
-    is_shrunk: (
-        bool  # The kernel's second sum, whose elements are scaled so that it cannot overflow.
-    )
+    # The kernel's second sum, whose elements are scaled so that it cannot overflow.
+    is_shrunk: bool
     sharding: NamedSharding | None
     name: Name
 
@@ -29,14 +28,16 @@ class NormTerm(NamedTuple):
 def only_summed(nodes: Sequence[Node], uses: Mapping[Node, int]) -> set[Node]:
     """The nodes whose one use is as a term of a total."""
     totals = (node for node in nodes if (node.op, node.detail) == ("total", "add"))
-    return {arg for total in totals for arg in total.args if uses[arg] == 1}
+    return {
+        arg for total in totals for arg in total.args if uses[arg] == 1 and arg.batch == total.batch
+    }
 
 
 def extract(
     passes: Sequence[Pass],
     left_to_xla: Sequence[Region],
     candidates: Collection[Node],
-    inputs: Mapping[Node, Input],
+    labels: Mapping[Node, Label],
 ) -> tuple[list[Pass], dict[Node, NormTerm]]:
     """Returns the passes that remain, and the norm term that replaces each reduction.
 
@@ -46,8 +47,8 @@ def extract(
     def term(node: Node, region: Region) -> NormTerm | None:
         if node not in candidates or not (match := _match_sum_of_squares(node)):
             return None
-        declared = inputs.get(match[0], Input()).own_sharding or region.sharding
-        return NormTerm(*match, declared, region.name)
+        declared = labels.get(match[0], Label()).own_sharding or region.sharding
+        return NormTerm(*match, None if node.batch else declared, region.name)
 
     found = {node: term(node, each.region) for each in passes for node in each.reductions}
     busy_stages = {

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_mta._base.dtypes import math_dtype
-from jax_mta._fuse.graph import Graph, Node
+from jax_mta._base.sharding import Shape
+from jax_mta._fuse.graph import Graph, Node, Spec
 from jax_mta._fuse.plan.passes import Pass
 from jax_mta._ir import operations
 from jax_mta._ir.kernel import Instruction, Variant
@@ -16,7 +17,8 @@ from jax_mta._ir.kernel import Instruction, Variant
 MAX_VARIANTS_PER_KERNEL = 16
 
 _WORD = np.dtype(np.uint32)
-_GroupKey = tuple[int, np.dtype, object, object]  # The stage, math dtype, mesh and varying axes.
+# The fields of a `PassGroup`, and the mesh and the varying axes.
+_GroupKey = tuple[int, np.dtype, Shape, Spec, object, object]
 
 
 class GroupMember(NamedTuple):
@@ -32,6 +34,8 @@ class PassGroup(NamedTuple):
 
     stage: int
     math: np.dtype
+    batch: Shape
+    batch_spec: Spec
     members: list[GroupMember]
 
 
@@ -42,16 +46,21 @@ def group_passes(graph: Graph, passes: Sequence[Pass]) -> Iterator[PassGroup]:
         member = _Builder(graph, each, math).member()
         mesh = each.region.sharding.mesh if each.region.sharding else None
         varying = (each.writes or each.reductions)[0].varying
-        variants = alike[each.stage, math, mesh, varying]
+        variants = alike[each.stage, math, each.region.batch, _batch_spec(each), mesh, varying]
         variants.setdefault(member.variant, []).append(member)
-    for (stage, math, *_), variants in alike.items():
+    for (stage, math, batch, spec, *_), variants in alike.items():
         by_variant = list(variants.values())
         for first in range(0, len(by_variant), MAX_VARIANTS_PER_KERNEL):
             share = by_variant[first : first + MAX_VARIANTS_PER_KERNEL]
             members = [member for members in share for member in members]
             # In the tree's order, so that a call waits only for neighbouring gradients.
             members.sort(key=lambda member: member.pass_.region.nodes[0].number)
-            yield PassGroup(stage, math, members)
+            yield PassGroup(stage, math, batch, spec, members)
+
+
+def _batch_spec(pass_: Pass) -> Spec:
+    arrays = *pass_.writes, *(node.args[0] for node in pass_.reductions)
+    return max((node.spec[: len(pass_.region.batch)] for node in arrays), key=any)
 
 
 class _Builder:

@@ -1,5 +1,6 @@
-"""`fuse` around a whole training step: finds the optimizer in its jaxpr, and fuses only that.
+"""Finds the optimizer in a step's finished jaxpr, and fuses only that.
 
-`decorator` traces the step. `slicing` picks the optimizer's equations by the `lineage` of their
-arrays, `outlining` moves them into jaxprs of their own, and `rewriting` makes those programs.
+`hook` gets the jaxpr when JAX is about to lower it. `slicing` picks the optimizer's equations by
+their marks and the `lineage` of their arrays, `outlining` moves them into jaxprs of their own, and
+`rewriting` makes those programs, with what `buffers` knows of who may overwrite what.
 """

@@ -3,106 +3,198 @@
 import enum
 import functools
 import weakref
+from typing import NamedTuple
 
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.source_info_util import NameStack
 
-from jax_mta._base.dtypes import DTYPE_CODES
+from jax_mta._base.dtypes import widens
 from jax_mta._base.sharding import Shape
-from jax_mta._fuse import jaxprs, reading
-from jax_mta._fuse.concatenation import keeps_order
-from jax_mta._fuse.graph import ancestors
-from jax_mta._ir.operations import OPERATIONS
+from jax_mta._fuse import jaxprs
+from jax_mta._fuse.marks import Mark, label_p
+from jax_mta._fuse.reading.reader import ELEMENTWISE
+from jax_mta._ir.intrinsics import INTRINSICS
+from jax_mta._launch.primitive import is_moved_to_host, is_our_call
+
+_MOVES = "device_put", "sharding_constraint", "layout_constraint", "optimization_barrier"
+_LAYOUTS = "reshape", "squeeze", "broadcast_in_dim", "reshard"
+_REDUCTIONS = {f"reduce_{name}" for name in ("sum", "max", "min", "and", "or")}
 
 
 class Kind(enum.Enum):
-    FUSABLE = "elementwise work and whole-leaf reductions, or one of our own calls"
-    CONCATENATION = "a ravel or a concatenation, which a reduction can look through"
-    BROADCAST = "makes a larger array, which XLA never writes out"
+    FUSABLE = "elementwise work, a broadcast or a reshape, or one of our own calls"
+    REDUCTION = "gives fewer elements than it takes, by sums or extrema"
+    CONCATENATION = "joins arrays, which a reduction can look through"
     OTHER = "any other computation"
-    PINNED = "has effects, loops or runs other code, and so has to stay as it is"
+    PINNED = "has effects, loops, moves arrays or runs other code, and so has to stay as it is"
+
+
+class Content(NamedTuple):
+    """What an equation or a jaxpr has in it, at any depth."""
+
+    marks: Mark = Mark.NONE
+    has_call: bool = False  # One of ours.
+    has_built_in: bool = False  # A call of a built-in optimizer.
+    has_backward_pass: bool = False
+
+    @property
+    def is_ours(self) -> bool:
+        return self.has_call or bool(self.marks)
+
+    @property
+    def has_optimizer(self) -> bool:
+        return self.has_built_in or bool(self.marks & (Mark.STEP | Mark.UPDATE))
+
+
+class _Scopes(NamedTuple):
+    mark: Mark
+    is_model: bool
+    is_backward: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _scopes(names: NameStack) -> _Scopes:
+    """JAX records its transformations in the name stack, beside the named scopes."""
+    text = str(names)
+    mark = Mark(sum(each.value for each in Mark if each.scope in text))
+    return _Scopes(mark, "jvp(" in text, "transpose(" in text)
+
+
+def mark_of(eqn: JaxprEqn) -> Mark:
+    return _scopes(eqn.source_info.name_stack).mark
+
+
+def is_model(eqn: JaxprEqn) -> bool:
+    """Whether it is under a derivative."""
+    return _scopes(eqn.source_info.name_stack).is_model
+
+
+def is_backward(eqn: JaxprEqn) -> bool:
+    """Whether it is a part of a backward pass, or has one inside."""
+    own = _scopes(eqn.source_info.name_stack).is_backward
+    return own or content_of(*jaxprs_in_params(eqn.params)).has_backward_pass
+
+
+def is_built_in(eqn: JaxprEqn) -> bool:
+    op = getattr(eqn.params.get("call"), "op", None)
+    return is_our_call(eqn) and getattr(op, "gradient", None) is not None
+
+
+_contents: weakref.WeakKeyDictionary[Jaxpr, Content] = weakref.WeakKeyDictionary()
+
+
+def content_of(*bodies: Jaxpr) -> Content:
+    for jaxpr in (each for each in bodies if each not in _contents):
+        own = map(_scopes, {eqn.source_info.name_stack for eqn in jaxpr.eqns})
+        parts = [Content(each.mark, has_backward_pass=each.is_backward) for each in own]
+        parts += [Content(Mark.NONE, True, is_built_in(x)) for x in jaxpr.eqns if is_our_call(x)]
+        inner = (each for eqn in jaxpr.eqns for each in jaxprs_in_params(eqn.params))
+        _contents[jaxpr] = _union([*parts, *map(content_of, inner)])
+    return _union([_contents[each] for each in bodies])
+
+
+def _union(parts: list[Content]) -> Content:
+    if len(distinct := set(parts)) < 2:
+        return parts[0] if parts else Content()
+    marks, *flags = zip(*distinct, strict=True)
+    return Content(functools.reduce(Mark.__or__, marks), *map(any, flags))
 
 
 def shape_of(atom: jaxprs.Atom) -> Shape:
     return getattr(atom.aval, "shape", ())
 
 
+def size_of(atom: jaxprs.Atom) -> int:
+    return getattr(atom.aval, "size", 1)
+
+
 def is_array(atom: jaxprs.Atom) -> bool:
-    return getattr(atom.aval, "size", 1) != 1
-
-
-def is_model(eqn: JaxprEqn) -> bool:
-    """Whether it is under a derivative. JAX records its transformations in the name stack."""
-    return "jvp(" in str(eqn.source_info.name_stack)
-
-
-def is_backward(eqn: JaxprEqn) -> bool:
-    """Whether it is a part of a backward pass, or has one inside."""
-    is_transposed = "transpose(" in str(eqn.source_info.name_stack)
-    return is_transposed or any(map(has_backward_pass, jaxprs_in_params(eqn.params)))
-
-
-_backward_passes: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
-
-
-def has_backward_pass(jaxpr: Jaxpr) -> bool:
-    if jaxpr not in _backward_passes:
-        _backward_passes[jaxpr] = any(map(is_backward, jaxpr.eqns))
-    return _backward_passes[jaxpr]
-
-
-def is_ours(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name.startswith("jax_mta")
+    return size_of(atom) != 1
 
 
 def is_upcast(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name != "convert_element_type":
-        return False
-    narrow, wide = (aval.dtype for aval in jaxprs.avals(eqn.invars, eqn.outvars))
-    return {narrow, wide} <= DTYPE_CODES.keys() and narrow.itemsize < wide.itemsize
-
-
-def broadcasts(eqn: JaxprEqn) -> bool:
-    """Whether it is elementwise work outside the model on arrays of several shapes."""
-    shapes = {shape_of(atom) for atom in eqn.invars if is_array(atom)}
-    return eqn.primitive.name in OPERATIONS and len(shapes) > 1 and not is_model(eqn)
+    is_cast = eqn.primitive.name == "convert_element_type"
+    return is_cast and widens(*(aval.dtype for aval in jaxprs.avals(eqn.invars, eqn.outvars)))
 
 
 def only_moves(eqn: JaxprEqn) -> bool:
     """Whether each result equals the matching operand, perhaps on other devices or in a layout."""
-    names = "device_put", "sharding_constraint", "layout_constraint", "optimization_barrier"
-    return eqn.primitive.name in names
+    return eqn.primitive.name in _MOVES
 
 
-class Classifier:
-    """Gives an equation's kind. It caches, as most equations repeat for each leaf."""
-
-    def __init__(self) -> None:
-        self._known: dict[object, Kind] = {}
-
-    def __call__(self, eqn: JaxprEqn) -> Kind:
-        key = eqn.primitive, eqn.ctx, *(atom.aval for atom in eqn.invars), *eqn.params.items()
-        if key not in self._known:
-            self._known[key] = _kind(eqn)
-        return self._known[key]
+def is_a_view(eqn: JaxprEqn) -> bool:
+    """Whether each result is likely to lie in the buffer of the matching operand."""
+    name = eqn.primitive.name
+    if name in _LAYOUTS:
+        return size_of(eqn.invars[0]) == size_of(eqn.outvars[0])
+    return name in ("pvary", "jax_mta_label") or (name in _MOVES and name != "device_put")
 
 
-def _kind(eqn: JaxprEqn) -> Kind:
-    bodies = list(jaxprs_in_params(eqn.params))
-    is_static = all(map(_has_a_fixed_shape, jaxprs.avals(eqn.invars, eqn.outvars)))
-    if eqn.effects or not is_static or any(map(has_backward_pass, bodies)):
+def changes_the_view(eqn: JaxprEqn) -> bool:
+    """Whether it gives the same array in another shape."""
+    is_a_layout = eqn.primitive.name in _LAYOUTS and is_array(eqn.invars[0])
+    return is_a_layout and is_a_view(eqn) and shape_of(eqn.invars[0]) != shape_of(eqn.outvars[0])
+
+
+def kind_of(eqn: JaxprEqn) -> Kind:
+    name = eqn.primitive.name
+    if eqn.effects or not has_fixed_shapes(eqn) or only_moves(eqn) or is_moved_to_host(eqn.ctx):
         return Kind.PINNED
-    if is_ours(eqn):
+    if name in ELEMENTWISE or name in _LAYOUTS or is_our_call(eqn):
         return Kind.FUSABLE
-    reader = reading.Reader(jaxprs.avals(eqn.invars), inline_builtins=True)
-    if reading.is_understood(ancestors(reader.equation(eqn, list(reader.inputs)))):
+    if eqn.primitive is label_p or eqn.primitive in INTRINSICS:
         return Kind.FUSABLE
-    if keeps_order(eqn):
+    if name in _REDUCTIONS or (name == "dot_general" and _is_an_inner_product(eqn)):
+        return Kind.REDUCTION
+    if name in ("concatenate", "stack"):
         return Kind.CONCATENATION
-    if eqn.primitive.name == "broadcast_in_dim":
-        return Kind.BROADCAST
-    eqns = [eqn, *jaxprs.all_eqns(*bodies)]
-    return Kind.PINNED if any(map(reading.must_run_as_written, eqns)) else Kind.OTHER
+    bodies = list(jaxprs_in_params(eqn.params))
+    if not jaxprs.called(eqn) and (name != "cond" or eqn.params.get("branches_platforms")):
+        return Kind.PINNED if bodies or jaxprs.must_run_as_written(eqn) else Kind.OTHER
+    kind = max(map(_kind_of_body, bodies), key=list(Kind).index)
+    if content_of(*bodies).has_backward_pass or (name == "cond" and kind is Kind.OTHER):
+        return Kind.PINNED
+    if kind is Kind.FUSABLE and max(map(size_of, eqn.invars), default=0) > max(
+        map(size_of, eqn.outvars), default=0
+    ):
+        return Kind.REDUCTION
+    return kind
+
+
+_kinds: weakref.WeakKeyDictionary[Jaxpr, Kind] = weakref.WeakKeyDictionary()
+
+
+def _kind_of_body(body: Jaxpr) -> Kind:
+    """FUSABLE, OTHER or PINNED."""
+    if body not in _kinds:
+        _kinds[body], large = Kind.FUSABLE, set(filter(is_array, body.invars))
+        for eqn in body.eqns:
+            kind, has_leaves = kind_of(eqn), not large.isdisjoint(jaxprs.variables(eqn.invars))
+            if has_leaves and kind is not Kind.REDUCTION:
+                large.update(filter(is_array, eqn.outvars[: len(eqn.outvars) - gives_sums(eqn)]))
+            if kind is Kind.PINNED or (kind is Kind.OTHER and has_leaves):
+                _kinds[body] = max(kind, _kinds[body], key=list(Kind).index)
+    return _kinds[body]
+
+
+def gives_sums(eqn: JaxprEqn) -> int:
+    """How many of its last results are the sums of one of our calls."""
+    call = eqn.params["call"] if is_our_call(eqn) else None
+    return (
+        len(eqn.outvars)
+        if hasattr(getattr(call, "op", None), "terms")
+        else getattr(call, "norms", 0)
+    )
+
+
+def _is_an_inner_product(eqn: JaxprEqn) -> bool:
+    (contracted, _), (batched, _) = eqn.params["dimension_numbers"]
+    return all(len(shape_of(each)) == len(contracted) + len(batched) for each in eqn.invars)
+
+
+def has_fixed_shapes(eqn: JaxprEqn) -> bool:
+    return all(map(_has_a_fixed_shape, jaxprs.avals(eqn.invars, eqn.outvars)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,43 +5,48 @@ collective on the norm, or a second model that reads the first one's new paramet
 """
 
 import collections
-from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
-from jax.interpreters import partial_eval as pe
 
 from jax_mta._fuse import jaxprs
 from jax_mta._fuse.jaxprs import variables
-from jax_mta._fuse.steps.equations import is_array
+from jax_mta._fuse.marks import Mark, label_p
+from jax_mta._fuse.steps import equations
+from jax_mta._fuse.steps.equations import size_of
 from jax_mta._fuse.steps.slicing import OptimizerSlice
+from jax_mta._launch.primitive import is_our_call
 
-
-class Phase(NamedTuple):
-    before: list[JaxprEqn]  # These stay with XLA.
-    program: Jaxpr | None  # Its inputs and outputs are variables of the step.
+# Updates that follow each other with no model between them would make one program without end. So
+# a chain of work on arrays is cut at this length, in which a built-in call is a whole update.
+_MAX_CHAIN, _BUILT_IN_LENGTH = 256, 40
 
 
 class Outliner:
     def __init__(self, jaxpr: Jaxpr, optimizer: OptimizerSlice) -> None:
         self._jaxpr, self._optimizer = jaxpr, optimizer
-        self._defined = [var for eqn in jaxpr.eqns for var in eqn.outvars]
         self._producers = {var: eqn for eqn in optimizer.eqns for var in eqn.outvars}
         self._xla_phase: dict[JaxprEqn, int] = {}  # The first in which XLA can run an equation.
         self._program_phase: dict[Var, int] = {}  # The first whose program can compute a variable.
+        self._costly: set[Var] = set()
         self._number_phases()
-        self._outside, self._exported = self._split_off_the_rest()
+        self._exported = collections.defaultdict[int, set[Var]](set)  # The programs' results.
+        self._outside = self._split_off_the_rest()
 
-    def _is_costly(self, var: Var) -> bool:
+    def _is_costly(self, var: Var, eqn: JaxprEqn) -> bool:
         """Whether XLA should get it from a program. It just recomputes a scaled or cast array."""
-        if var not in self._producers:
-            return False
+        if is_our_call(eqn) or eqn.primitive is label_p or len(eqn.outvars) > 1:
+            return True
         if var in self._optimizer.reduced:
-            return not is_array(var) or len(self._producers[var].outvars) > 1
-        lineage = self._optimizer.lineages.of(var)
-        return bool(lineage.origins) and not lineage.base
+            return size_of(var) <= sum(map(size_of, eqn.invars))
+        origins, base, _ = self._optimizer.lineages.of(var)
+        is_cheap = (
+            base and base not in self._producers and Mark.MAP not in self._optimizer.mark(eqn)
+        )
+        return bool(origins) and not is_cheap
 
     def _number_phases(self) -> None:
         ready: dict[Var, int] = collections.defaultdict(int)  # The phase in which XLA can read it.
+        chains: dict[Var, tuple[int, int]] = {}  # A program's phase, and the chain's length in it.
         last_effect = 0
         for eqn in self._jaxpr.eqns:
             inputs = list(variables(eqn.invars))
@@ -49,56 +54,62 @@ class Outliner:
             if eqn.effects:  # They keep their order.
                 phase = last_effect = max(phase, last_effect)
             self._xla_phase[eqn] = phase
-            if eqn in self._optimizer.eqns:
-                own = max((self._program_phase.get(var, ready[var]) for var in inputs), default=0)
-                self._program_phase.update(dict.fromkeys(eqn.outvars, own))
+            ready.update(dict.fromkeys(eqn.outvars, phase))
+            if eqn not in self._optimizer.eqns:
+                continue
+            own, length = max((chains.get(x) or (ready[x], 0) for x in inputs), default=(0, 0))
+            if self._optimizer.lineages.arrays(eqn.outvars):
+                step = _BUILT_IN_LENGTH if equations.is_built_in(eqn) else 1
+                own, length = (
+                    (own + 1, step) if length + step > _MAX_CHAIN else (own, length + step)
+                )
             for var in eqn.outvars:
-                ready[var] = self._program_phase[var] + 1 if self._is_costly(var) else phase
+                self._program_phase[var], chains[var] = own, (own, length)
+                if self._is_costly(var, eqn):
+                    self._costly.add(var)
+                    ready[var] = own + 1
 
-    def _split_off_the_rest(self) -> tuple[list[JaxprEqn], set[Var]]:
-        """Returns the equations that XLA runs or repeats, and the results of the programs."""
+    def _split_off_the_rest(self) -> list[JaxprEqn]:
+        """Returns the equations that XLA runs or repeats, and notes what they need of programs."""
         results = set(variables(self._jaxpr.outvars))
-        outside, read, exported = [], set[Var](), set[Var]()
+        outside, read = [], set[Var]()
         for eqn in reversed(self._jaxpr.eqns):
             wanted = [var for var in eqn.outvars if var in read]
-            if eqn not in self._optimizer.eqns or not all(map(self._is_costly, wanted)):
+            if eqn not in self._optimizer.eqns or not self._costly.issuperset(wanted):
                 outside.append(eqn)
                 read.update(variables(eqn.invars))
-            else:
-                exported.update(var for var in eqn.outvars if var in read or var in results)
-        return outside[::-1], exported
+                continue
+            for var in (var for var in eqn.outvars if var in read or var in results):
+                self._exported[self._program_phase[var]].add(var)
+        return outside[::-1]
 
-    def phases(self) -> list[Phase]:
-        count = 1 + max((*self._xla_phase.values(), *self._program_phase.values()), default=0)
-        before = collections.defaultdict(list)
+    def sequence(self) -> list[JaxprEqn | Jaxpr]:
+        """XLA's equations and the programs, whose inputs and outputs are variables of the step."""
+        step, by_phase = self._jaxpr, collections.defaultdict[int, list](list)
+        defined = *step.constvars, *step.invars, *(x for eqn in step.eqns for x in eqn.outvars)
+        self._positions = {each: number for number, each in enumerate((*defined, *step.eqns))}
         for eqn in self._outside:
-            before[self._xla_phase[eqn]].append(eqn)
-        # The last comes first, as it may need an earlier program to export one more reduction.
-        return [Phase(before[n], self._program(n)) for n in reversed(range(count))][::-1]
+            by_phase[self._xla_phase[eqn]].append(eqn)
+        # The last comes first, as it may need more results of an earlier program.
+        for phase in range(max(self._program_phase.values(), default=0), -1, -1):
+            if self._exported[phase]:
+                by_phase[phase].append(self._program(phase))
+        return [each for phase in sorted(by_phase) for each in by_phase[phase]]
 
-    def _program(self, phase: int) -> Jaxpr | None:
-        # The step's results come first, in the order in which it returns them.
-        order = dict.fromkeys([*variables(self._jaxpr.outvars), *self._defined])
-        outputs = [x for x in order if x in self._exported and self._program_phase[x] == phase]
-        inputs, eqns, pending = set(), set(), list(outputs)
+    def _program(self, phase: int) -> Jaxpr:
+        inputs, eqns, pending = set[Var](), set[JaxprEqn](), list(self._exported[phase])
         while pending:
             eqn = self._producers.get(var := pending.pop())
-            is_earlier = eqn is not None and self._program_phase[var] < phase
-            if is_earlier and var in self._optimizer.reduced and self._is_costly(var):
-                self._exported.add(var)
-            if not eqn or (is_earlier and var in self._exported):
+            if eqn and self._program_phase[var] < phase and var in self._costly:
+                self._exported[self._program_phase[var]].add(var)
+                inputs.add(var)
+            elif not eqn:
                 inputs.add(var)
             elif eqn not in eqns:
                 eqns.add(eqn)
                 pending += variables(eqn.invars)
-        return self._build(inputs, outputs, eqns) if outputs else None
-
-    def _build(self, inputs: set[Var], outputs: list[Var], eqns: set[JaxprEqn]) -> Jaxpr:
-        step = self._jaxpr
-        invars = [var for var in (*step.constvars, *step.invars, *self._defined) if var in inputs]
-        # An equation that is repeated here must not define one of the inputs a second time.
-        body = [
-            eqn.replace(outvars=[Var(var.aval) if var in inputs else var for var in eqn.outvars])
-            for eqn in filter(eqns.__contains__, step.eqns)
-        ]
-        return pe.dce_jaxpr(jaxprs.build(step, invars, outputs, body), [True] * len(outputs))[0]
+        parts = (
+            sorted(x, key=self._positions.__getitem__)
+            for x in (inputs, self._exported[phase], eqns)
+        )
+        return jaxprs.build(self._jaxpr, *parts)

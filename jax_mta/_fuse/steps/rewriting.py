@@ -1,98 +1,118 @@
 """Rewrites a step's jaxpr, so that its optimizer is a fused program."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 
 from jax.extend.core import Effect, Jaxpr, JaxprEqn, Var, new_jaxpr_eqn
+from jax.interpreters import partial_eval as pe
 
 from jax_mta._base import reporting
-from jax_mta._fuse.interface import Input, Output, Role
-from jax_mta._fuse.jaxprs import variables
-from jax_mta._fuse.program import Program, program_p
-from jax_mta._fuse.steps import control_flow, equations, inlining
-from jax_mta._fuse.steps.aliasing import Dataflow
-from jax_mta._fuse.steps.lineage import Lineages, Provenance
+from jax_mta._base.eligibility import SYMBOLIC
+from jax_mta._fuse import accounting, batches, jaxprs
+from jax_mta._fuse.interface import Input, Output
+from jax_mta._fuse.marks import Mark, label_p
+from jax_mta._fuse.plan import aliasing
+from jax_mta._fuse.program import Generation, Program, program_p
+from jax_mta._fuse.reading.reader import Reader
+from jax_mta._fuse.steps import equations, inlining
+from jax_mta._fuse.steps.buffers import Buffers
+from jax_mta._fuse.steps.control_flow import Bodies, Rewritten
+from jax_mta._fuse.steps.lineage import Provenance
 from jax_mta._fuse.steps.outlining import Outliner
 from jax_mta._fuse.steps.scope import Scope
 from jax_mta._fuse.steps.slicing import OptimizerSlice
-from jax_mta._launch.elementwise import ElementwiseCall
+from jax_mta._launch import primitive
+from jax_mta._native.backends import GENERATED
 
-CALLER = "fuse"
+_ARITHMETIC = "add", "sub", "mul", "div", "select_n"
 
 
-def rewrite(scope: Scope) -> Jaxpr:
-    """Returns `scope.jaxpr` itself if it has no optimizer."""
-    original, jaxpr = scope.jaxpr, inlining.inline_calls(scope.jaxpr)
-    paths = {
-        new: scope.result_paths.get(old, ())
-        for old, new in zip(original.outvars, jaxpr.outvars, strict=True)
-        if isinstance(old, Var) and isinstance(new, Var)
-    }
-    scope = scope._replace(jaxpr=jaxpr, result_paths=paths)
+def rewrite(scope: Scope) -> Rewritten:
+    """Gives `scope.jaxpr` itself if there is nothing to fuse in it."""
+    original = scope.jaxpr
+    if not scope.mark and not equations.content_of(original).is_ours:
+        return original, {}
+    jaxpr = pe.dce_jaxpr(original, [True] * len(original.outvars), instantiate=True)[0]
+    scope = scope._replace(jaxpr=(jaxpr := inlining.inline_calls(jaxpr, scope.mark)))
     optimizer = OptimizerSlice(scope)
+    _report_what_stays(scope, optimizer)
+    sequence = Outliner(jaxpr, optimizer).sequence()
+    buffers = Buffers(scope, sequence, optimizer.lineages.kinds)
+    bodies, producers = Bodies(scope, optimizer, buffers, rewrite), dict[Var, JaxprEqn]()
 
-    eqns: list[JaxprEqn] = []
-    is_changed = bool(optimizer.eqns)
-    read_later = set(variables(jaxpr.outvars))
-    for before, body in reversed(Outliner(jaxpr, optimizer).phases()):
-        if body:
-            params = {"call": _program(body, scope, optimizer.lineages, read_later)}
-            context = frozenset[Effect](), body.eqns[-1].source_info, body.eqns[-1].ctx
-            eqns.append(new_jaxpr_eqn(body.invars, body.outvars, program_p, params, *context))
-            read_later.update(body.invars)
-        for old in reversed(before):
-            eqns.append(control_flow.rewrite_bodies(old, scope, optimizer.lineages, rewrite))
-            read_later.update(variables(old.invars))
-            is_changed |= eqns[-1] is not old
-    return jaxpr.replace(eqns=eqns[::-1]) if is_changed else original
+    eqns = []
+    for position, each in enumerate(sequence):
+        if isinstance(each, Jaxpr):
+            program = _program(each, scope, optimizer, buffers, position, producers)
+            context = frozenset[Effect](), each.eqns[-1].source_info, each.eqns[-1].ctx
+            params = {"program": program}
+            eqns.append(new_jaxpr_eqn(each.invars, each.outvars, program_p, params, *context))
+        else:
+            eqns.append(bodies.rewritten(each, position))
+            producers |= dict.fromkeys(each.outvars, each)
+    if all(new is old for new, old in zip(eqns, sequence, strict=True)):
+        return original, {}
+    indices = {var: index for index, var in enumerate(jaxpr.invars)}
+    taken = enumerate(map(buffers.argument_of, jaxpr.outvars))
+    return jaxpr.replace(eqns=eqns), {i: indices[var] for i, var in taken if var in indices}
 
 
-def _program(body: Jaxpr, scope: Scope, lineages: Lineages, read_later: set[Var]) -> Program:
+def _program(
+    body: Jaxpr,
+    scope: Scope,
+    optimizer: OptimizerSlice,
+    buffers: Buffers,
+    position: int,
+    producers: Mapping[Var, JaxprEqn],
+) -> Program:
     """Describes the inputs and outputs of an outlined jaxpr."""
-    bases = enumerate(lineages.of(var).base for var in body.invars)
-    arguments = {i: scope.arguments[base] for i, base in bases if base and base in scope.arguments}
-    # An array that an earlier program or loop has made from an argument can be replaced too.
-    replaceable = {
-        index: arguments[index].path if index in arguments else ()
-        for index, var in enumerate(body.invars)
-        if var not in read_later and Provenance.ARGUMENT in lineages.of(var).origins
-    }
-    dataflow = Dataflow(body)
-    result_paths = [scope.result_paths.get(var, ()) for var in variables(body.outvars)]
-    aliases = dataflow.aliases(replaceable, result_paths)
-    outputs = tuple(
-        Output(Role.REPLACEMENT, aliases[index]) if index in aliases else Output(Role.RESULT)
-        for index in range(len(body.outvars))
+
+    def describe(var: Var) -> Input:
+        origins, base, is_from_memory = optimizer.lineages.of(var)
+        argument = scope.arguments.get(buffers.argument_of(var) or base)  # type: ignore[arg-type]
+        is_computed = var in producers and producers[var].primitive.name in _ARITHMETIC
+        return Input(
+            buffers.owner(var, position),
+            argument.name if argument else "",
+            is_state=Provenance.ARGUMENT in origins or not equations.is_array(var) or not origins,
+            is_fusible=buffers.is_fusible(var) or (is_computed and is_from_memory),
+        )
+
+    inputs, reader = (
+        list(map(describe, body.invars)),
+        Reader.of_program(body, batches.find(body), {}),
     )
+    aliases = aliasing.choose(reader, inputs, buffers.partners(body.invars, body.outvars))
+    results = list(jaxprs.variables(body.outvars))
+    outputs = [Output(aliases.get(i), not buffers.is_stored(x)) for i, x in enumerate(results)]
+    buffers.note(body.invars, results, aliases)
 
-    declared = dict(_declared_shardings(body.eqns))
-    broadcast = {eqn.outvars[0] for eqn in scope.jaxpr.eqns if equations.broadcasts(eqn)}
-    inputs = [
-        declared.get(x, Input())._replace(is_spare=x not in read_later, is_broadcast=x in broadcast)
-        for x in body.invars
-    ]
-    replaced = set(aliases.values())
-    for indices in dataflow.inputs_by_leaf():
-        # Reports name a leaf by its parameter, which is replaced and has the shortest path.
-        lengths = {index: len(arguments[index].path) for index in indices if index in arguments}
-        param = min(lengths or indices, key=lambda i: (i not in replaced, lengths.get(i, 0)))
-        path = (arguments[param].name if param in arguments else "") or reporting.UNNAMED
-        name = reporting.Name(CALLER, path) if reporting.record() else reporting.Name()
-        inputs[param] = inputs[param]._replace(name=name, is_leaf=True)
-    return Program(CALLER, body, tuple(inputs), outputs)
+    generation = Generation.WELCOME if optimizer.has_optimizer else Generation.UNWANTED
+    if any(optimizer.mark(eqn) for eqn in body.eqns):
+        generation = Generation.ASKED_FOR
+    facts = scope.compiler_problem, optimizer.has_optimizer, scope.manual_axes
+    return Program(body, inputs, outputs, generation, *facts, reader)
 
 
-def _declared_shardings(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[Var, Input]]:
-    """Yields the shardings that `with_shardings` has declared for the operands of our calls."""
-    for eqn in eqns:
-        call = eqn.params.get("call")
-        if isinstance(call, Program):
-            pairs = zip(eqn.invars, call.inputs, strict=True)
-            rows = [(atom, each.sharding, each.own_sharding) for atom, each in pairs]
-        elif isinstance(call, ElementwiseCall):
-            leaves = zip(call.leaves, call.split_operands(eqn.invars)[1], strict=True)
-            rows = [(x, spec.sharding, None) for spec, arrays in leaves for x in arrays if x]
+def _report_what_stays(scope: Scope, optimizer: OptimizerSlice) -> None:
+    """Reports the marked code that no program can take, and XLA's work between the programs."""
+    names: dict[str, list[reporting.Name]] = {}
+    for eqn in (eqn for eqn in scope.jaxpr.eqns if eqn not in optimizer.eqns):
+        if not optimizer.mark(eqn) & (Mark.UPDATE | Mark.MAP):
+            continue
+        if equations.is_model(eqn):
+            reason = "the call is differentiated"
+        elif primitive.is_moved_to_host(eqn.ctx):
+            reason = "compute_on has moved it to the host"
+        elif not equations.has_fixed_shapes(eqn):
+            reason = SYMBOLIC
         else:
             continue
-        for atom, sharding, own in rows:
-            if sharding and isinstance(atom, Var):
-                yield atom, Input(sharding=sharding, own_sharding=own)
+        own = names.setdefault(reason, [])
+        own += [eqn.params["label"].name] if eqn.primitive is label_p else []
+    for reason, own in names.items():
+        reporting.note_reference(
+            GENERATED, [x for x in own if x.path] or [reporting.Name("fuse")], reason
+        )
+    if record := reporting.record():
+        for eqn in optimizer.work_beside():
+            accounting.report_equation(record, eqn)

@@ -1,82 +1,111 @@
-"""Finds the optimizer among the equations of a step, as a backward slice.
+"""Finds the optimizer among the equations of a step.
 
-It starts from the arrays that take an argument's place, or that mix an argument with a gradient.
-From there it goes back through elementwise work and whole-leaf reductions, and stops at the model.
-Then it adds the reductions that are only logged, and the scalars that follow from them.
+Its core is our own calls, what `fuse(tx)` has marked, and under the decorator the work that mixes
+an argument with a gradient. The arrays that the core works on are the *leaves*. Whatever else is
+computed from leaves alone joins it, if that gives new state or a logged reduction. An environment,
+a sampler or an evaluation has other arrays in it, and so stays as it is.
 """
 
-from collections.abc import Hashable, Iterable
+import collections
+from collections.abc import Iterable
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from jax_mta._fuse.jaxprs import variables
+from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.steps import equations
-from jax_mta._fuse.steps.equations import Kind
+from jax_mta._fuse.steps.equations import Kind, shape_of, size_of
 from jax_mta._fuse.steps.lineage import MIXED, Lineages, Provenance
 from jax_mta._fuse.steps.scope import Scope
+from jax_mta._ir.intrinsics import INTRINSICS
+from jax_mta._ir.operations import is_barrier
+from jax_mta._launch.primitive import is_our_call
+
+
+def applies_updates(eqn: JaxprEqn) -> bool:
+    return "apply_update" in source_info_util.summarize(eqn.source_info)
 
 
 class OptimizerSlice:
     def __init__(self, scope: Scope) -> None:
         self._scope, self._all = scope, scope.jaxpr.eqns
-        origins = {var: argument.origins for var, argument in scope.arguments.items()}
-        self.lineages = Lineages(self._all, origins, differentiates=scope.differentiates)
-        self._candidates = dict(self.lineages.candidates)
+        self.differentiates = scope.differentiates or any(map(equations.is_backward, self._all))
+        inputs = {var: argument.lineage for var, argument in scope.arguments.items()}
+        self.lineages = Lineages(
+            self._all, inputs, scope.compiler_problem, differentiates=self.differentiates
+        )
+        self._kinds = self.lineages.kinds
         self._producers = {var: eqn for eqn in self._all for var in eqn.outvars}
-        self.eqns: set[JaxprEqn] = set()  # The optimizer's. Empty if the scope has none.
+        self._results = self._before_moves(variables(scope.jaxpr.outvars))
+
+        self.core = {
+            x for x in self._kinds if self._content(x).has_call or self.mark(x) & ~Mark.STEP
+        }
+        self.eqns = set(self.core)  # The optimizer's. Empty if the scope has none.
+        self._has_stored_formats = any(eqn.primitive in INTRINSICS for eqn in self.core)
         self.reduced: set[Var] = set()  # Its reductions' results, and the scalars made from them.
+        self._leaves: set[Var] = set()
+        self._sizes: set[int] = set()  # Those of the core's leaves.
+        self._feeds_model: set[Var] = set()
+        self._derived: dict[JaxprEqn, None] = {}  # Those that work on leaves alone, in order.
 
-        roots = self._roots()
-        self._add_producers(roots)
-        bases = {self.lineages.of(atom).base for eqn in self.eqns for atom in eqn.invars}
-        state = {var for var in scope.arguments if var in bases}
-        if not self._is_an_optimizer(roots, state):
-            self.eqns.clear()
-            return
-        self._add_reductions({scope.arguments[var].tree for var in state})
+        seeds = [
+            x for x in self.core if self._content(x).has_built_in or Mark.UPDATE in self.mark(x)
+        ]
+        seeds += self._unmarked_optimizers(has_ours=bool(seeds))
+        self.has_optimizer = bool(seeds)
+        if seeds:
+            self._grow(seeds)
         self._add_scalars()
+        self._drop_outer_views()
 
-    def _roots(self) -> list[Var]:
-        """Where the slice starts. This also rules out concatenations that are used as arrays."""
-        results = set(variables(self._scope.jaxpr.outvars))
-        needed, roots = set(results), []
-        for eqn in reversed(self._all):
-            if equations.only_moves(eqn):
-                pairs = zip(eqn.invars, eqn.outvars, strict=True)
-                results.update(variables(old for old, new in pairs if new in results))
-            own = [var for var in eqn.outvars if var in needed and self.lineages.of(var).origins]
-            if own and self._candidates.get(eqn) is Kind.CONCATENATION:
-                del self._candidates[eqn]
-            if own or eqn not in self._candidates:
-                needed.update(variables(eqn.invars))
-            if self._candidates.get(eqn) is Kind.FUSABLE:
-                roots += [var for var in own if self._is_root(var, results)]
-        return roots
+    def mark(self, eqn: JaxprEqn) -> Mark:
+        own = equations.mark_of(eqn)
+        if eqn in self._kinds:  # It is taken whole or not at all.
+            own |= self._content(eqn).marks
+        return own | self._scope.mark if self._scope.mark else own
 
-    def _is_root(self, var: Var, results: set[Var]) -> bool:
-        origins = self.lineages.of(var).origins
-        is_new_state = var in results and (MIXED in origins or origins is Provenance.ARGUMENT)
-        return is_new_state or origins is MIXED
+    def _content(self, eqn: JaxprEqn) -> equations.Content:
+        if is_our_call(eqn):
+            return equations.Content(has_call=True, has_built_in=equations.is_built_in(eqn))
+        return equations.content_of(*jaxprs_in_params(eqn.params))
 
-    def _add_producers(self, wanted: Iterable[Var]) -> None:
-        """Adds the candidates that these variables depend on, back to the nearest reductions."""
-        pending = list(wanted)
-        while pending:
-            eqn = self._producers.get(pending.pop())
-            is_new = eqn in self._candidates and eqn not in self.eqns
-            if eqn and is_new and not self.lineages.is_reduction(eqn):
-                self.eqns.add(eqn)
-                pending += variables(eqn.invars)
+    def _before_moves(self, arrays: Iterable[Var]) -> set[Var]:
+        found = set(arrays)
+        for eqn in filter(equations.only_moves, reversed(self._all)):
+            pairs = zip(eqn.invars, eqn.outvars, strict=True)
+            found.update(variables(old for old, new in pairs if new in found))
+        return found
 
-    def _is_an_optimizer(self, roots: Iterable[Var], state: set[Var]) -> bool:
-        if not self._scope.differentiates:
-            return bool(state)
-        if not any(Provenance.GRADIENT in self.lineages.of(var).origins for var in roots):
-            return False
+    def _unmarked_optimizers(self, *, has_ours: bool) -> list[JaxprEqn]:
+        """The last equations of those that the decorator asks for, or that stand beside ours."""
+        fusable = [x for x, kind in self._kinds.items() if kind is Kind.FUSABLE]
+        arrays = ((eqn, var) for eqn in fusable for var in self.lineages.arrays(eqn.outvars))
+        origins = {eqn: self.lineages.of(var).origins for eqn, var in arrays}
+        decorated = {eqn for eqn in self._all if Mark.STEP in self.mark(eqn)}
+        if not decorated:
+            last = (x for x in origins if has_ours and not self._results.isdisjoint(x.outvars))
+            return [x for x in last if origins[x] is MIXED and applies_updates(x)]
+
+        read = (x for eqn in self._all if eqn not in decorated for x in variables(eqn.invars))
+        results = self._results | self._before_moves(read)
+        own = [eqn for eqn in origins if eqn in decorated and Provenance.ARGUMENT in origins[eqn]]
+        if not self._scope.differentiates and not any(map(equations.is_backward, decorated)):
+            return [eqn for eqn in own if not results.isdisjoint(eqn.outvars)]
+        found = [
+            eqn
+            for eqn in own
+            if origins[eqn] is MIXED
+            or (MIXED in origins[eqn] and not results.isdisjoint(eqn.outvars))
+        ]
         # A loop over microbatches updates nothing that the model reads. It is better left to XLA,
         # which adds each gradient to the accumulator in the kernel that makes it.
-        model = (eqn for eqn in self._all if equations.is_model(eqn) or equations.is_backward(eqn))
-        return not self._scope.is_loop or not state.isdisjoint(self._ancestors(model))
+        if self._scope.is_loop:
+            model = (x for x in self._all if equations.is_model(x) or equations.is_backward(x))
+            state = self._same_leaves(found) & self._scope.arguments.keys()
+            return [] if state.isdisjoint(self._ancestors(model)) else found
+        return found
 
     def _ancestors(self, eqns: Iterable[JaxprEqn]) -> set[Var]:
         chosen, found = set(eqns), set[Var]()
@@ -85,36 +114,150 @@ class OptimizerSlice:
                 found.update(variables(eqn.invars))
         return found
 
-    def _add_reductions(self, state_trees: set[Hashable]) -> None:
-        """Adds those of the optimizer's arrays, of other gradients, and of frozen parameters."""
-        arguments, lineage = self._scope.arguments, self.lineages.of
-        shapes = set(map(equations.shape_of, arguments))
-        known = {var for eqn in self.eqns for var in variables((*eqn.invars, *eqn.outvars))}
-        feeds_model = self._ancestors(filter(equations.is_backward, self._all))
-
-        def is_leaf(var: Var) -> bool:
-            origins, base = lineage(var)
-            if origins is Provenance.ARGUMENT and base and base in arguments:
-                return arguments[base].tree in state_trees
-            return origins is Provenance.GRADIENT and equations.shape_of(var) in shapes
-
-        for eqn in self._candidates:  # In order, so that each array is judged after its operands.
-            arrays = [var for var in variables(eqn.invars) if lineage(var).origins]
-            if not arrays or not all(var in known or is_leaf(var) for var in arrays):
+    def _same_leaves(self, eqns: Iterable[JaxprEqn]) -> set[Var]:
+        """Their arrays, and the equally large ones that elementwise work makes those from."""
+        arrays = self.lineages.arrays
+        pending = [var for eqn in eqns for var in arrays([*eqn.invars, *eqn.outvars])]
+        found = set(pending)
+        while pending:
+            eqn = self._producers.get(var := pending.pop())
+            if eqn and equations.only_moves(eqn):
+                sources = arrays([eqn.invars[eqn.outvars.index(var)]])
+            elif eqn and self._kinds.get(eqn) is Kind.FUSABLE and not is_our_call(eqn):
+                sources = [each for each in arrays(eqn.invars) if size_of(each) == size_of(var)]
+            else:
                 continue
-            if not self.lineages.is_reduction(eqn):
-                known.update(eqn.outvars)
-            elif feeds_model.isdisjoint(eqn.outvars) or any(
-                Provenance.GRADIENT in lineage(var).origins for var in arrays
+            pending += (each for each in sources if each not in found)
+            found.update(sources)
+        return found
+
+    def _grow(self, seeds: list[JaxprEqn]) -> None:
+        self._leaves = self._same_leaves(seeds)
+        shapes, self._sizes = set(map(shape_of, self._leaves)), set(map(size_of, self._leaves))
+        self._feeds_model = self._ancestors(filter(equations.is_backward, self._all))
+        self._spread()
+        wanted, joined = list(seeds), set[Var]()
+        for eqn in (eqn for eqn in self._derived if eqn in self._kinds):
+            arrays, kind = self.lineages.arrays(eqn.invars), self._kinds[eqn]
+            if kind is Kind.CONCATENATION or not joined.isdisjoint(arrays):
+                joined.update(eqn.outvars)
+            if kind is Kind.REDUCTION:
+                is_wanted = all(size_of(var) in self._sizes or var in joined for var in arrays)
+                is_wanted &= self._may_reduce(eqn)
+            else:
+                is_wanted = kind is Kind.FUSABLE and any(
+                    shape_of(var) in shapes
+                    and (var in self._results or self.lineages.of(var).origins is MIXED)
+                    for var in eqn.outvars
+                )
+            wanted += [eqn] * is_wanted
+        self._add(wanted)
+
+    def _spread(self) -> None:
+        """Finds what is computed from leaves, and from nothing but further state or gradients."""
+        for eqn in self._all:
+            arrays, kind = self.lineages.arrays(eqn.invars), self._kinds.get(eqn, Kind.PINNED)
+            own = [size_of(var) for var in arrays if var in self._leaves]
+            if not own or (kind is Kind.PINNED and equations.is_model(eqn)):
+                continue
+            others, results = [var for var in arrays if var not in self._leaves], eqn.outvars
+            if kind in (Kind.OTHER, Kind.PINNED):
+                if others or equations.is_backward(eqn):
+                    continue
+                results = [var for var in results if size_of(var) in own or kind is Kind.OTHER]
+            elif any(
+                Provenance.ACTIVATION in self.lineages.of(var).origins
+                or (size_of(var) > max(own) and kind is not Kind.CONCATENATION)
+                for var in others
             ):
-                self.eqns.add(eqn)
-                self._add_producers(variables(eqn.invars))
+                continue
+            self._derived[eqn] = None
+            self._leaves.update(self.lineages.arrays(results))
+
+    def _may_reduce(self, eqn: JaxprEqn) -> bool:
+        """A norm of the parameters that the model needs has to come long before the optimizer."""
+        origins = [self.lineages.of(var).origins for var in self.lineages.arrays(eqn.invars)]
+        has_gradient = any(Provenance.GRADIENT in each for each in origins)
+        return has_gradient or self._feeds_model.isdisjoint(eqn.outvars)
+
+    def _may_join(self, eqn: JaxprEqn) -> bool:
+        """Whether to take an equation whose result the optimizer needs."""
+        lineages = list(map(self.lineages.of, self.lineages.arrays(eqn.invars)))
+        if not lineages or self._kinds[eqn] in (Kind.FUSABLE, Kind.CONCATENATION):
+            return True
+        if self._kinds[eqn] is Kind.OTHER:
+            # The others are tables of settings, such as Muon's coefficients.
+            are_settings = all(x.origins is Provenance.ARGUMENT for x in lineages)
+            is_small = self._sizes.isdisjoint(map(size_of, (*eqn.invars, *eqn.outvars)))
+            return eqn in self._derived or (are_settings and is_small and not is_barrier(eqn))
+        # Such are frozen parameters and their gradients, in a norm with the others.
+        are_leaves = all(x.base and Provenance.ACTIVATION not in x.origins for x in lineages)
+        return (eqn in self._derived or are_leaves) and self._may_reduce(eqn)
+
+    def _add(self, eqns: Iterable[JaxprEqn]) -> None:
+        """Adds these equations, and those that they depend on and that may join."""
+        pending = list(eqns)
+        self.eqns.update(pending)
+        while pending:
+            for var in variables((reader := pending.pop()).invars):
+                eqn = self._producers.get(var)
+                # Our stored formats need real arrays, even for a state that is all zeros.
+                is_uniform = equations.is_array(var) and not self.lineages.of(var).origins
+                if is_uniform and self._has_stored_formats and reader in self.core:
+                    continue
+                if eqn and eqn in self._kinds and eqn not in self.eqns and self._may_join(eqn):
+                    self.eqns.add(eqn)
+                    pending.append(eqn)
 
     def _add_scalars(self) -> None:
-        for eqn in self._candidates:
-            has_arrays = any(self.lineages.of(atom).origins for atom in eqn.invars)
+        """Adds what follows from the reductions, so that the leaves' sums are added up at once."""
+        followers = []
+        for eqn in self._kinds:
+            has_arrays = bool(self.lineages.arrays(eqn.invars))
             if not has_arrays and not self.reduced.isdisjoint(variables(eqn.invars)):
-                self.eqns.add(eqn)
+                # An array that is made from them, such as noise of that size, is no log.
+                largest = max(map(size_of, eqn.invars))
+                is_a_log = all(size_of(var) <= largest * len(eqn.invars) for var in eqn.outvars)
+                followers += [eqn] * (is_a_log and self.has_optimizer)
             elif not has_arrays or eqn not in self.eqns:
                 continue
             self.reduced.update(var for var in eqn.outvars if not self.lineages.of(var).origins)
+        count = len(self.eqns)
+        self._add(followers)
+        if len(self.eqns) > count:
+            self._add_scalars()
+
+    def _drop_outer_views(self) -> None:
+        """A reshape at the edge, as pmap makes of every array, would hide whose buffer it is."""
+        views = [x for x in self._all if x in self.eqns and equations.changes_the_view(x)]
+        uses = collections.Counter(var for eqn in self.eqns for var in variables(eqn.invars))
+        for eqn in views:
+            sources = variables(eqn.invars)
+            if all(self._producers.get(x) not in self.eqns and uses[x] == 1 for x in sources):
+                self.eqns.remove(eqn)
+        for eqn in reversed(views):
+            if eqn in self.eqns and not uses[eqn.outvars[0]]:
+                self.eqns.remove(eqn)
+                uses.subtract(variables(eqn.invars))
+
+    def work_beside(self) -> list[JaxprEqn]:
+        """For `explain`: the work on leaves that leads to new state, and is not in the slice."""
+        for eqn in (eqn for eqn in self._all if eqn.primitive.name not in ("scan", "while")):
+            if eqn not in self.eqns and self._holds_an_optimizer(eqn):
+                shapes = set(map(shape_of, eqn.invars))
+                self._leaves.update(
+                    x for x in self.lineages.arrays(eqn.outvars) if shape_of(x) in shapes
+                )
+        self._spread()
+        needed, found = self._results & self._leaves, []
+        for eqn in reversed(self._all):
+            if eqn in self.eqns or (eqn in self._derived and not needed.isdisjoint(eqn.outvars)):
+                needed.update(variables(eqn.invars))
+                is_free = eqn.effects or equations.only_moves(eqn) or equations.is_a_view(eqn)
+                found += [eqn] * (eqn not in self.eqns and not is_free)
+        return [eqn for eqn in found[::-1] if not self._holds_an_optimizer(eqn)]
+
+    def _holds_an_optimizer(self, eqn: JaxprEqn) -> bool:
+        bodies = list(jaxprs_in_params(eqn.params))
+        is_marked = bool(bodies) and Mark.UPDATE in self.mark(eqn) and eqn.primitive.name == "cond"
+        return is_marked or equations.content_of(*bodies).has_optimizer

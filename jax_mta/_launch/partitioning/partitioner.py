@@ -1,9 +1,10 @@
-"""Registers with XLA how our calls are split. This is the one file that uses JAX's private names.
+"""Registers with XLA how our calls are split. It is one of two files with JAX's private names.
 
 Public `custom_partitioning` puts an address in the program, which so misses the persistent cache
 and cannot be exported. If these names change, `problem` says so, and no call is made to be split.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 from jax.core import ShapedArray
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
@@ -24,6 +26,8 @@ from jax_mta._native.backends import SPLIT_PREFIX
 # Private classes of jaxlib's `xla_client`, which is not imported before it has been checked.
 HloSharding: TypeAlias = Any
 XlaShape: TypeAlias = Any
+
+_VERDICT, _PATIENCE_MS = "jax_mta/compiler", 60_000
 
 
 class Split(NamedTuple):
@@ -146,8 +150,48 @@ def register(ops: Sequence[str], splitter: Splitter) -> None:
         _problems.append(f"JAX {jax.__version__} does not let jax_mta split its calls ({error})")
 
 
+def register_plain_form(primitive: Primitive, function: Callable[..., Any]) -> None:
+    """Under `jax_partitioning`, JAX splits each operation itself, and needs ours as its own."""
+
+    def rule(ins: object, outs: object, *operands: jax.Array, **params: object) -> object:
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            return primitive.bind(*operands, **params)
+        from jax._src.interpreters import mlir as private
+
+        plain = private.partition_fun(function, primitive.multiple_results)  # type: ignore[attr-defined]
+        return plain(ins, outs, *operands, **params)
+
+    with contextlib.suppress(ImportError, AttributeError):  # Earlier versions have no such mode.
+        from jax._src import core
+
+        core.decompose_partition_rules[primitive] = rule  # type: ignore[attr-defined]
+
+
+@functools.cache
+def first_problem_of_all_processes(own: str | None) -> str | None:
+    """Gives all processes one answer. The first that is written stands, so none can differ."""
+    try:
+        from jax._src.distributed import global_state
+
+        store: Any = global_state.client
+        if own:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                store.key_value_set(_VERDICT, f"in process {jax.process_index()}, {own}")
+        # A process that lowers a step alone, as for a look at its text, waits here in vain.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            store.wait_at_barrier(_VERDICT, _PATIENCE_MS)
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            store.key_value_set(_VERDICT, "-")
+        verdict = store.blocking_key_value_get(_VERDICT, _PATIENCE_MS)
+    except (ImportError, AttributeError, TypeError):
+        return None  # A process with a problem then raises it.
+    return None if verdict == "-" else verdict
+
+
 def problem() -> str | None:
     """Why XLA could not split a call; None if it can."""
-    if not jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined]
+    # From JAX 0.12 on, Shardy runs whatever the flag says.
+    is_on = jax.config.values.get("jax_use_shardy_partitioner", True)
+    if not is_on and jax.__version_info__ < (0, 12):
         return "jax_use_shardy_partitioner is off"
     return next(iter(_problems), None)

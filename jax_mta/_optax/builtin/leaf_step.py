@@ -11,8 +11,8 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jax_mta._base import sharding
-from jax_mta._base.dtypes import DTYPE_CODES, ResultType, math_dtype
-from jax_mta._base.eligibility import PLACED_APART, lies_within, reference_reason
+from jax_mta._base.dtypes import ResultType, math_dtype
+from jax_mta._base.eligibility import PLACED_APART, reference_reason
 from jax_mta._base.reporting import Name
 from jax_mta._base.sharding import Axes
 from jax_mta._ir.rule import FLAG_MASK, Rule
@@ -108,10 +108,8 @@ def run_step(step: Step, leaves: Sequence[StepLeaf]) -> list[tuple[jax.Array, ..
             outputs = trust_ratio.run_twice(run, step.trust, step.scalars, own, group.math)
         else:
             outputs = run(step.scalars, own)[0]
-        for position, (update, new_param, *moments) in zip(members, outputs, strict=True):
+        for position, (update, _, *moments) in zip(members, outputs, strict=True):
             leaf = leaves[position]
-            if new_param is not None:
-                deferred.note_applied(update, members[position].arrays[_PARAM], new_param)
             for new, kept in zip((update, *moments), (None, *leaf.moments), strict=True):
                 deferred.note_frozen(new, kept, group.skips)
             results[position] = (update, *moments)
@@ -136,15 +134,12 @@ def _describe(
 ) -> tuple[LeafGroup, Member]:
     """Finds the arrays behind a leaf's notes, and the group of leaves that can share its call."""
     origin, param_origin = deferred.origin(leaf.grad), deferred.param_origin(leaf.param)
-    grad, param = origin.raw, param_origin.raw
+    grad, param = origin.raw, param_origin.raw if reads_param(rule, leaf.flags) else None
     moments = [moment for moment in leaf.moments if moment is not None]
-    param_type = _new_param_type(param, leaf.update_type, [grad, *moments])
-    param_type = param_type if real_scalars else None
-    if not param_type and not reads_param(rule, leaf.flags):
-        param = None
 
     arrays = [array for array in (grad, param, *moments) if array is not None]
-    types = (leaf.update_type, param_type, *leaf.moment_types)
+    # The new parameter is asked for only when the finished jaxpr shows that the update is added.
+    types = (leaf.update_type, None, *leaf.moment_types)
     declared = origin.state_sharding or param_origin.state_sharding or sharding.of_concrete(arrays)
     mesh = None if declared is None else declared.mesh
     with_grad = sharding.varying_axes([grad, *origin.factors, *origin.skips])
@@ -174,21 +169,3 @@ def _keeps_placements(
         and varying_with_grad | sharding.varying_axes([moment]) == varying
         for moment in moments
     )
-
-
-def _new_param_type(
-    param: object, update: ResultType, others: list[jax.Array]
-) -> ResultType | None:
-    """The type of `param + update` in the parameter's dtype, if the kernel should offer it."""
-    # Nothing would drop an unused new parameter from an eager call.
-    if not isinstance(param, jax.core.Tracer):
-        return None
-    aval = jax.typeof(param)
-    if not {aval.dtype, update.dtype} <= DTYPE_CODES.keys():
-        return None
-    if not lies_within(aval, [jax.typeof(other) for other in others]):
-        return None
-    # A weak type would make JAX add in the narrower dtype.
-    if (aval.weak_type or update.weak) and aval.dtype != update.dtype:
-        return None
-    return ResultType(aval.dtype, aval.weak_type and update.weak)

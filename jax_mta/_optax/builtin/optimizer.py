@@ -107,7 +107,6 @@ class Optimizer:
             {f"state.{name}": old[name] for name in self._moments},
             self._flags(grads, decay_flags | COUPLED_DECAY * (coupled is not None)),
             functools.partial(self._result_types, self._oracle.with_arguments(**scheduled), decay),
-            expects_params="learning_rate" in arguments,
         )
         new |= zip(self._moments, moments, strict=True)
         if recipe.nu_is_square:

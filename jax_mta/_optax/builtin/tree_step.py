@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import jax
 import numpy as np
 
-from jax_mta._base.arguments import needs_params, warn_if_traced_without_params
+from jax_mta._base.arguments import needs_params
 from jax_mta._base.dtypes import ResultType, keeping_state_dtypes, promoted
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY, Step, StepLeaf, reads_param, run_step
@@ -19,13 +19,9 @@ def step_trees(
     moments: Mapping[str, PyTree],
     flags: Sequence[int] | int,
     result_types: Callable[..., tuple],
-    *,
-    expects_params: bool = True,
 ) -> list[PyTree]:
     """Returns the tree of updates, then the new tree for each of `moments`. See `step_leaves`."""
     leaves = step_leaves(step, grads, params, moments, flags, result_types)
-    if params is None and expects_params:
-        warn_if_traced_without_params(grads)
     results = dict(zip(leaves, run_step(step, list(leaves.values())), strict=True))
     roles = [f"state.{name}" for name in step.rule.moments]
     return [

@@ -11,7 +11,6 @@ import numpy as np
 from jax_mta._base import sharding
 from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._ir import intrinsics
-from jax_mta._optax import deferred, freezing
 from jax_mta._optax.formats import quantized, rounding
 from jax_mta._optax.formats.quantized import Quantized
 from jax_mta._optax.formats.rounding import Noise, NoNoise
@@ -65,7 +64,6 @@ class Encoded(NamedTuple):
     master: jax.Array | None
     moments: Sequence[jax.Array | None]
     scales: Sequence[jax.Array | None]
-    is_difference: bool = False  # The update is that between the old and the new parameter.
 
 
 class StoredLeaf:
@@ -96,7 +94,6 @@ class StoredLeaf:
         step: Any,
         moments: Sequence[Any],
         key: tuple[jax.Array, Any],
-        skips: deferred.IdentityTuple,
     ) -> Encoded:
         """Takes the optimizer's results. The key is in two parts, which are added."""
         if step is None:
@@ -104,29 +101,21 @@ class StoredLeaf:
         sets_param, stochastic = self._sets_param, self._stochastic
         olds = (self.param if sets_param else None), self.master, self._stored
         target = _stepped(self.param, wide_param, step) if sets_param else None
-        structure: Any
-        flat, structure = jax.tree.flatten(
-            _encode(self.grad, target, moments, olds, key, stochastic=stochastic)
+        param, master, stored = _encode(
+            self.grad, target, moments, olds, key, stochastic=stochastic
         )
-        flat = freezing.freeze_and_note(skips, flat, jax.tree.leaves(olds))
-        param, master, stored = structure.unflatten(flat)
-
-        if sets_param:  # The `where` keeps an infinite parameter from becoming NaN.
-            update = jnp.where(param == self.param, 0, widened(param) - widened(self.param))
+        if sets_param:
+            (update,) = intrinsics.difference.bind(param, self.param)
         else:
             dtype = dtype_of(self.grad if self.param is None else self.param)
             update = step.astype(dtype) if dtype in HALF_DTYPES else step
-        (update,) = freezing.freeze_and_note(skips, [update], [None])
-        if sets_param:
-            deferred.note_applied(update, self.param, param, is_difference=True)
 
         scales = list(self.scales)
         for index, moment in enumerate(stored):
             if isinstance(moment, Quantized):
                 (scales[index],) = intrinsics.first_of_runs.bind(moment.scales)
-                deferred.note_frozen(scales[index], self.scales[index], skips)
         moments = [each.codes if isinstance(each, Quantized) else each for each in stored]
-        return Encoded(update, master, moments, scales, sets_param)
+        return Encoded(update, master, moments, scales)
 
 
 @jax.jit
@@ -151,7 +140,7 @@ def _encode(
 ) -> Any:
     """The new parameter, master and moments, each stored as its old one is."""
     old_param, old_master, old_moments = olds
-    noise = Noise(key[0] + key[1], grad)
+    noise = Noise(key[0] + key[1], next(iter(jax.tree.leaves(olds)), grad))
 
     def store(values: jax.Array, old: Any) -> Any:
         if old is None:

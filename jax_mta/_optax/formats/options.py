@@ -98,8 +98,3 @@ class StateFormat:
             return fused_update.update(caller, tx, updates, state, params, **more)
 
         return Transformation(lambda params: tx.init(params), update)  # Functions, for `deepcopy`.
-
-
-def packed_if(caller: str, tx: Transformation, packed: bool) -> Transformation:
-    """Optimizers that follow an earlier release's guide call this."""
-    return StateFormat(caller, {"packed": packed}).around(tx)

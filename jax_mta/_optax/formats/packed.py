@@ -17,7 +17,7 @@ from jax_mta._base.dtypes import cast_like, keeping_state_dtypes
 from jax_mta._base.trees import FlatTree, PyTree, nodes_of
 from jax_mta._fuse.program import SPLIT_AND_PACKED
 from jax_mta._ir import intrinsics
-from jax_mta._optax import deferred, freezing
+from jax_mta._optax import deferred
 from jax_mta._optax.formats import stamps
 
 # All four are a part of the format.
@@ -167,11 +167,7 @@ def packing(caller: str, tx: optax.GradientTransformation) -> optax.GradientTran
             new = list(map(cast_like, new, old.leaves))
         _check_kept(old, new, grads, updates)
 
-        skips = freezing.shared_skips(grads.leaves)
-        new = freezing.freeze_and_note(skips, new, old.leaves)
         buffers = _join(layout, new)
-        for buffer, kept in zip(buffers, state.buffers, strict=True):
-            deferred.note_frozen(buffer, kept, skips)
         return updates, state._replace(buffers=buffers, inner_state=_placeholders(old, new))
 
     return optax.GradientTransformationExtraArgs(init, update)

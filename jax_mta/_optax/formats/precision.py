@@ -17,8 +17,8 @@ from jax_mta._base import reporting, windows
 from jax_mta._base.arguments import chained, needs_params, warn_of_f16_squares
 from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._base.trees import FlatTree, PyTree
-from jax_mta._optax import deferred, freezing
-from jax_mta._optax.formats import initial, later_links, quantized, rounding, stamps
+from jax_mta._optax import deferred
+from jax_mta._optax.formats import initial, quantized, rounding, stamps
 from jax_mta._optax.formats.leaf import StoredLeaf, master_dtype, new_master, widened
 from jax_mta._optax.formats.moments import Column, Moments
 
@@ -197,14 +197,12 @@ class Precision:
         new = Moments(inner_state)
         columns = self._columns(grads, new)
         key, offsets = rounding.step_key(self.seed, state.step), rounding.leaf_offsets(len(leaves))
-        skips, steps = freezing.shared_skips(grads.leaves), grads.flatten_up_to("updates", steps)
+        steps = grads.flatten_up_to("updates", steps)
         encoded = []
         for index, (leaf, own) in enumerate(zip(leaves, decoded, strict=True)):
             moments = [column.by_index.get(index) for column in columns.values()]
             noise = key, offsets[index]
-            encoded.append(leaf.encode(own[0], steps[index], moments, noise, skips))
-        if any(each.is_difference for each in encoded) and later_links.exist():
-            deferred.warn_of_a_changed_difference()
+            encoded.append(leaf.encode(own[0], steps[index], moments, noise))
         stored, named = trees(columns, [each.moments for each in encoded]), enumerate(columns)
         return tree(x.update for x in encoded), PrecisionState(
             state.format,

@@ -12,6 +12,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 from optax.contrib import MuonDimensionNumbers
 
+from jax_mta._base import reporting
 from jax_mta._base.arguments import chained, check_hyperparameter, needs_params
 from jax_mta._base.dtypes import DTYPE_CODES, float_dtype
 from jax_mta._base.trees import FlatTree, PyTree
@@ -214,9 +215,11 @@ def muon(
         flat = FlatTree("muon", role, tree, is_leaf=lambda _: False)
         numbers = [MuonDimensionNumbers() if np.ndim(x) == 2 else None for x in flat.leaves]
         if muon_weight_dimension_numbers is not None:
-            role = "muon_weight_dimension_numbers"
-            numbers = dimensions.spread(flat, role, muon_weight_dimension_numbers)
+            option = "muon_weight_dimension_numbers"
+            numbers = dimensions.spread(flat, option, muon_weight_dimension_numbers)
         labels = flat.structure.unflatten("adam" if x is None else "muon" for x in numbers)
+        if (record := reporting.record()) and role != "params":
+            record.remarks += _division(flat.paths(), numbers)
         per_device = list(itertools.compress(blocks.declared(flat, per_device_matrices), numbers))
         of_matrices = _of_matrices(
             momentum, descent, [*filter(None, numbers)], per_device, factor_of
@@ -231,6 +234,15 @@ def muon(
     tx = adapters.transformation(lambda params: partitioned("params", params).init(params), update)
     of_params = {"master_weights": master_weights, "stochastic_rounding": stochastic_rounding}
     return StateFormat("muon", {**of_params, "seed": seed, "moments": moments}).around(tx)
+
+
+def _division(paths: list[str], numbers: list[MuonDimensionNumbers | None]) -> list[str]:
+    """For `explain`. An embedding that Muon takes, or a stack that it does not, is easy to miss."""
+    parts = {
+        "orthogonalizes": [path for path, x in zip(paths, numbers, strict=True) if x],
+        "leaves to AdamW": [path for path, x in zip(paths, numbers, strict=True) if not x],
+    }
+    return [f"muon {verb}: {reporting.in_brief(own)}." for verb, own in parts.items() if own]
 
 
 def _of_matrices(

@@ -3,7 +3,6 @@
 import optax
 
 from jax_mta._base.trees import FlatTree
-from jax_mta._optax import deferred
 
 
 def apply_updates(params: optax.Params, updates: optax.Updates) -> optax.Params:
@@ -25,10 +24,7 @@ def apply_updates(params: optax.Params, updates: optax.Updates) -> optax.Params:
     leaves, update_leaves = flat.arrays(), flat.flatten_up_to("updates", updates)
     for index, (param, update) in enumerate(zip(leaves, update_leaves, strict=True)):
         if param is not None:
-            new_param = deferred.new_param_of(param, update)
-            if new_param is None:
-                update = flat.array(index, "updates", update)
-                flat.check_shapes(index, params=param, updates=update)
-                new_param = param + update
-            leaves[index] = new_param.astype(param.dtype)
+            update = flat.array(index, "updates", update)
+            flat.check_shapes(index, params=param, updates=update)
+            leaves[index] = (param + update).astype(param.dtype)
     return flat.structure.unflatten(leaves)

@@ -6,13 +6,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
+import jax
 import optax
 from jax.typing import ArrayLike
 
+from jax_mta._base import reporting
 from jax_mta._base.arguments import warn_if_rounded, warn_of_f16_squares
 from jax_mta._base.trees import PyTree
-from jax_mta._fuse.steps.decorator import fuse_function
-from jax_mta._fuse.steps.mutation import paths_in
+from jax_mta._fuse import marks
+from jax_mta._fuse.steps import hook
+from jax_mta._native.backends import GENERATED
 from jax_mta._optax import adapters
 from jax_mta._optax.formats.moments import has_moments
 from jax_mta._optax.formats.options import StateFormat
@@ -20,6 +23,9 @@ from jax_mta._optax.formats.options import StateFormat
 P = ParamSpec("P")
 R = TypeVar("R")
 
+JIT_GOES_ABOVE = (
+    "fuse is above the step's jit, where it does nothing. Put @jax.jit above @jax_mta.fuse."
+)
 _INJECTED = optax.InjectStatefulHyperparamsState
 
 
@@ -107,7 +113,24 @@ def fuse(
     for name, value in options.items():
         if value is not False and value is not None:
             raise TypeError(f"jax_mta.fuse: {name} is for a transformation, and tx is a function")
-    return _with_warnings(fuse_function(tx))
+    return _marked(tx)
+
+
+def _marked(step: Callable[P, R]) -> Callable[P, R]:
+    # Attributes are not copied, as those of a jitted function, like `lower`, would bypass `marked`.
+    @functools.wraps(step, updated=())
+    def marked(*args: P.args, **kwargs: P.kwargs) -> R:
+        if marks.is_being_compiled():
+            hook.check()
+        else:
+            if hasattr(step, "lower") and not jax.config.values["jax_disable_jit"]:
+                reporting.warn_once(JIT_GOES_ABOVE)
+            reporting.note_reference(GENERATED, [reporting.Name()], "the step is not under jit")
+        with jax.named_scope(marks.Mark.STEP.scope):
+            return step(*args, **kwargs)
+
+    marked.is_above_a_jit = hasattr(step, "lower")  # type: ignore[attr-defined]
+    return marked
 
 
 def _with_warnings(function: Callable[P, R]) -> Callable[P, R]:
@@ -123,7 +146,9 @@ def _with_warnings(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def _check_states(tree: PyTree) -> None:
-    for _, node in paths_in(tree, lambda node: isinstance(node, _INJECTED) or has_moments(node)):
+    for node in jax.tree.leaves(
+        tree, lambda node: isinstance(node, _INJECTED) or has_moments(node)
+    ):
         if isinstance(node, _INJECTED):
             for name, value in node.hyperparams.items():
                 warn_if_rounded("fuse", name, value)

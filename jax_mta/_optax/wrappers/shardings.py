@@ -1,11 +1,13 @@
 """Tells the kernels how leaves are split on a mesh whose axes are left to XLA."""
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from jax_mta._base.declared_shardings import declared_shardings
+from jax_mta._base.reporting import Name
 from jax_mta._base.trees import FlatTree, PyTree
+from jax_mta._fuse.interface import Label
+from jax_mta._fuse.marks import label_p
 from jax_mta._optax import adapters, deferred
 
 
@@ -29,7 +31,7 @@ def with_shardings(
         ValueError: From `update`, for a sharding that does not divide its leaf evenly, leaves an
             axis unconstrained, or is a `PartitionSpec` outside `jax.set_mesh`.
 
-    >>> import jax_mta
+    >>> import jax.numpy as jnp, jax_mta
     >>> mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
     >>> split = jax.NamedSharding(mesh, jax.P("data"))
     >>> tx, params = with_shardings(jax_mta.sgd(0.5), split), jnp.ones(mesh.size, device=split)
@@ -56,7 +58,8 @@ def with_noted_shardings(flat: FlatTree, shardings: PyTree, of_grads: PyTree = N
     grads = states if of_grads is None else declared_shardings(flat, "grad_shardings", of_grads)
     for index, (leaf, state, grad) in enumerate(zip(flat.leaves, states, grads, strict=True)):
         if (grad or state) and isinstance(leaf, jax.core.Tracer):
-            leaves[index] = jnp.copy(leaf)  # A note goes by identity, and the caller keeps `leaf`.
+            # The label is for generated kernels, and the note for built-in ones.
+            leaves[index] = label_p.bind(leaf, label=Label(Name(), state, grad))
             origin = deferred.origin(leaf)._replace(sharding=grad, state_sharding=state)
             deferred.note(leaves[index], origin)
     return flat.structure.unflatten(leaves)

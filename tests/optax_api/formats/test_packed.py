@@ -51,8 +51,9 @@ def test_the_same_values_in_as_many_passes(name):
         assert_close(unpack_state(ours), expected)
     else:
         assert_same_bits(unpack_state(ours), expected)
-    passes = 1 + (name in ("lamb", "lars"))
-    assert_one_pass(compile_step(tx), ["sum_squares"] + ["generated"] * passes)
+    # The clip's pass takes the other norms too, where it can.
+    calls = {"lamb": ["generated"] * 3, "lars": ["generated"] * 3}
+    assert_one_pass(compile_step(tx), calls.get(name, ["sum_squares", "generated"]))
 
 
 @pytest.mark.parametrize(

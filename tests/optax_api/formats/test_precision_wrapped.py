@@ -16,6 +16,7 @@ from support import (
 )
 
 import jax_mta
+from jax_mta._native import hosts
 
 BF16, F16 = jnp.bfloat16, jnp.float16
 WRAPPERS = {
@@ -74,10 +75,11 @@ def test_an_infinite_parameter_stays_on_every_route():
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
-def test_xla_rounds_as_the_kernel_does_where_updates_are_read(dtype):
+def test_xla_rounds_as_the_kernel_does(dtype, monkeypatch):
     tx = jax_mta.sgd(2.0**-13, master_weights=True)
     params = random_tree(0, [(1 << 16,)], dtype)
     expected = by_kernel(lambda: train_steps(tx, params))
+    monkeypatch.setattr(hosts, "_KERNELS", "built-in")
     state, update = tx.init(params), jax.jit(tx.update)
     for seed in (1, 2, 3):
         updates, state = update(
@@ -85,5 +87,5 @@ def test_xla_rounds_as_the_kernel_does_where_updates_are_read(dtype):
         )
         params, old = optax.apply_updates(params, updates), params
         assert_same_bits(updates[0], np.float32(params[0]) - np.float32(old[0]))
-    assert_routes({"[0]": "reads the update"}, update, params, state, params)
+    assert_routes({"[0]": "is built-in"}, update, params, state, params)
     assert_same_bits((params, state), expected)

@@ -8,18 +8,25 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
 
 from jax_mta._base.sharding import Shape
 from jax_mta._base.windows import Window
 from jax_mta._fuse import jaxprs
+from jax_mta._fuse.batches import without_trailing_ones
 from jax_mta._fuse.graph import Graph, Node
 from jax_mta._fuse.interface import Input, Output
 from jax_mta._ir import intrinsics
+from jax_mta._launch.dataflow.ownership import Owner
 
 
 class Write(NamedTuple):
     new: Node
     old: Node  # The window that it goes into.
+
+
+def batch_rank(intrinsic: JaxprEqn) -> int:
+    return intrinsic.params.get("batch_rank", 0)
 
 
 class Storage:
@@ -30,32 +37,34 @@ class Storage:
         self._nodes: dict[tuple[Window, Shape], Node] = {}
         self.windows: dict[Node, Window] = {}
         self.avals: dict[Node, ShapedArray] = {}
+        self.ranks: dict[Node, int] = {}  # How many axes vmap has put before each window.
         self.writes: dict[int, tuple[Node, list[Write]]] = {}  # By output: the buffer, and those.
         self.is_quantized = False  # Whether any window has a value for each run.
 
-    def _node(self, window: Window, aval: ShapedArray) -> Node:
+    def _node(self, window: Window, aval: ShapedArray, rank: int) -> Node:
         if (key := (window, aval.shape)) not in self._nodes:
             node = self._nodes[key] = self._graph.source(aval, len(self._inputs))
+            node.batch = node.batch or without_trailing_ones(aval.shape[:rank])
             self._inputs.append(node)
-            self.windows[node], self.avals[node] = window, aval
+            self.windows[node], self.avals[node], self.ranks[node] = window, aval, rank
         return self._nodes[key]
 
     def unpack(
-        self, buffer: Node, parts: intrinsics.Parts, avals: Sequence[ShapedArray]
+        self, buffer: Node, eqn: JaxprEqn, avals: Sequence[ShapedArray]
     ) -> list[Node] | None:
         """Reads `intrinsics.unpack` of an operand as one window for each part."""
         if buffer.op != "input" or buffer in self.windows:
             return None
-        pairs = zip(parts, avals, strict=True)
-        return [self._node(Window(buffer, a.dtype, offset), a) for (offset, _), a in pairs]
+        pairs, rank = zip(eqn.params["parts"], avals, strict=True), batch_rank(eqn)
+        return [self._node(Window(buffer, a.dtype, offset), a, rank) for (offset, _), a in pairs]
 
-    def spread(self, runs: Node, aval: ShapedArray) -> list[Node] | None:
+    def spread(self, runs: Node, eqn: JaxprEqn, aval: ShapedArray) -> list[Node] | None:
         """Reads `intrinsics.spread` of an input as a window that stores one value for each run."""
         window = self.windows.get(runs, Window(runs, runs.dtype, None))
         if runs.op != "input" or window.per_run or not runs.shape:
             return None
         self.is_quantized = True
-        return [self._node(window._replace(per_run=True), aval)]
+        return [self._node(window._replace(per_run=True), aval, batch_rank(eqn))]
 
     def select(self, condition: Node, chosen: Node, other: Node) -> Node:
         """Adds a select. One between a buffer and its new content becomes one for each window."""
@@ -70,9 +79,9 @@ class Storage:
     def _overwritten_windows(self, new: Node, old: Node) -> list[Node] | None:
         """If `new` is a buffer built from leaves' arrays: their windows in the buffer `old`."""
         if new.op == "result" and new.eqn.primitive is intrinsics.pack:
-            return self.unpack(old, new.eqn.params["parts"], jaxprs.avals(new.eqn.invars))
+            return self.unpack(old, new.eqn, jaxprs.avals(new.eqn.invars))
         if new.op == "result" and new.eqn.primitive is intrinsics.first_of_runs:
-            return self.spread(old, *jaxprs.avals(new.eqn.invars))
+            return self.spread(old, new.eqn, *jaxprs.avals(new.eqn.invars))
         return None
 
     def expand(
@@ -91,10 +100,13 @@ class Storage:
                 if (writes := self._writes(node, old)) != [(node, old)]:
                     results[index] = old
                     self.writes[index] = old, [w for w in writes if w.new is not w.old]
-        for index, (_, writes) in self.writes.items():
+        for _, writes in self.writes.values():
             results += [write.new for write in writes]
-            outputs += [outputs[index]._replace(alias=write.old.detail) for write in writes]
-        inputs = [*inputs, *(Input(window=window) for window in self.windows.values())]
+            outputs += [Output(write.old.detail) for write in writes]
+        inputs = [
+            *inputs,
+            *(Input(Owner.CARRIED, window=window) for window in self.windows.values()),
+        ]
         return results, dict(zip(self._inputs, inputs, strict=True)), outputs
 
     def _writes(self, new: Node, old: Node) -> list[Write]:

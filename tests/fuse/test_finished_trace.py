@@ -1,0 +1,432 @@
+"""The swap alone gives a step all that the decorator does, wherever the step is traced."""
+
+import functools
+import re
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import strategies as st
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from support import (
+    array_work,
+    assert_close,
+    by_kernel,
+    make_step,
+    our_calls,
+    random_tree,
+    run_python,
+)
+from test_steps import LOGS, averaged, divided, plain, under_cond, undone, whole
+from whole_steps import SHAPES, applied, batch, donating, initial, leaf_work, model_loss, run
+
+import jax_mta
+from jax_mta._fuse.steps import hook, rewriting
+
+BATCHES = [batch(1), batch(2)]
+
+
+def chain(library, name="adamw"):
+    return optax.chain(optax.clip_by_global_norm(1.0), getattr(library, name)(0.01, eps=1e-4))
+
+
+def everything(tx):
+    def apply(state, grads):
+        new, updates = applied(state, grads, tx)
+        return new, list(map(optax.tree.norm, (grads, updates, new["params"])))
+
+    return whole(functools.partial(undone, apply=functools.partial(averaged, apply=apply)))
+
+
+def stacked(tree):
+    return jax.tree.map(lambda leaf: jnp.stack([leaf, leaf + leaf]), tree)
+
+
+def on_two_devices(step, axis_type=AxisType.Explicit):
+    mesh = jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu")[:2])
+
+    def placed(*arguments):
+        return jax.shard_map(step, mesh=mesh, in_specs=P(), out_specs=P())(*arguments)
+
+    return placed
+
+
+def in_a_scan(step):
+    return lambda state, x: jax.lax.scan(step, state, jnp.stack([x, -x]))
+
+
+def in_a_while_loop(step):
+    def body(carry):
+        return carry[0] + 1, step(carry[1], carry[2])[0], carry[2]
+
+    return lambda state, x: (jax.lax.while_loop(lambda c: c[0] < 2, body, (0, state, x))[1], ())
+
+
+def in_a_cond(step):
+    return lambda state, x: (
+        jax.lax.cond(x[0, 0] < 99, lambda: step(state, x)[0], lambda: state),
+        (),
+    )
+
+
+def in_a_vmap(step):
+    return lambda state, x: jax.vmap(step)(state, stacked(x))
+
+
+PLACES = {
+    "jit": jax.jit,
+    "scan": in_a_scan,
+    "while": in_a_while_loop,
+    "cond": in_a_cond,
+    "remat": jax.checkpoint,
+    "shard_map": functools.partial(on_two_devices, axis_type=AxisType.Auto),
+    "vmap": in_a_vmap,
+    "scan in vmap": lambda step: in_a_vmap(in_a_scan(step)),
+}
+
+
+def start(tx, place=""):
+    return stacked(initial(tx)) if "vmap" in place else initial(tx)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("wrap", ["swap", "fuse"])
+def test_a_step_that_a_library_owns_takes_two_passes(wrap, place):
+    ours = chain(jax_mta) if wrap == "swap" else jax_mta.fuse(chain(optax))
+    step, stock = (donating(PLACES[place](everything(tx))) for tx in (ours, chain(optax)))
+    actual = by_kernel(lambda: run(step, start(ours, place), BATCHES))
+    assert_close(actual, run(stock, start(ours, place), BATCHES), 1e-5)
+    compiled = step.lower(start(ours, place), batch()).compile()
+    assert len(our_calls(compiled.as_text())) == 2
+    assert place in ("cond", "while") or not leaf_work(compiled)
+
+
+def test_under_pmap_without_params_no_kernel_is_generated():
+    tx = optax.chain(jax_mta.clip_by_global_norm(1.0), jax_mta.adam(0.01))
+
+    def step(params, state, x):
+        updates, state = tx.update(jax.lax.psum(jax.grad(model_loss)(params, x), "i"), state)
+        return optax.apply_updates(params, updates), state
+
+    mapped = jax.pmap(step, "i", donate_argnums=(0, 1), devices=jax.devices("cpu")[:2])
+    state = jax.device_get(stacked(initial(tx)))
+    compiled = mapped.lower(state["params"], state["opt"], np.stack(BATCHES)).compile()
+    assert our_calls(compiled.as_text()) == ["sum_squares", "adam"]
+    assert not [each for each in leaf_work(compiled) if "psum" not in each]
+
+
+def test_what_is_fused_does_not_depend_on_what_was_traced_before():
+    tx = chain(jax_mta)
+    update, state = jax.jit(tx.update), initial(tx)
+    update(state["params"], state["opt"], state["params"])
+    for _ in range(2):
+        step = make_step(optax.GradientTransformation(tx.init, update))
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
+            *[state[x] for x in ("params", "opt", "params")]
+        )
+        assert our_calls(lowered.as_text()) == ["sum_squares", "generated"]
+        assert array_work(lowered.compile()) == []
+
+
+def test_other_work_in_the_same_jit_is_left_as_it_is():
+    def step(tx, state, world):
+        noise = jax.random.normal(jax.random.key(0), world.shape)
+        world = jnp.clip(0.9 * world + noise, -3, 3)
+        new, _ = applied(state, jax.grad(model_loss)(state["params"], world), tx)
+        sample = world + 0.1 * jax.grad(model_loss, 1)(new["params"], world)
+        score = jnp.tanh(world @ new["params"]["w1"] + new["params"]["b1"]).mean()
+        return new, (world + 1, sample, score, world.std())
+
+    def others(tx):
+        text = jax.jit(functools.partial(step, tx)).lower(initial(tx), batch()).as_text()
+        return sorted(re.findall(r"= (\S+) .*tensor<7x\d+x\w+>$", text, re.MULTILINE)), text
+
+    (ours, text), (theirs, _) = others(chain(jax_mta)), others(chain(optax))
+    assert ours == theirs != [] and our_calls(text) == ["sum_squares", "generated"]
+    assert not any("tensor<7x" in line for line in text.splitlines() if "@jax_mta" in line)
+
+
+def test_a_stock_optimizer_for_other_leaves_joins():
+    labels = {name: name[0] for name in SHAPES}
+    tx = optax.partition({"w": jax_mta.adam(0.01), "b": optax.sgd(0.1, 0.9)}, labels)
+    found = jax_mta.explain(donating(whole(functools.partial(plain, tx=tx))), initial(tx), batch())
+    assert sum(len(route.leaves) for route in found.routes if route.kernel) == len(SHAPES)
+
+
+def test_gradients_that_are_accumulated_in_refs():
+    def step(tx, state, x):
+        refs = jax.tree.map(lambda leaf: jax.new_ref(jnp.zeros_like(leaf)), state["params"])
+        for each in x, -x:
+            jax.vjp(lambda p, x=each: model_loss(p, x), state["params"])[1].with_refs(refs)(1.0)
+        return applied(state, jax.tree.map(jax.freeze, refs), tx)[0], ()
+
+    stock = functools.partial(step, chain(optax))
+    expected = run(donating(stock), initial(chain(optax)), BATCHES)
+    for ours in jax_mta.fuse(stock), functools.partial(step, chain(jax_mta)):
+        assert_close(
+            by_kernel(lambda s=ours: run(donating(s), initial(chain(optax)), BATCHES)),
+            expected,
+            1e-5,
+        )
+        found = jax_mta.explain(donating(ours), initial(chain(optax)), batch())
+        assert (found.calls, found.xla_bytes) == (2, 0)
+
+
+LAYERS = {"w": (3, 40, 30), "gain": (3, 200), "embedding": (50, 40)}
+
+
+@pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit], ids=str)
+def test_the_norms_of_each_layer_of_a_stack_join_the_pass(axis_type):
+    def step(tx, params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+        by_layer = jax.vmap(lambda layer: jnp.sqrt(jnp.sum(layer**2)))
+        logs = [[by_layer(t["w"]), by_layer(t["gain"])] for t in (grads, updates, params)]
+        return params, state, logs, optax.tree.norm(updates)
+
+    tx, trees = chain(jax_mta), [random_tree(seed, LAYERS) for seed in (0, 1)]
+    if axis_type:
+        mesh = jax.make_mesh((3, 2), ("l", "x"), (axis_type,) * 2, devices=jax.devices("cpu")[:6])
+        specs = {"w": P("l", "x"), "gain": P("l"), "embedding": P("x")}
+        trees = jax.device_put(
+            trees, [{k: jax.NamedSharding(mesh, v) for k, v in specs.items()}] * 2
+        )
+    with jax.set_mesh(mesh if axis_type else None):
+        arguments = trees[0], tx.init(trees[0]), trees[1]
+        ours = by_kernel(lambda: jax.jit(functools.partial(step, tx))(*arguments))
+        assert_close(ours, jax.jit(functools.partial(step, chain(optax)))(*arguments), 2e-6)
+        donated = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
+        found = jax_mta.explain(donated, *arguments)
+    assert (found.xla_bytes, found.copied_bytes) == (0, 0)
+    if not axis_type:
+        assert found.bytes_moved == 32 * sum(leaf.size for leaf in trees[0].values())
+
+
+def test_a_factor_for_each_layer_and_a_statistic_over_the_layers():
+    def clip(grads, params):
+        norms = jnp.sqrt(jnp.sum(grads**2, (1, 2), keepdims=True))
+        return jnp.where(norms > norms.mean(), grads / norms, grads) * (norms > 1e-3)
+
+    def step(library):
+        tx = optax.chain(optax.stateless(clip), library.sgd(0.1, 0.9))
+        params, grads = random_tree(0, (4, 9, 8)), random_tree(1, (4, 9, 8))
+        return jax.jit(make_step(tx))(params, tx.init(params), grads.at[0].set(0))
+
+    assert_close(by_kernel(lambda: step(jax_mta)), step(optax))
+
+
+def test_a_guard_of_one_member_does_not_skip_a_sum_that_all_share():
+    def step(tx, params, grads, flags):
+        new, _ = make_step(tx)(params, tx.init(params), grads)
+        shared = jnp.sum(grads**2, (1, 2)).mean() + jnp.sum(abs(grads))
+        return jnp.where(flags[:, None, None], new / shared, params)
+
+    arguments = *(random_tree(seed, (3, 9, 8)) for seed in (0, 1)), jnp.array([True, False, True])
+    ours = by_kernel(lambda: jax.jit(functools.partial(step, jax_mta.sgd(0.1)))(*arguments))
+    assert_close(ours, step(optax.sgd(0.1), *arguments))
+
+
+@pytest.mark.parametrize("way", ["swap", "fuse", "decorator"])
+def test_a_product_with_flags_selects_as_in_xla(way):
+    masked = optax.stateless_with_tree_map(lambda g, _: g * jnp.isfinite(g))
+    tx = optax.chain(masked, (jax_mta if way == "swap" else optax).adam(0.1))
+    tx = jax_mta.fuse(tx) if way == "fuse" else tx
+    step = jax.jit(jax_mta.fuse(make_step(tx)) if way == "decorator" else make_step(tx))
+    params, grads = jnp.ones(4), jnp.array([1, np.nan, np.inf, 2])
+    new, _ = by_kernel(lambda: step(params, tx.init(params), grads))
+    np.testing.assert_allclose(new, [0.9, 1, 1, 0.9], 1e-5)
+
+
+SIMPLIFIED = {
+    "flags first": lambda x, y: (y > 0) * x,
+    "cast flags": lambda x, y: x * (y > 0).astype(x.dtype),
+    "flags through an integer": lambda x, y: x * (y > 0).astype(int),
+    "one flag": lambda x, y: x * jnp.all(y > 0),
+    "one flag and one number": lambda x, y: y * (jnp.all(y > 0) * jnp.max(x)),
+    "zero": lambda x, y: x * 0,
+    "itself": lambda x, y: (x - x, x / x, x == x),
+    "log of exp": lambda x, y: jnp.log(jnp.exp(x)),
+    "log of a power": lambda x, y: jnp.log(x ** jnp.round(y)),
+    "exps": lambda x, y: (jnp.exp(x) * jnp.exp(y), jnp.exp(x) / jnp.exp(y), x / jnp.exp(y)),
+    "root of a square": lambda x, y: jnp.sqrt(x * x),
+    "roots": lambda x, y: (x / jnp.sqrt(y), x / jax.lax.rsqrt(y), jnp.sqrt(y) * jnp.sqrt(y)),
+    "extrema": lambda x, y: (jnp.maximum(x, y), jnp.clip(x, -1, 1), jnp.minimum(x, np.inf)),
+    "powers": lambda x, y: (x**0.0, x**1.0, x**2.0, x**-1.0, x**0.5),
+}
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["plain", "vmap"])
+@pytest.mark.parametrize("name", SIMPLIFIED)
+def test_no_kernel_gives_a_nan_where_xla_simplifies_it_away(name, mapped):
+    values = np.array([np.nan, np.inf, -np.inf, 0, -2, 3, 100, -120, 1e30], np.float32)
+    x, y = (np.stack([each.ravel()] * 2) for each in np.meshgrid(values, values))
+
+    def results(tree_map):
+        function = functools.partial(tree_map, SIMPLIFIED[name])
+        return jax.tree.leaves(jax.jit(jax.vmap(function) if mapped else function)(x, y))
+
+    for ours, theirs in zip(results(jax_mta.tree_map), results(jax.tree.map), strict=True):
+        is_number = np.isfinite(theirs)
+        np.testing.assert_allclose(
+            np.float32(ours[is_number]), np.float32(theirs[is_number]), 1e-4, 1e-30
+        )
+
+
+@pytest.mark.parametrize("function", [jnp.log2, jnp.sinc])
+def test_functions_that_newer_versions_of_jax_trace_in_other_ways(function):
+    x = jnp.linspace(0.01, 5, 99)
+    np.testing.assert_allclose(
+        by_kernel(lambda: jax_mta.tree_map(function, x)), function(x), 1e-5, 1e-6
+    )
+
+
+@pytest.mark.parametrize("place", ["jit", "cond", "shard_map"])
+def test_no_array_outlives_its_step(place):
+    def live_bytes(library):
+        tx = optax.chain(library.clip_by_global_norm(1.0), library.adamw(0.01))
+        step, state = jax.jit(PLACES[place](whole(functools.partial(plain, tx=tx)))), initial(tx)
+        before = sum(x.nbytes for x in jax.live_arrays())
+        for x in BATCHES:
+            state, _ = step(state, x)
+        return sum(x.nbytes for x in jax.live_arrays()) - before
+
+    assert live_bytes(jax_mta) <= live_bytes(optax)
+
+
+def test_updates_in_a_row_make_programs_of_a_bounded_size():
+    def steps(tx, params, state, grads):
+        for _ in range(24):
+            params, state = make_step(tx)(params, state, optax.tree.add(params, grads))
+        return params, state
+
+    params, grads = random_tree(0, [(9, 8), (7,)]), random_tree(1, [(9, 8), (7,)])
+    arguments = params, chain(optax).init(params), grads
+    ours = jax.jit(functools.partial(steps, chain(jax_mta)))
+    assert_close(ours(*arguments), steps(chain(optax), *arguments), 1e-5)
+    assert 3 < our_calls(ours.lower(*arguments).as_text()).count("generated") < 48
+
+
+@pytest.mark.parametrize("guard", [undone, averaged, divided])
+def test_without_a_compiler_a_leaf_with_other_work_is_xlas(guard, built_in_only):
+    def step(library):
+        tx = optax.chain(library.clip_by_global_norm(1.0), library.adamw(0.01, eps=1e-4))
+        return donating(whole(functools.partial(guard, apply=functools.partial(plain, tx=tx))))
+
+    state = initial(chain(optax))
+    assert_close(run(step(jax_mta), state, BATCHES), run(step(optax), state, BATCHES), 1e-5)
+    ours, theirs = (step(library).lower(state, batch()).compile() for library in (jax_mta, optax))
+    assert set(our_calls(ours.as_text())) <= {"sum_squares"}
+    assert array_work(ours).count("copy") <= array_work(theirs).count("copy")
+
+
+def test_without_a_compiler_a_cond_stays_with_the_built_in_kernels_in_it(built_in_only):
+    tx = optax.chain(jax_mta.clip_by_global_norm(1.0), jax_mta.adamw(0.01, eps=1e-4))
+    step = donating(functools.partial(under_cond, apply=functools.partial(plain, tx=tx)))
+    compiled = step.lower(initial(tx), initial()["params"]).compile()
+    assert our_calls(compiled.as_text()) == ["sum_squares", "adam"]
+    assert "conditional" in array_work(compiled)
+
+
+def test_without_a_compiler_the_other_leaves_and_the_logs_keep_built_in_kernels(built_in_only):
+    def step(library):
+        tx = optax.chain(library.clip_by_global_norm(1.0), library.adam(0.01, eps=1e-4))
+
+        def apply(state, grads):
+            updates, opt = tx.update(grads, state["opt"])
+            params = optax.apply_updates(state["params"], updates)
+            average = state["average"] | {"b1": state["average"]["b1"] + params["b1"]}
+            return {"params": params, "opt": opt, "average": average}, optax.tree.norm(params)
+
+        return donating(whole(apply))
+
+    state = initial(chain(optax, "adam"))
+    assert_close(run(step(jax_mta), state, BATCHES), run(step(optax), state, BATCHES), 1e-5)
+    routes = jax_mta.explain(step(jax_mta), state, batch()).routes
+    assert [route.leaves for route in routes if not route.kernel] == [("['b1']",)]
+    assert {route.op for route in routes if route.kernel} == {"sum_squares", "adam"}
+
+
+def test_the_swap_does_not_warn_of_a_missing_compiler_but_explain_tells(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    with jax.default_device(jax.devices("cpu")[0]):
+        step, state = donating(everything(chain(jax_mta))), initial(chain(optax))
+        expected = run(donating(everything(chain(optax))), state, BATCHES)
+        assert_close(run(step, state, BATCHES), expected, 1e-5)
+        assert "Install g++" in jax_mta.explain(step, state, batch()).advice[0]
+
+
+WAYS = {
+    "swap": lambda: everything(chain(jax_mta)),
+    "fuse": lambda: everything(jax_mta.fuse(chain(optax))),
+    "decorator": lambda: jax_mta.fuse(everything(chain(optax))),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("fault", ["it raises", "it is never called"])
+def test_a_hook_that_fails_costs_no_value(fault, way, monkeypatch):
+    from jax._src.interpreters import mlir
+
+    if fault == "it raises":
+        monkeypatch.setattr(rewriting, "rewrite", None)
+    else:
+        monkeypatch.setattr(mlir, "lower_jaxpr_to_module", mlir.lower_jaxpr_to_module.__wrapped__)
+        monkeypatch.setattr(hook, "_lowerings", 0)
+        monkeypatch.setattr(hook, "_is_called", functools.cache(hook._is_called.__wrapped__))
+    state, step = initial(chain(optax)), donating(WAYS[way]())
+    with pytest.warns(jax_mta.PerformanceWarning, match="reference") as caught:
+        actual = run(step, state, BATCHES)
+    assert len(caught) <= 2 and not our_calls(step.lower(state, batch()).as_text())
+    assert_close(actual, run(donating(everything(chain(optax))), state, BATCHES), 1e-5)
+
+
+def test_a_jax_without_the_hooks_function_still_imports_and_trains():
+    program = """
+from jax._src.interpreters import mlir
+original = mlir.lower_jaxpr_to_module
+mlir.lower_jaxpr_to_module = lambda name, jaxpr, renamed=None: None
+import jax, jax_mta
+mlir.lower_jaxpr_to_module = original
+tx, x = jax_mta.sgd(0.5), jax.numpy.ones(2)
+print(jax.jit(lambda x: x + tx.update(x, tx.init(x))[0])(x))
+"""
+    done = run_python("-c", program)
+    assert done.stdout == "[0.5 0.5]\n" and done.stderr.count("has not shown jax_mta") == 1
+
+
+@hypothesis.settings(max_examples=12)
+@hypothesis.given(
+    st.sampled_from(["adamw", "lamb", "rmsprop"]),
+    st.sampled_from([lambda tx, _: tx, optax.MultiSteps, optax.apply_if_finite]),
+    st.sampled_from(list(LOGS)),
+    st.lists(st.sampled_from([averaged, divided, undone, under_cond]), max_size=2, unique=True),
+    st.lists(st.sampled_from(list(PLACES)[:-1]), max_size=2, unique=True),
+    st.booleans(),
+)
+def test_random_steps_equal_their_plain_selves(name, wrapper, log, layers, places, decorates):
+    def results(library, decorate):
+        tx, history = wrapper(chain(library, name), 2), []
+
+        def apply(state, grads):
+            new, updates = applied(state, grads, tx)
+            return new, LOGS[log](updates)
+
+        for layer in layers:
+            apply = functools.partial(layer, apply=apply)
+        step = decorate(whole(apply))
+        for place in places:
+            step = PLACES[place](step)
+
+        def recorded(state, x):
+            history.append(step(state, x))
+            return history.pop()
+
+        return run(donating(decorate(recorded)), start(tx, "".join(places)), BATCHES)
+
+    library, decorate = (optax, jax_mta.fuse) if decorates else (jax_mta, lambda step: step)
+    ours = by_kernel(lambda: results(library, decorate))
+    assert_close(ours, results(optax, lambda step: step), 1e-4)
