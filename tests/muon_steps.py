@@ -62,3 +62,7 @@ def products(compiled):
 
 def flops(compiled):
     return sum(2 * np.prod(shape) * length for shape, length in products(compiled))
+
+
+# XLA takes the last pass of a leaf whose matrices are not numbered by its first axes.
+MOVED_AXES = "fuse it with transpose"

@@ -200,13 +200,16 @@ def launches_since(before):
     return jax_mta.LaunchCounts(*np.subtract(jax_mta.launch_counts(), before).tolist())
 
 
-def by_kernel(run):
-    """Returns `run()`, and requires that kernels ran and that no leaf took the reference."""
+def by_kernel(run, but="empty"):
+    """Returns `run()`, and requires that kernels ran and that no leaf took the reference.
+
+    `but` is a pattern for the reasons that are expected.
+    """
     before = jax_mta.launch_counts()
     with reference_reasons() as reasons:
         result = jax.block_until_ready(run())
     assert sum(launches_since(before)[:2]) > 0, "no kernel ran"
-    unexpected = [reason for reason in reasons if not re.search("empty|one element", reason)]
+    unexpected = [reason for reason in reasons if not re.search(f"empty|one element|{but}", reason)]
     assert not unexpected, "a leaf took the reference"
     return result
 

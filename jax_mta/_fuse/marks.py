@@ -78,7 +78,7 @@ def run(mark: Mark, function: Callable[[], T], leaves: FlatTree, arrays: PyTree)
         return marked()
     outcome: list[Any] = []
 
-    def traced() -> list[jax.Array]:
+    def traced() -> list[jax.core.Tracer]:
         outcome[:] = jax.tree.flatten(marked())
         tracers = [leaf for leaf in outcome[0] if isinstance(leaf, jax.core.Tracer)]
         outcome[0] = [_COMPUTED if isinstance(x, jax.core.Tracer) else x for x in outcome[0]]

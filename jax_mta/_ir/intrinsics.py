@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,20 +30,20 @@ def over_batch(function: Callable[..., T], batch_rank: int) -> Callable[..., T]:
 def _intrinsic(function: Callable[..., list[jax.Array]]) -> Primitive:
     """Makes a primitive that acts as `function` does, and that `fuse` can recognize in a jaxpr."""
 
-    def mapped(*operands: jax.Array, batch_rank: int = 0, **params: object) -> list[jax.Array]:
+    def mapped(*operands: jax.Array, batch_rank: int = 0, **params: Any) -> list[jax.Array]:
         return over_batch(functools.partial(function, **params), batch_rank)(*operands)
 
-    def abstract(*avals: AbstractValue, **params: object) -> list[AbstractValue]:
+    def abstract(*avals: AbstractValue, **params: Any) -> list[AbstractValue]:
         return jax.make_jaxpr(functools.partial(mapped, **params))(*avals).out_avals
 
     def batch(
-        operands: Arrays, axes: Sequence[int | None], batch_rank: int = 0, **params: object
+        operands: Arrays, axes: Sequence[int | None], batch_rank: int = 0, **params: Any
     ) -> tuple[Arrays, list]:
         leading = jax.vmap(lambda *xs: xs, tuple(axes))(*operands)
         results = new.bind(*leading, batch_rank=batch_rank + 1, **params)
         return results, [0] * len(results)
 
-    def jvp(primals: Arrays, tangents: Arrays, **params: object) -> tuple[Arrays, Arrays]:
+    def jvp(primals: Arrays, tangents: Arrays, **params: Any) -> tuple[Arrays, Arrays]:
         tangents = list(map(ad.instantiate_zeros, tangents))
         return jax.jvp(functools.partial(mapped, **params), list(primals), tangents)
 

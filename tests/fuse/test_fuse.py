@@ -293,7 +293,7 @@ def test_extra_arguments_pass_through_a_wrapper_that_does_not_declare_them():
 def test_explain_names_what_xla_runs_in_a_cond():
     tx = fuse(optax.apply_if_finite(by_leaf(lambda g, p: jnp.cumsum(g, 0)), 1))
     found = jax_mta.explain(make_step(tx), PARAMS, tx.init(PARAMS), GRADS)
-    assert any("test_fuse.py" in place for place in found.xla_work) and found.xla_bytes
+    assert any("cumsum" in place for place in found.xla_work) and found.xla_bytes
 
 
 def test_a_partly_mapped_vmap_inside_shard_map():

@@ -77,5 +77,5 @@ def test_fused_as_unfused_in_the_expected_passes(name):
         assert any("XLA can fuse it" in reason for reason in reasons)
         assert ("generated" in calls) == (name != "noisy_sgd")
     else:
-        assert bool(reasons) == (name == "galore")
+        assert not reasons
         assert len(calls) == PASSES.get(name, 1)

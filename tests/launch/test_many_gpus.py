@@ -115,7 +115,7 @@ def test_the_gpu_that_code_is_generated_for(platform, machine, named, chosen, mo
     targets._warn_of_a_guess.cache_clear()
     for name in "cuda_compiler", "hip_compiler":
         monkeypatch.setattr(compilers, name, lambda target, *driver: target)
-    assert targets.compiler_for(lowering_for(platform, **machine)) == chosen
+    assert targets.compiler_for(targets.Machine.of(lowering_for(platform, **machine))) == chosen
     is_a_guess = not machine and chosen not in named
     assert ("JAX_MTA_GPU_TARGET" in caplog.text) == is_a_guess
 

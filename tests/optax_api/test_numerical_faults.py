@@ -40,7 +40,7 @@ CHANGES = {
     "multiply": by_leaf(lambda update, _: jnp.multiply(update, 0.5)),
     "array factor": by_leaf(lambda update, _: update * jnp.linspace(0, 1, 8)),
     "within MultiSteps": lambda tx: optax.MultiSteps(after(optax.scale(0.5))(tx), 2),
-    "within a guard": lambda tx: optax.apply_if_finite(after(optax.scale(0.5))(tx), 2),
+    "within a guard": lambda tx: jax_mta.apply_if_finite(after(optax.scale(0.5))(tx), 2),
     "schedule_free": lambda tx: optax.contrib.schedule_free(tx, 1e-4),
     "mechanize": optax.contrib.mechanize,
     "lookahead": lambda tx: optax.lookahead(tx, 2, 0.5),

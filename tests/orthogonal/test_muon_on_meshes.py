@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, every_axis_type, make_mesh
-from muon_steps import Numbers, clip_muon, flops, muon
+from muon_steps import MOVED_AXES, Numbers, clip_muon, flops, muon
 from support import assert_close, by_kernel, make_step, random_tree, warm_state
 
 import jax_mta
@@ -65,7 +65,7 @@ def assert_spread(make, mesh, shapes, specs, state_specs=None, share=1 / 8, wrap
     tx = make(jax_mta)
     values = placed(mesh, specs, state_specs, *arguments(tx, shapes))
     with jax.set_mesh(mesh):
-        ours, compiled = by_kernel(lambda: run(wrap(make_step(make(jax_mta))), *values))
+        ours, compiled = by_kernel(lambda: run(wrap(make_step(make(jax_mta))), *values), MOVED_AXES)
     assert_close(ours, on_one_device(make(optax), shapes)[0], 1e-4)
     assert flops(compiled) == share * flops(on_one_device(tx, shapes)[1]) > 0
     kept = 1 if state_specs else slice(2)

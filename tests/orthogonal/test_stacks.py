@@ -158,7 +158,7 @@ def test_vmap_over_members_and_their_hyperparameters(make):
     )
     for function, arguments in (member, trees), (sweep, settings):
         ours, theirs = (jax.jit(jax.vmap(partial(function, x))) for x in (jax_mta, optax))
-        assert_close(by_kernel(partial(ours, *arguments)), theirs(*arguments), 1e-4)
+        assert_close(by_kernel(partial(ours, *arguments), "with slice"), theirs(*arguments), 1e-4)
 
 
 def test_derivatives_are_optaxs():

@@ -17,6 +17,7 @@ from jax_mta._fuse.plan.partition import Plan
 from jax_mta._fuse.reading.storage import Storage
 from jax_mta._ir.intrinsics import over_batch
 from jax_mta._launch import reduction
+from jax_mta._launch.primitive import is_our_call
 
 # This many alike scalar operations are vectorized even if their operands must first be stacked.
 _MIN_VECTOR = 8
@@ -45,6 +46,9 @@ class Schedule:
             for group in self._groups:
                 if group.stage == stage:
                     GroupCall(group, values, buffers).run(self._graph, in_a_step=self._in_a_step)
+        # In the step's own order, so that a call that overwrites an array follows its readers.
+        for node in (node for node in nodes if node.op == "opaque" and is_our_call(node.eqn)):
+            values.get(node)
         return [
             buffers.finish(index) if index in storage.writes else values.get(node)
             for index, node in enumerate(self._results[:count])

@@ -161,7 +161,7 @@ class Values:
         sources = np.zeros(len(nodes), np.int32)
         for number, own in enumerate(places.values(), 1):
             sources[own] = number
-        result: jax.Array | np.ndarray = spread(constants, is_vector=True)
+        result = spread(constants, is_vector=True)
         for number, (key, own) in enumerate(places.items(), 1):
             if isinstance(key, Node):
                 part = spread(self.get(key), is_vector=False)

@@ -29,6 +29,10 @@ class Work:
         merge_totals(self.results)
         self.nodes = ancestors(self.results)
         self.region_of = find_regions(self.results, described, outputs, reader.labels)
+        updates = {node for call in reader.calls for node in call.updates()}
+        for node in (x for x in self.nodes if x.op == "opaque" and not is_barrier(x.eqn)):
+            for update in updates.intersection(arg for arg in node.args if arg.shape):
+                self.region_of[update].has_fusible_output = True
         found = dict.fromkeys(self.region_of.values())
         self.regions = [region for region in found if region.outputs or region.reductions]
 

@@ -85,29 +85,38 @@ def inlined_leaves(
     """The leaves that should not take their built-in kernels. None stands for all of them."""
     if _could_share_a_pass(calls, region_of) and not setting.no_generation():
         return None
+    chained = _chained_updates(calls)
+    has_libm = any(call.is_elementwise and call.call.op.calls_libm for call in calls)
+    has_neighbours = any(map(_has_neighbours, region_of.values()))
+    if not (chained or has_libm or has_neighbours or setting.offloaded_inputs):
+        return {}
     links = [[x for x in leaf.nodes() if x in region_of] for c in calls for leaf in _own_leaves(c)]
     roots = connected_components(list(region_of), links)
     regions = collections.defaultdict[Node, dict[Region, None]](dict)
     for node, root in roots.items():
         regions[root][region_of[node]] = None
-    chained = {roots[node] for node in _chained_updates(calls) if node.shape}
+    chained = {roots[node] for node in chained if node.shape}
 
     inlined: dict[JaxprEqn, set[int]] = {}
     for call in calls:
         losing = {}
         for number, leaf in enumerate(call.leaves):
-            if root := next((roots[node] for node in leaf.nodes() if node in roots), None):
+            for root in [roots[node] for node in leaf.nodes() if node in roots][:1]:
                 is_chained = root in chained and root.size >= FUSIBLE_OUTPUT_ELEMENTS
                 if _loses(call, [*regions[root]], setting) or (call.is_step and is_chained):
                     losing[number] = root.size
         if not call.is_elementwise:  # A reduction cannot be divided, so the most elements decide.
             whole = sum(leaf.operands[0].aval.size for leaf in call.leaves)
-            losing = dict.fromkeys(
-                range(len(call.leaves)) if 2 * sum(losing.values()) > whole else ()
-            )
-        if losing:
+            if 2 * sum(losing.values()) > whole:
+                inlined[call.eqn] = set(range(len(call.leaves)))
+        elif losing:
             inlined.setdefault(call.eqn, set()).update(losing)
     return inlined
+
+
+def _has_neighbours(region: Region) -> bool:
+    is_fusible = region.has_fusible_output or any(x.is_fusible for x in region.inputs.values())
+    return is_fusible or bool(region.outputs)
 
 
 def _own_leaves(call: BuiltinCall) -> Sequence:

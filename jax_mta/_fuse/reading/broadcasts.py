@@ -19,7 +19,7 @@ class Broadcasts:
 
     def over_batch(self, node: Node, like: ShapedArray, axes: Sequence[int]) -> Node | None:
         """`axes` are those of `like` that the array has. None if it lacks any but a batch's."""
-        if node.shape == like.shape:
+        if node.shape in ((), like.shape):
             return None
         kept = {axis for axis, size in zip(axes, node.shape, strict=True) if size > 1}
         lacking = [axis for axis, size in enumerate(like.shape) if size > 1 and axis not in kept]

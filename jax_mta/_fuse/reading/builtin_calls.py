@@ -96,4 +96,6 @@ class BuiltinCall:
             result.node.detail = index
         invars, outvars = ([Var(x.aval) for x in each] for each in (operands, results))
         self.node.args = tuple(each.node for each in operands)
-        self.node.detail = self.eqn.replace(invars=invars, outvars=outvars, params={"call": call})
+        self.node.detail = self.eqn.replace(
+            invars=[*invars], outvars=outvars, params={"call": call}
+        )

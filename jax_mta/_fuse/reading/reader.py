@@ -1,9 +1,9 @@
 """Reads a jaxpr into a graph. An equation that no kernel can compute becomes an opaque node."""
 
 import functools
-import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Self
 
 import jax
@@ -167,8 +167,7 @@ class Reader:
         if name in ELEMENTWISE or name == "broadcast_in_dim":
             axes = eqn.params.get("broadcast_dimensions", range(aval.ndim))
             with eqn.ctx.manager:
-                shared = [x.shape and self._broadcasts.over_batch(x, aval, axes) for x in args]
-            args = [new or old for new, old in zip(shared, args, strict=True)]
+                args = [self._broadcasts.over_batch(arg, aval, axes) or arg for arg in args]
         for arg in args:
             if arg.shape != aval.shape if arg.shape else arg.batch != aval.shape[: len(arg.batch)]:
                 return None
@@ -277,17 +276,14 @@ class Reader:
         if len(inlined) in (0, len(call.leaves)):
             return (self._reference if inlined else self._kernel)(eqn, args)
         by_leaf = call.split_results(range(len(eqn.outvars)))
-        chosen, results = {index for leaf in inlined for index in by_leaf[leaf]}, {}
+        chosen = {index for leaf in inlined for index in by_leaf[leaf]}
+        results: dict[Var, Node] = {}
         for read, is_chosen in (self._reference, True), (self._kernel, False):
             used = [(index in chosen) == is_chosen for index in range(len(eqn.outvars))]
             part, needed = call.pruned(used)
-            invars, outvars = map(
-                list, map(itertools.compress, (eqn.invars, eqn.outvars), (needed, used))
-            )
+            invars, outvars = [*compress(eqn.invars, needed)], [*compress(eqn.outvars, used)]
             own = eqn.replace(invars=invars, outvars=outvars, params={"call": part})
-            results.update(
-                zip(outvars, read(own, [*itertools.compress(args, needed)]), strict=True)
-            )
+            results.update(zip(outvars, read(own, [*compress(args, needed)]), strict=True))
         return [results[var] for var in eqn.outvars]
 
     def _reference(self, eqn: JaxprEqn, args: list[Node]) -> list[Node]:

@@ -18,7 +18,7 @@ def in_order(jaxpr: Jaxpr, donated: Sequence[bool]) -> dict[int, int]:
     """The argument that JAX or XLA gives to each result."""
     free = collections.defaultdict[object, collections.deque[int]](collections.deque)
     for index, atom in enumerate(jaxpr.invars):
-        free[type_of(atom)].extend([index] * donated[index])
+        free[type_of(atom)].extend([index] * bool(donated[index]))
     queues = enumerate(free[type_of(atom)] for atom in jaxpr.outvars)
     return {result: queue.popleft() for result, queue in queues if queue}
 
@@ -34,7 +34,7 @@ def pair_anew(module: ir.Module, jaxpr: Jaxpr, wanted: Mapping[int, int]) -> Non
         return
     arguments, results = (
         [
-            {x.name: x.attr for x in ir.DictAttr(each)}
+            {x.name: x.attr for x in ir.DictAttr(each)}  # type: ignore[attr-defined]
             for each in ir.ArrayAttr(main.attributes[name])
         ]
         for name in ("arg_attrs", "res_attrs")

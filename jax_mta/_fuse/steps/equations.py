@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 import weakref
 from typing import NamedTuple
 
@@ -81,6 +82,14 @@ def is_built_in(eqn: JaxprEqn) -> bool:
     return is_our_call(eqn) and getattr(op, "gradient", None) is not None
 
 
+def content_in(eqn: JaxprEqn) -> Content | None:
+    """None unless it has anything of ours."""
+    if is_our_call(eqn):
+        return Content(has_call=True, has_built_in=is_built_in(eqn))
+    bodies = [*jaxprs_in_params(eqn.params)]
+    return found if bodies and (found := content_of(*bodies)).is_ours else None
+
+
 _contents: weakref.WeakKeyDictionary[Jaxpr, Content] = weakref.WeakKeyDictionary()
 
 
@@ -106,7 +115,7 @@ def shape_of(atom: jaxprs.Atom) -> Shape:
 
 
 def size_of(atom: jaxprs.Atom) -> int:
-    return getattr(atom.aval, "size", 1)
+    return math.prod(getattr(atom.aval, "shape", ()))
 
 
 def is_array(atom: jaxprs.Atom) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jax_mta._base import reporting
 from jax_mta._fuse import accounting, jaxprs
@@ -107,8 +107,10 @@ def _rewritten(closed: ClosedJaxpr, options: dict[str, Any]) -> tuple[ClosedJaxp
     rewritten: Any = new if closed is jaxpr else closed.replace(jaxpr=new)
     if options.get("num_const_args"):
         _check_constants(jaxpr, new)
-    is_free = [scope.arguments[var].owner is Owner.DONATED for var in jaxpr.invars]
-    return rewritten, {i: x for i, x in aliases.items() if is_free[x] and i not in scope.partners}
+    by_jax = donation.in_order(jaxpr, _by_argument(jaxpr, options, "donated_args"))
+    free = {i for i, var in enumerate(jaxpr.invars) if scope.arguments[var].owner is Owner.DONATED}
+    pairs = {i: x for i, x in aliases.items() if x in free and i not in scope.partners}
+    return rewritten, {} if pairs.items() <= by_jax.items() else pairs
 
 
 def _is_partitioned_by_jax(closed: ClosedJaxpr) -> bool:
@@ -118,17 +120,18 @@ def _is_partitioned_by_jax(closed: ClosedJaxpr) -> bool:
     return bool(is_off_limits)
 
 
+def _by_argument(jaxpr: Jaxpr, options: dict[str, Any], name: str) -> list[Any]:
+    """Any constants come first in such an option."""
+    values = options.get(name) or [None] * len(jaxpr.invars)
+    return list(values[len(values) - len(jaxpr.invars) :])
+
+
 def _scope(closed: ClosedJaxpr, options: dict[str, Any]) -> Scope:
     jaxpr = jaxprs.unclosed(closed)
 
-    def by_argument(option: str, default: object) -> list[Any]:
-        """Any constants come first."""
-        values = options.get(option) or [default] * len(jaxpr.invars)
-        return list(values[len(values) - len(jaxpr.invars) :])
-
-    donated, names = by_argument("donated_args", False), by_argument("arg_names", "")
+    donated, names = (_by_argument(jaxpr, options, x) for x in ("donated_args", "arg_names"))
     # A reference is written back to its own buffer.
-    references = by_argument("input_output_aliases", None)
+    references = _by_argument(jaxpr, options, "input_output_aliases")
     partners = {result: index for index, result in enumerate(references) if result is not None}
     types = set(map(donation.type_of, jaxpr.outvars))
     usable = {i for i, x in enumerate(jaxpr.invars) if donated[i] and donation.type_of(x) in types}

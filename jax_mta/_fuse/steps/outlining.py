@@ -108,8 +108,6 @@ class Outliner:
             elif eqn not in eqns:
                 eqns.add(eqn)
                 pending += variables(eqn.invars)
-        parts = (
-            sorted(x, key=self._positions.__getitem__)
-            for x in (inputs, self._exported[phase], eqns)
-        )
-        return jaxprs.build(self._jaxpr, *parts)
+        place, outputs = self._positions.__getitem__, self._exported[phase]
+        invars, outvars = sorted(inputs, key=place), sorted(outputs, key=place)
+        return jaxprs.build(self._jaxpr, invars, outvars, sorted(eqns, key=place))

@@ -39,9 +39,15 @@ class OptimizerSlice:
         self._producers = {var: eqn for eqn in self._all for var in eqn.outvars}
         self._results = self._before_moves(variables(scope.jaxpr.outvars))
 
-        self.core = {
-            x for x in self._kinds if self._content(x).has_call or self.mark(x) & ~Mark.STEP
-        }
+        contents = {eqn: found for eqn in self._kinds if (found := equations.content_in(eqn))}
+        self._marks = {eqn: equations.mark_of(eqn) for eqn in self._all}
+        # An equation that may join is taken whole or not at all, so marks within it count too.
+        self._marks |= {eqn: self._marks[eqn] | each.marks for eqn, each in contents.items()}
+        if scope.mark:
+            self._marks = {eqn: own | scope.mark for eqn, own in self._marks.items()}
+
+        self.core = {x for x in self._kinds if self._marks[x] not in (Mark.NONE, Mark.STEP)}
+        self.core.update(eqn for eqn, each in contents.items() if each.has_call)
         self.eqns = set(self.core)  # The optimizer's. Empty if the scope has none.
         self._has_stored_formats = any(eqn.primitive in INTRINSICS for eqn in self.core)
         self.reduced: set[Var] = set()  # Its reductions' results, and the scalars made from them.
@@ -50,9 +56,8 @@ class OptimizerSlice:
         self._feeds_model: set[Var] = set()
         self._derived: dict[JaxprEqn, None] = {}  # Those that work on leaves alone, in order.
 
-        seeds = [
-            x for x in self.core if self._content(x).has_built_in or Mark.UPDATE in self.mark(x)
-        ]
+        seeds = [eqn for eqn, each in contents.items() if each.has_built_in]
+        seeds += (eqn for eqn in self.core if Mark.UPDATE in self._marks[eqn])
         seeds += self._unmarked_optimizers(has_ours=bool(seeds))
         self.has_optimizer = bool(seeds)
         if seeds:
@@ -61,15 +66,7 @@ class OptimizerSlice:
         self._drop_outer_views()
 
     def mark(self, eqn: JaxprEqn) -> Mark:
-        own = equations.mark_of(eqn)
-        if eqn in self._kinds:  # It is taken whole or not at all.
-            own |= self._content(eqn).marks
-        return own | self._scope.mark if self._scope.mark else own
-
-    def _content(self, eqn: JaxprEqn) -> equations.Content:
-        if is_our_call(eqn):
-            return equations.Content(has_call=True, has_built_in=equations.is_built_in(eqn))
-        return equations.content_of(*jaxprs_in_params(eqn.params))
+        return self._marks[eqn]
 
     def _before_moves(self, arrays: Iterable[Var]) -> set[Var]:
         found = set(arrays)

@@ -8,7 +8,7 @@ from jax_mta._optax.formats.precision import PrecisionState
 from jax_mta._optax.wrappers.loss_scaling import LossScaleState
 
 # The modules that stored pickles name, and the packages above them.
-_MODULES = {
+_MODULES: dict[str, list[type]] = {
     "formats": [],
     "formats.packed": [PackedState],
     "formats.precision": [PrecisionState],

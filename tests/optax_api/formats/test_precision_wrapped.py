@@ -38,7 +38,7 @@ def test_wrappers(wrap, packed):
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_a_master_follows_lookahead(dtype):
-    tx = optax.lookahead(jax_mta.sgd(0.05, master_weights=True), 2, 0.5)
+    tx = jax_mta.fuse(optax.lookahead(jax_mta.sgd(0.05), 2, 0.5), master_weights=True)
     params = optax.LookaheadParams.init_synced(jnp.ones(8, dtype))
     state, step = tx.init(params), jax.jit(make_step(tx))
     for _ in range(8):

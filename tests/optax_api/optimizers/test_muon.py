@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from muon_steps import SHAPES, STACKED_NUMBERS, STACKED_SHAPES, Numbers, history, muon
+from muon_steps import MOVED_AXES, SHAPES, STACKED_NUMBERS, STACKED_SHAPES, Numbers, history, muon
 from support import (
     SCHEDULE,
     assert_close,
@@ -55,7 +55,7 @@ def test_the_signature_is_optaxs_and_then_our_options(name):
 def test_values_and_state_are_optaxs(options):
     shapes = STACKED_SHAPES if STACKED.keys() <= options.keys() else SHAPES
     steps = 1 if "mu_dtype" in options else 3  # Later, a last bit could round either way.
-    ours = by_kernel(lambda: history(jax_mta.muon(SCHEDULE, **options), shapes, steps))
+    ours = by_kernel(lambda: history(jax_mta.muon(SCHEDULE, **options), shapes, steps), MOVED_AXES)
     assert_close(ours, history(muon(optax, SCHEDULE, **options), shapes, steps), 1e-4)
 
 
@@ -75,9 +75,13 @@ def test_scale_by_muon_alone_and_before_our_sgd():
     shapes = {name: shape for name, shape in STACKED_SHAPES.items() if STACKED_NUMBERS[name]}
     numbers = {"weight_dimension_numbers": {name: STACKED_NUMBERS[name] for name in shapes}}
     ours, theirs = jax_mta.scale_by_muon(**numbers), optax.contrib.scale_by_muon(**numbers)
-    assert_close(by_kernel(lambda: history(ours, shapes)), history(theirs, shapes), 1e-4)
+    assert_close(
+        by_kernel(lambda: history(ours, shapes), MOVED_AXES), history(theirs, shapes), 1e-4
+    )
     ours, theirs = optax.chain(ours, jax_mta.sgd(0.5)), optax.chain(theirs, optax.sgd(0.5))
-    assert_close(by_kernel(lambda: history(ours, shapes)), history(theirs, shapes), 1e-4)
+    assert_close(
+        by_kernel(lambda: history(ours, shapes), MOVED_AXES), history(theirs, shapes), 1e-4
+    )
 
 
 def test_numbers_from_a_function_and_from_a_prefix():
