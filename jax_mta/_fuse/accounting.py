@@ -47,6 +47,7 @@ def report_equation(record: Record, eqn: JaxprEqn) -> None:
 
 def _report(record: Record, work: Work, regions: Collection[Region], whole: Work) -> None:
     sizes = {region.size for region in whole.regions if region.is_leaf}
+    sizes = sizes or {node.size for node in work.reader.inputs}
     for region, passes in plan_passes([x for x in regions if x.is_leaf or x.size in sizes]).items():
         record.xla_bytes[region.nodes[0].shape] += bytes_per_element(passes)
         record.xla_work |= dict.fromkeys(_places(work, [*region.outputs, *region.reductions]))

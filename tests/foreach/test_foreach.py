@@ -32,7 +32,7 @@ UNARY = {
     **{name: getattr(jnp, name) for name in NAMESAKES.split()},
     "erf": special.erf,
     "erfc": special.erfc,
-    "frac": lambda x: jnp.modf(x)[0],
+    "frac": lambda x: x - jnp.trunc(x),
     "lgamma": special.gammaln,
     "neg": jnp.negative,
     "sigmoid": special.expit,

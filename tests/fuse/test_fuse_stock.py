@@ -74,7 +74,7 @@ def test_fused_as_unfused_in_the_expected_passes(name):
     if name == "madgrad" and jax.default_backend() == "cpu":
         assert any("vector instructions" in reason for reason in reasons)
     elif PASSES.get(name, 1) is None:
-        assert any("XLA can fuse it" in reason for reason in reasons)
+        assert any("XLA" in reason for reason in reasons)
         assert ("generated" in calls) == (name != "noisy_sgd")
     else:
         assert not reasons

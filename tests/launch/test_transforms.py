@@ -82,10 +82,13 @@ def test_strict_promotion():
 
 @every_op
 def test_vmap_over_gradients_takes_a_norm_for_each_member(make):
+    # Only a built-in call moves the batch's axis to the front.
+    axis = -1 if make in OPS.values() else 0
+
     def run(library):
         tx = make(library)
-        grads = jax.tree.map(lambda a, b: jnp.stack([a / 999, b], -1), *map(random_tree, (1, 2)))
-        return jax.jit(jax.vmap(lambda g: first_step(tx, random_tree(0), g), in_axes=-1))(grads)
+        grads = jax.tree.map(lambda a, b: jnp.stack([a / 999, b], axis), *map(random_tree, (1, 2)))
+        return jax.jit(jax.vmap(lambda g: first_step(tx, random_tree(0), g), in_axes=axis))(grads)
 
     assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
 

@@ -53,9 +53,11 @@ def test_a_change_of_the_masters_updates_is_refused_and_the_cure_is_not(name, op
     grads = jnp.ones(8, BF16)
     params = optax.LookaheadParams.init_synced(grads) if name == "lookahead" else grads
 
+    extras = {"value": 1.0} if name == "plateau" else {}
+
     def lower(tx, finish):
         def step(params, state, grads):
-            return finish(params, tx.update(grads, state, params, value=1.0)[0])
+            return finish(params, tx.update(grads, state, params, **extras)[0])
 
         jax.jit(step).lower(params, jax.eval_shape(tx.init, params), grads)
 

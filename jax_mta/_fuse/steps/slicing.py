@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
-from jax_mta._fuse.jaxprs import variables
+from jax_mta._fuse.jaxprs import avals, variables
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import Kind, shape_of, size_of
@@ -83,7 +83,8 @@ class OptimizerSlice:
         decorated = {eqn for eqn in self._all if Mark.STEP in self.mark(eqn)}
         if not decorated:
             last = (x for x in origins if has_ours and not self._results.isdisjoint(x.outvars))
-            return [x for x in last if origins[x] is MIXED and applies_updates(x)]
+            real = (x for x in last if avals(x.outvars)[0].dtype.kind != "c")  # As kernels need.
+            return [x for x in real if origins[x] is MIXED and applies_updates(x)]
 
         read = (x for eqn in self._all if eqn not in decorated for x in variables(eqn.invars))
         results = self._results | self._before_moves(read)
@@ -133,7 +134,7 @@ class OptimizerSlice:
         shapes, self._sizes = set(map(shape_of, self._leaves)), set(map(size_of, self._leaves))
         self._feeds_model = self._ancestors(filter(equations.is_backward, self._all))
         self._spread()
-        wanted, joined = list(seeds), set[Var]()
+        wanted, joined = [*self.core, *seeds], set[Var]()
         for eqn in (eqn for eqn in self._derived if eqn in self._kinds):
             arrays, kind = self.lineages.arrays(eqn.invars), self._kinds[eqn]
             if kind is Kind.CONCATENATION or not joined.isdisjoint(arrays):

@@ -116,7 +116,7 @@ def scale_by_adam(
 
     `mu_hat` and `nu_hat` are as in `adam`, or with `nesterov` as in `nadam`.
 
-    The next transformation reads its updates, so it cannot be one pass. `adam` and `adamw` are.
+    The links that follow it in a chain join its pass.
 
     Args:
         b1, b2, eps, eps_root, nesterov: As in `adam`.
@@ -152,9 +152,6 @@ def adam(
         nu = b2 * nu + (1 - b2) * g**2
         mu_hat, nu_hat = mu / (1 - b1**t), nu / (1 - b2**t)  # In step t, counted from 1.
         update = -learning_rate * mu_hat / (sqrt(nu_hat + eps_root) + eps)
-
-    Pass `params` to `update`, although Adam does not need them: the kernel then applies the update
-    in the same pass.
 
     With master weights or stochastic rounding, it needs `params` and comes last in a chain.
 

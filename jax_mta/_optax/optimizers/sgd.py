@@ -71,8 +71,6 @@ def sgd(
         trace = (1 - dampening) * g + momentum * trace
         update = -learning_rate * (g + momentum * trace if nesterov else trace)
 
-    Pass `params` to `update`: the kernel then applies the update in the same pass.
-
     Args:
         momentum: How much of `trace` a step keeps. With None there is no trace.
         nesterov: Whether the update looks a step ahead.
