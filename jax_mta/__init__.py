@@ -8,6 +8,7 @@ from jax_mta._fuse.steps import hook as _hook
 from jax_mta._native.backends import LaunchCounts, export_checks, launch_counts
 from jax_mta._optax.formats import pickles as _pickles
 from jax_mta._optax.formats.conversion import compress_state, decompress_state
+from jax_mta._optax.formats.migration import restore_version_1
 from jax_mta._optax.formats.packed import PackedState, pack_state, unpack_state
 from jax_mta._optax.formats.precision import PrecisionState
 from jax_mta._optax.optimizers.adabelief import adabelief
@@ -29,7 +30,7 @@ from jax_mta._optax.wrappers.multi_steps import MultiSteps
 from jax_mta._optax.wrappers.shardings import with_shardings
 from jax_mta._optax.wrappers.skipping import apply_if_finite
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Explanation",
@@ -69,6 +70,7 @@ __all__ = [
     "nadamw",
     "pack_state",
     "radam",
+    "restore_version_1",
     "rmsprop",
     "scale_by_adam",
     "scale_by_muon",

@@ -70,4 +70,22 @@ MTA_INLINE void round_to(DType dtype, T (&values)[N]) {
   }
 }
 
+// Rounds values that are to be stored in a half type: away from zero if the dropped bits and the
+// `threshold`, which is below 2^16, carry. A negative one leaves them to be rounded to the nearest.
+// The twin of `round_at` in jax_mta/_optax/formats/rounding.py.
+template <class T, int N>
+MTA_INLINE void round_at(T threshold, DType dtype, T (&values)[N]) {
+  const bool is_on = threshold >= 0;
+  // A host's loop is vectorized only if it has no branch on a scalar.
+  if (byte_width(dtype) != 2 || (MTA_ON_DEVICE && !is_on)) return;
+  const int unused = dtype == DType::kBF16 ? 0 : 3;
+  const uint32_t added = is_on ? static_cast<int32_t>(threshold) >> unused : 0;
+  const uint32_t kept = is_on ? ~(0xffffu >> unused) : ~0u;
+  MTA_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const float value = values[i];
+    values[i] = value != value ? value : bit_cast<float>((bits_of(value) + added) & kept);
+  }
+}
+
 }  // namespace mta

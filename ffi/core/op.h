@@ -2,9 +2,10 @@
 //
 // An elementwise op has kArrays, kRequiredArrays and kWrittenArrays (a bit for each), a Scalars<T>
 // struct of T's, and
-//   void apply<BF16, F16>(scalars, flags, dtype of the first output, tile)
+//   void apply<BF16, F16>(scalars, codes, tile)
 // which turns a tile of each input into that of its output, and puts the terms of its sums after
-// them. core/step.h makes one from an optimizer's rule, and core/generated.h from generated code.
+// them. `codes` has the leaf's `flags()`, and the `dtype(slot)` of each array.
+// core/step.h makes an op from an optimizer's rule, and core/generated.h from generated code.
 // A positional op has `apply<BF16, F16>(scalars, span, tile)` instead. Its tile holds adjacent
 // elements, and `span` has the index of the `first`, and `run_max(values)`.
 // An op that can be skipped has `skips(scalars)`. A skipped leaf that is kInPlace is not touched.

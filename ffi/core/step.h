@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/op.h"
+#include "ops/sum_squares.h"
 
 namespace mta {
 
@@ -18,19 +19,22 @@ constexpr int kFirstMoment = 2;
 // The flags below kInPlace are the rule's.
 constexpr uint32_t kCoupledDecay = 1 << 5;
 
-// With `Norms`, the update is measured and not applied: the sums are its squared norm and the
-// parameter's.
+// With `Norms`, the update is measured and not applied: the sums are those of SumSquares for it,
+// and then for the parameter.
 template <class Rule, bool Norms = false>
 struct Step : Elementwise {
   static constexpr int kArrays = kFirstMoment + Rule::kMoments;
   static constexpr uint32_t kRequiredArrays = ((1u << Rule::kRequiredMoments) - 1) << kFirstMoment;
   static constexpr uint32_t kWrittenArrays = (1u << kArrays) - (Norms ? 1u << kFirstMoment : 1);
-  static constexpr int kSums = Norms ? 2 : 0;
+  static constexpr int kSums = Norms ? 2 * ops::SumSquares::kSums : 0;
   static constexpr bool kMaySkip = true;
+  static constexpr int kMomentSlots =
+      Rule::kMoments ? Rule::kMoments : 1;  // C++ has no empty arrays.
 
   template <class T>
   struct Scalars {
     T grad_scale, skip, coupled_decay;
+    T thresholds[kMomentSlots];  // For `round_at`.
     typename Rule::template Scalars<T> rule;
   };
 
@@ -46,24 +50,30 @@ struct Step : Elementwise {
     return s.skip != 0;
   }
 
-  template <class BF16, class F16, class T, int N>
-  static MTA_INLINE void apply(const Scalars<T>& s, uint32_t flags, DType update_dtype,
-                               T (&tile)[kArrays + kSums][N]) {
+  template <class BF16, class F16, class Codes, class T, int N>
+  static MTA_INLINE void apply(const Scalars<T>& s, Codes codes, T (&tile)[kArrays + kSums][N]) {
     if (skips(s)) {
       MTA_UNROLL
       for (int i = 0; i < N; ++i) tile[kGrad][i] = 0;
     } else {
-      advance(s, flags, tile);
+      advance(s, codes.flags(), tile);
+      MTA_UNROLL
+      for (int m = 0; m < Rule::kMoments; ++m) {
+        const int array = kFirstMoment + m;
+        round_at(s.thresholds[m], codes.dtype(output_slot(array)), tile[array]);
+      }
     }
     if constexpr (Norms) {
       MTA_UNROLL
-      for (int i = 0; i < N; ++i) {
-        tile[kArrays][i] = tile[kGrad][i] * tile[kGrad][i];
-        tile[kArrays + 1][i] = tile[kParam][i] * tile[kParam][i];
+      for (int sum = 0; sum < kSums; ++sum) {
+        const auto& of = tile[sum < 2 ? kGrad : kParam];
+        MTA_UNROLL
+        for (int i = 0; i < N; ++i)
+          tile[kArrays + sum][i] = ops::SumSquares::term(sum % 2, 0, of[i]);
       }
     } else {
       // Rounded first, so that the new parameter has the bits that `param + update` would have.
-      round_to<BF16, F16>(update_dtype, tile[kGrad]);
+      round_to<BF16, F16>(codes.dtype(output_slot(kGrad)), tile[kGrad]);
       MTA_UNROLL
       for (int i = 0; i < N; ++i) tile[kParam][i] += tile[kGrad][i];
     }
@@ -81,7 +91,7 @@ struct Step : Elementwise {
     }
     MTA_UNROLL
     for (int i = 0; i < N; ++i) {
-      T moments[Rule::kMoments ? Rule::kMoments : 1];  // C++ has no empty arrays.
+      T moments[kMomentSlots];
       MTA_UNROLL
       for (int m = 0; m < Rule::kMoments; ++m) moments[m] = tile[kFirstMoment + m][i];
       tile[kGrad][i] = Rule::update(s.rule, flags, tile[kGrad][i], tile[kParam][i], moments);

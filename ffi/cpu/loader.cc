@@ -45,16 +45,23 @@ bool is_cut_short(std::string_view library) {
   return false;
 }
 
+// A write that a limit cuts short succeeds. Only the next one says why.
+bool write_all(int file, std::string_view bytes) {
+  for (ssize_t written = 0; !bytes.empty(); bytes.remove_prefix(written)) {
+    if ((written = write(file, bytes.data(), bytes.size())) < 0) return false;
+  }
+  return true;
+}
+
 Failure load_kernel(const Code& code, const void*& kernel) {
   if (!runs_here(code.target)) {
     return "code for " + std::string(code.target) + " does not run on this processor";
   }
   if (is_cut_short(code.bytes)) return "the code is cut short";
   const int file = memfd_create("jax_mta", MFD_CLOEXEC);
-  const auto size = static_cast<ssize_t>(code.bytes.size());
   static size_t libraries = 0;
   Failure failure;
-  if (file < 0 || write(file, code.bytes.data(), size) != size) {
+  if (file < 0 || !write_all(file, code.bytes)) {
     failure = std::strerror(errno);
   } else {
     const std::string path = unique_path(file, ++libraries);

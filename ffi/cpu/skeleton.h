@@ -59,8 +59,7 @@ MTA_INLINE void apply_to_chunk(const Chunk& chunk, Codes codes, T (&running)[Sum
       const Span span{static_cast<uint32_t>(offset), count};
       Op::template apply<SoftwareBF16, SoftwareF16>(scalars, span, tile);
     } else {
-      Op::template apply<SoftwareBF16, SoftwareF16>(scalars, codes.flags(),
-                                                    codes.dtype(output_slot(0)), tile);
+      Op::template apply<SoftwareBF16, SoftwareF16>(scalars, codes, tile);
     }
     MTA_ROLLED
     for (int a = 0; a < Op::kArrays; ++a) {

@@ -23,6 +23,12 @@ MTA_INLINE void prefetch(const char* at) {
   }
 }
 
+template <DType Stored, uint32_t Flags>
+struct UsualCodes {
+  MTA_INLINE constexpr DType dtype(int /*slot*/) const { return Stored; }
+  MTA_INLINE constexpr uint32_t flags() const { return Flags; }
+};
+
 template <class Op, DType Stored, uint32_t Slots, uint32_t Flags, class Scalars>
 MTA_INLINE void stream(const Chunk& chunk, const Scalars& scalars, int count) {
   constexpr int kWidth = byte_width(Stored);
@@ -44,7 +50,7 @@ MTA_INLINE void stream(const Chunk& chunk, const Scalars& scalars, int count) {
       for (int a = 0; a < Op::kArrays; ++a) {
         if (Slots >> input_slot(a) & 1) tile[a][0] = read_one<Stored>(arrays[input_slot(a)], i);
       }
-      Op::template apply<SoftwareBF16, SoftwareF16>(scalars, Flags, Stored, tile);
+      Op::template apply<SoftwareBF16, SoftwareF16>(scalars, UsualCodes<Stored, Flags>{}, tile);
       MTA_UNROLLED
       for (int a = 0; a < Op::kArrays; ++a) {
         if (Slots >> output_slot(a) & 1) write_one<Stored>(arrays[output_slot(a)], i, tile[a][0]);

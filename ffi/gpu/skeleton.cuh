@@ -52,7 +52,7 @@ MTA_DEVICE void apply_to_lane(const Chunk& chunk, Codes codes, Lane lane, T* sum
       if (!lane.holds(i % Lane::kCount)) term = neutral<T>(fold_of(Op::kFold, i / Lane::kCount));
     }
   } else {
-    Op::template apply<BF16, F16>(scalars, codes.flags(), codes.dtype(output_slot(0)), tile);
+    Op::template apply<BF16, F16>(scalars, codes, tile);
   }
 
   MTA_UNROLL

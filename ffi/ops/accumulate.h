@@ -17,20 +17,21 @@ struct Accumulation : Elementwise {
 
   template <class T>
   struct Scalars {
-    T grad_scale, skip, count;
+    T grad_scale, skip, count, threshold;
   };
 
-  template <class BF16, class F16, class T, int N>
-  static MTA_INLINE void apply(const Scalars<T>& s, uint32_t flags, DType stored,
-                               T (&tile)[kArrays + kSums][N]) {
+  template <class BF16, class F16, class Codes, class T, int N>
+  static MTA_INLINE void apply(const Scalars<T>& s, Codes codes, T (&tile)[kArrays + kSums][N]) {
     auto &total = tile[0], &grad = tile[1];
-    if (s.skip == 0 && flags & kMean) {
+    if (s.skip == 0 && codes.flags() & kMean) {
       MTA_UNROLL
       for (int i = 0; i < N; ++i) total[i] += (grad[i] * s.grad_scale - total[i]) / s.count;
     } else if (s.skip == 0) {
       MTA_UNROLL
       for (int i = 0; i < N; ++i) total[i] += grad[i] * s.grad_scale;
     }
+    const DType stored = codes.dtype(output_slot(0));
+    round_at(s.threshold, stored, total);
     if constexpr (Norms) {
       round_to<BF16, F16>(stored, total);
       MTA_UNROLL

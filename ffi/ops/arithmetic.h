@@ -31,8 +31,9 @@ struct Arithmetic : Elementwise, ArithmeticTable {
 
   static MTA_INLINE bool reads_inputs(uint32_t flags) { return reads(flags & kCodeMask); }
 
-  template <class BF16, class F16, class T, int N>
-  static MTA_INLINE void apply(const Scalars<T>& s, uint32_t flags, DType, T (&tile)[kArrays][N]) {
+  template <class BF16, class F16, class Codes, class T, int N>
+  static MTA_INLINE void apply(const Scalars<T>& s, Codes codes, T (&tile)[kArrays][N]) {
+    const uint32_t flags = codes.flags();
     if (flags & kScalarY) fill(tile[1], s.y);
     if (flags & kScalarZ) fill(tile[2], s.z);
     evaluate<N>(flags & kCodeMask, tile[0], tile[1], tile[2], s.alpha);

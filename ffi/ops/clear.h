@@ -24,8 +24,8 @@ struct Clear : Elementwise {
   // In place, it runs only if it is not skipped.
   static MTA_INLINE bool reads_inputs(uint32_t flags) { return !(flags & kInPlace); }
 
-  template <class BF16, class F16, class T, int N>
-  static MTA_INLINE void apply(const Scalars<T>& s, uint32_t, DType, T (&tile)[kArrays][N]) {
+  template <class BF16, class F16, class Codes, class T, int N>
+  static MTA_INLINE void apply(const Scalars<T>& s, Codes, T (&tile)[kArrays][N]) {
     MTA_UNROLL
     for (int i = 0; i < N; ++i) tile[0][i] = skips(s) ? tile[0][i] : 0;
   }

@@ -16,8 +16,9 @@ struct Functions : Elementwise, FunctionsTable {
     T y, z, alpha;
   };
 
-  template <class BF16, class F16, class T, int N>
-  static MTA_INLINE void apply(const Scalars<T>& s, uint32_t flags, DType, T (&tile)[kArrays][N]) {
+  template <class BF16, class F16, class Codes, class T, int N>
+  static MTA_INLINE void apply(const Scalars<T>& s, Codes codes, T (&tile)[kArrays][N]) {
+    const uint32_t flags = codes.flags();
     if (flags & kScalarY) fill(tile[1], s.y);
 #if MTA_ON_DEVICE
     // Fully unrolled, these functions would take minutes to compile. Registers cannot be indexed,

@@ -25,8 +25,8 @@ struct Pack : Elementwise {
     return {1u << input_slot(0) | 1u << output_slot(0) | 1u << input_slot(1), 0};
   }
 
-  template <class BF16, class F16, class T, int N>
-  static MTA_INLINE void apply(const Scalars<T>& s, uint32_t, DType, T (&tile)[kArrays][N]) {
+  template <class BF16, class F16, class Codes, class T, int N>
+  static MTA_INLINE void apply(const Scalars<T>& s, Codes, T (&tile)[kArrays][N]) {
     if (skips(s)) return;
     MTA_UNROLL
     for (int i = 0; i < N; ++i) tile[0][i] = s.weights[0] * tile[0][i] + s.weights[1] * tile[1][i];

@@ -1,19 +1,35 @@
-"""The errors and the warning about hyperparameters, and about what `update` is given."""
+"""The errors about hyperparameters, and about what `update` is given."""
 
+import math
+import numbers
 import re
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from jax_mta._base import reporting
 from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._base.trees import PyTree
 
-# Optax's names for the hyperparameters that each half type ruins. bf16 has the range for an `eps`.
-# They go by name, as that is all that `inject_hyperparams` records of a stock optimizer.
-_NEAR_ONE = r"(adam_)?(b\d|beta\d?|decay|rho)"
-_RUINED = {"bfloat16": _NEAR_ONE, "float16": _NEAR_ONE + r"|(adam_)?eps(_root)?"}
+# Hyperparameters go by Optax's names, which mean the same in all of its optimizers.
+_DECAYS = r"(adam_)?(b\d|beta\d?|shampoo_beta|decay|rho)"
+_RUINED = {"bfloat16": _DECAYS, "float16": _DECAYS + r"|(adam_)?eps(_root)?"}
+_AT_LEAST_ZERO = (
+    r".*(eps|eps_root|weight_decay)|initial_\w+|trust_coefficient|consistent_rms|threshold"
+)
+# Each with the words for it. Optax's users do climb by a negative rate.
+_DOMAINS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
+    _DECAYS: ("at least 0 and below 1", lambda x: (x >= 0) & (x < 1)),
+    "momentum|dampening": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
+    _AT_LEAST_ZERO: ("finite and at least 0", lambda x: (x >= 0) & (x < math.inf)),
+    "max_norm|max_consecutive_errors": ("at least 0", lambda x: x >= 0),
+    ".*learning_rate|ns_coeffs": ("finite", np.isfinite),
+}
+IN_A_HALF_TYPE = (
+    "bf16 rounds 0.999 to 1, and f16 rounds 1e-8 to 0, which gives NaN. Give "
+    "optax.inject_hyperparams a hyperparam_dtype=jnp.float32, as it otherwise takes the "
+    "parameters' dtype."
+)
 
 
 def needs_params(caller: str) -> ValueError:
@@ -24,17 +40,26 @@ def check_hyperparameter(caller: str, name: str, value: object) -> None:
     if isinstance(value, str | list | dict):  # YAML reads 1e-3 as text.
         kind = "text" if isinstance(value, str) else type(value).__name__
         raise TypeError(f"jax_mta.{caller}: {name} cannot be the {kind} {value!r}")
-    warn_if_rounded(caller, name, value)
+    if is_ruined(name, value):
+        raise ValueError(f"jax_mta.{caller}: {name} is in {dtype_of(value)}. {IN_A_HALF_TYPE}")
+    is_number = isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array)
+    if not is_number or isinstance(value, jax.core.Tracer) or dtype_of(value).kind == "c":
+        return
+    for pattern, (words, holds) in _DOMAINS.items():
+        if re.fullmatch(pattern, name) and not holds(_known_values(value)).all():
+            raise ValueError(f"jax_mta.{caller}: {name} must be {words}, not {value}")
 
 
-def warn_if_rounded(caller: str, name: str, value: object) -> None:
-    if dtype_of(value) in HALF_DTYPES and re.fullmatch(_RUINED[dtype_of(value).name], name):
-        reporting.warn_once(
-            f"{caller} got hyperparameters in a half type. bf16 rounds 0.999 to 1, and f16 rounds "
-            "1e-8 to 0, which gives NaN. Give optax.inject_hyperparams a "
-            "hyperparam_dtype=jnp.float32, as it otherwise takes the parameters' dtype.",
-            reporting.PrecisionWarning,
-        )
+def _known_values(value: object) -> np.ndarray:
+    if isinstance(value, jax.Array) and not value.is_fully_addressable:
+        value = value.addressable_data(0)
+    return np.asarray(value, np.float64)
+
+
+def is_ruined(name: str, value: object) -> bool:
+    """Whether a half type may have rounded a hyperparameter to something of another meaning."""
+    dtype = dtype_of(value)
+    return dtype in HALF_DTYPES and bool(re.fullmatch(_RUINED[dtype.name], name))
 
 
 def chained(caller: str, state: PyTree, length: int) -> PyTree:
@@ -59,14 +84,4 @@ def check_slots(init: Callable[[PyTree], PyTree], state: PyTree, like: PyTree) -
         raise ValueError(
             "jax_mta: the state is not one that this optimizer's init made: it has "
             f"({_part_names(state)}) in the place of ({expected})"
-        )
-
-
-def warn_of_f16_squares(caller: str, second_moments: PyTree) -> None:
-    if any(dtype_of(leaf) == np.float16 for leaf in jax.tree.leaves(second_moments)):
-        reporting.warn_once(
-            f"{caller} got a second moment in f16, where the square of a gradient below about 5e-3 "
-            "adds nothing, so steps can be many times the learning rate. Keep it in f32: give "
-            "master_weights=True for f16 parameters, and no nu_dtype of float16.",
-            reporting.PrecisionWarning,
         )

@@ -60,3 +60,5 @@ def _kept_axes(eqn: JaxprEqn) -> Iterator[tuple[Shape, int]]:
         shape, rank = eqn.params["shape"], len(without_trailing_ones(operands[0].shape))
         if 0 < rank < len(shape) and eqn.params["broadcast_dimensions"][rank - 1] == rank - 1:
             yield shape, rank
+        elif rank and shape[0] > 1 and eqn.params["broadcast_dimensions"][0] > 0:
+            yield shape, 1

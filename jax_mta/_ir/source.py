@@ -179,7 +179,7 @@ def _functor_body(variant: Variant, stored: Sequence[Stored], arity: Arity) -> s
     slots, raw = slot_mask(cases.slots(variant)), _raw_slots(variant, stored)
     stored = [np.dtype(np.uint16) if slot in raw else each for slot, each in enumerate(stored)]
     all_half = all(dtype.itemsize <= 2 for dtype in stored if isinstance(dtype, np.dtype))
-    span, facts = (", class Span", "Span span") if variant.positional else ("", "uint32_t, DType")
+    span, facts = (", class Span", "Span span") if variant.positional else ("", "Codes")
     statements = "".join(f"    {line}\n" for line in _statements(variant, arity, raw))
     return f"""\
   using Codes = FixedCodes<{slots}, {int(all_half)}, {", ".join(map(_storage, stored))}>;

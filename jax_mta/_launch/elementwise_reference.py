@@ -36,7 +36,9 @@ def of_leaf(
     is_empty = all(array.size == 0 and array.shape == given[0].shape for array in given)
     if is_empty and all(scalar.ndim == per_leaf for scalar, per_leaf in pairs):
         results = zip(spec.types, spec.wanted, strict=True)
-        return [jnp.zeros_like(given[0], t.dtype) if w else None for t, w in results], [0, 0]
+        return [jnp.zeros_like(given[0], t.dtype) if w else None for t, w in results], [
+            0
+        ] * call.sums
     own = [scalar[spec.scalar_set] if per_leaf else scalar for scalar, per_leaf in pairs]
     wide: PerArray[jax.Array] = [None if x is None else widen(x, call.math) for x in arrays]
     values = call.op.evaluate(own, spec, wide)

@@ -18,10 +18,10 @@ from jax.extend.mlir import ir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_mta._base import sharding
-from jax_mta._base.dtypes import abs_square
 from jax_mta._base.reporting import Name
 from jax_mta._base.windows import Window
 from jax_mta._launch.custom_call import Attributes, Operand, Target
+from jax_mta._launch.reduction import SUM_SQUARES
 
 T = TypeVar("T")
 # An entry for each of the op's arrays, with None for those that a leaf does not have. Which those
@@ -117,7 +117,7 @@ class CallSpec(abc.ABC):
 
     @property
     def sums(self) -> int:
-        return 2 * self.norms
+        return 4 * self.norms
 
     @property
     def maxima(self) -> int:
@@ -139,9 +139,9 @@ class CallSpec(abc.ABC):
         return (arrays[1:], arrays[:1]) if self.is_step else ((), arrays)
 
     def terms(self, spec: LeafSpec, arrays: PerArray, results: Sequence[Any]) -> list[jax.Array]:
-        """What a leaf's two norms add up: the squares of its first result and its second array."""
+        """What a leaf's norms add up: both sums of squares of its first result and second array."""
         second = jnp.zeros((), self.math) if arrays[1] is None else arrays[1]
-        return [abs_square(results[0]), abs_square(second)]
+        return [term(x) for x in (results[0], second) for term in SUM_SQUARES.terms]
 
     def norms_aval(self, leaves: Sequence[ShapedArray]) -> ShapedArray:
         return sharding.reduced(leaves, self.batch_rank, self.math, (len(leaves), self.sums))

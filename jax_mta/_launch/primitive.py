@@ -29,6 +29,7 @@ from jax_mta._native.backends import BACKENDS, GENERATED, OPS, Backend
 T = TypeVar("T")
 BatchAxes = Sequence[int | None]  # For each array, the axis that vmap maps, if any.
 
+PRIMITIVES: list[Primitive] = []  # Those of `define`.
 UNSEEN = f"JAX {jax.__version__} has not shown jax_mta the step that it lowers"
 # It is a part of the keys of JAX's caches, so an export never gets another one's lowering.
 export_has_our_checks = jax.make_user_context(False)
@@ -302,6 +303,7 @@ def define(name: str, batch: Callable, lowering: Callable = lower) -> Primitive:
     # A cached lowering is emitted out of line, where it cannot see its operands' producers.
     mlir.register_lowering(new, _with_x64_if_needed(lowering), cacheable=False)
     register_plain_form(new, lambda *xs, call: run(call, xs, "jax_partitioning is on"))
+    PRIMITIVES.append(new)
     return new
 
 

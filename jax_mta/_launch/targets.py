@@ -69,6 +69,13 @@ def cuda_gpus(machine: Machine) -> set[str]:
     return {"sm_" + each.compute_capability.replace(".", "") for each in devices}
 
 
+def amd_gpus(machine: Machine) -> set[str]:
+    """As `cuda_gpus`. It is empty if they are unknown."""
+    if _runs_here(machine):
+        return {each.compute_capability for each in machine.backend.local_devices()}
+    return {*filter(None, [_topologys_gpu(machine) or _named_gpu("rocm")])}
+
+
 def _runs_here(machine: Machine) -> bool:
     return (
         bool(machine.backend.local_devices())

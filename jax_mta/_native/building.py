@@ -22,20 +22,24 @@ def build(compiler: Compiler, functor: str, *, large: bool) -> dict[str, str | b
         source += f"MTA_ENTRY_POINT({arguments})\n"
     digest = hashlib.sha256(os.fsencode(f"{compiler.identity}\0{source}")).hexdigest()
 
-    cpu = BACKENDS["cpu"].native
+    def load_problem(code: bytes) -> str:
+        is_for_the_host = compiler.skeleton.startswith("cpu/")
+        cpu = BACKENDS["cpu"].native
+        return cpu.code_problem(digest, compiler.target, code) if is_for_the_host else ""
 
     def compile_source() -> bytes:
         start = time.perf_counter()
         code = compiler.compile(source)
         # A GPU's compiler is a library, but CXX may be any program, and make anything.
-        is_for_the_host = compiler.skeleton.startswith("cpu/")
-        if problem := is_for_the_host and cpu.code_problem(digest, compiler.target, code):
+        if problem := load_problem(code):
             raise CompilerError(f"the C++ compiler's output is of no use: {problem}. Check CXX")
         seconds = time.perf_counter() - start
         reporting.logger.info("generated: compiled for %s in %.2f s", compiler.target, seconds)
         return code
 
     code = cache.cached(digest, compile_source)
+    if problem := load_problem(code):  # It may have been compiled under other limits.
+        raise CompilerError(problem)
     return {"digest": digest, "target": compiler.target, "code": code}
 
 

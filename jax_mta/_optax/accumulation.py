@@ -6,20 +6,24 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_mta._base import sharding
-from jax_mta._base.dtypes import ResultType, math_dtype, promoted, widen
+from jax_mta._base.dtypes import HALF_DTYPES, ResultType, dtype_of, math_dtype, promoted, widen
 from jax_mta._base.eligibility import reference_reason
 from jax_mta._base.reporting import Name
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._launch import elementwise, reduction
 from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec, Member, Op
 from jax_mta._optax import deferred
+from jax_mta._optax.formats import rounding
 from jax_mta._optax.grouping import LeafGroup
 
 Arrays = Sequence[jax.Array]
 
 _MEAN = 1  # A flag, as in ffi/ops/accumulate.h.
+# So many gradients are added up as in Optax. Later ones could be rounded away in a half type.
+_ROUNDED_TO_NEAREST = 16
 _ROLE = "state.acc_grads"
 _NARROWER = "the accumulator is narrower than the gradient, and the optimizer gets the wider mean"
 
@@ -28,10 +32,16 @@ class _Accumulate(Op):
     name, gradient = "accumulate", 1
 
     def evaluate(self, scalars: Arrays, spec: LeafSpec, arrays: Arrays) -> list[jax.Array | None]:
-        (grad_scale, skip, count), (total, grad) = scalars, arrays
+        (grad_scale, skip, count, threshold), (total, grad) = scalars, arrays
         grad = grad * grad_scale
         new = total + ((grad - total) / count if spec.flags & _MEAN else grad)
-        return [jnp.where(skip != 0, total, new), None]
+        return [jnp.where(skip != 0, total, _rounded(spec.types[0].dtype, threshold, new)), None]
+
+
+def _rounded(dtype: np.dtype, threshold: jax.Array, total: jax.Array) -> jax.Array:
+    if dtype not in HALF_DTYPES or jnp.iscomplexobj(total):
+        return total
+    return jnp.where(threshold < 0, total, rounding.round_at(dtype, threshold, total))
 
 
 class _Clear(Op):
@@ -50,6 +60,10 @@ class _AccumulatorCall(ElementwiseCall):
     """A call that replaces each leaf's first array, the accumulator, and may take its norm."""
 
     frees_gradients = True
+
+    @property
+    def sums(self) -> int:
+        return 2 * self.norms
 
     def roles(self, spec: LeafSpec) -> tuple[Sequence[int], Sequence[int]]:
         return [0], range(1, len(spec.given))
@@ -78,15 +92,18 @@ class Accumulation:
                     f"{grads.describe(index)} has an accumulator, but its gradient is None"
                 )
 
-    def add(self, count: jax.Array | None, skip: jax.Array | None) -> PyTree:
-        """Returns the new totals in the gradients' dtypes: means of `count`, or sums if it is None.
+    def add(self, count: jax.Array, skip: jax.Array | None, *, mean: bool) -> PyTree:
+        """Returns the new totals in the gradients' dtypes: the means or sums of `count` of them.
 
         Their notes let our optimizers read the accumulators, and take the norm from this pass.
         """
-        flags = 0 if count is None else _MEAN
+        flags, self._threshold = _MEAN * mean, jnp.asarray(-1)
+        if any(dtype_of(total) in HALF_DTYPES for total in self._old_totals):
+            threshold = rounding.threshold(count).astype(np.int32)
+            self._threshold = jnp.where(count > _ROUNDED_TO_NEAREST, threshold, -1)
         narrowed: list[jax.Array | None] = [None] * len(self._grads)
         for group, members in self._groups.items():
-            scalars = group.grad_scale(), group.skip(skip), 1 if count is None else count
+            scalars = group.grad_scale(), group.skip(skip), count, self._threshold
             reason = group.reference_reason
             own = [Member(spec._replace(flags=flags), arrays) for spec, arrays in members.values()]
             results, sums = elementwise.run(
@@ -108,6 +125,9 @@ class Accumulation:
             own = []
             for index, (spec, _) in members.items():
                 arrays, types = [self._totals[index]], [ResultType(totals[index].dtype)]
+                if arrays[0].dtype != types[0].dtype:
+                    wide = widen(arrays[0], group.math)
+                    arrays = [_rounded(types[0].dtype, self._threshold, wide)]
                 own.append(Member.of(0, arrays, types, sharding=spec.sharding, name=spec.name))
             results, _ = elementwise.run(
                 _CLEAR,

@@ -36,16 +36,17 @@ def takes_gram_form(iteration: Iteration, shape: Shape) -> bool:
     return is_oblong and iteration.dtype != "bfloat16" and (iteration.steps or 0) > 1
 
 
-def first_stage(coefficients: object, preconditioning: str) -> int:
+def first_stage(coefficients: object, stored: Shape, preconditioning: str) -> int:
     """How many steps the first stage may have. Three save a tenth of the time of five steps.
 
-    The errors of `R` grow with its norm, which is least after a division by the Frobenius norm.
+    The errors of `R` grow with its norm, which is least after a division by the Frobenius norm. The
+    coefficients that run are a checkpoint's, of which only the `stored` shape is known. A table may
+    be as steep as it likes, but three numbers that serve every step cannot be.
     """
-    numbers = jax.tree.leaves(coefficients)
-    if preconditioning != "frobenius" or any(isinstance(x, jax.core.Tracer) for x in numbers):
+    first = jax.tree.leaves(coefficients)[0]
+    if preconditioning != "frobenius" or len(stored) > 1 or isinstance(first, jax.core.Tracer):
         return 1
-    a = np.resize(coefficients, (2, 3))[:, 0]  # type: ignore[call-overload]
-    return _STAGE + 1 if abs(a.prod()) <= _MILD_GROWTH else 1
+    return _STAGE + 1 if np.ravel(first)[0] ** 2 <= _MILD_GROWTH else 1
 
 
 def full_products_reason(iteration: Iteration, shape: Shape) -> str | None:

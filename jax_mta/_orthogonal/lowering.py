@@ -40,6 +40,12 @@ def reference_reason(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value]) 
     return reason
 
 
+def flushes_f16(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether it may run on an MI200, whose matrix units take an f16 below 6e-5 for zero."""
+    names = targets.amd_gpus(targets.Machine.of(Target(ctx, BACKENDS["rocm"], None)))
+    return not names or any(name.startswith("gfx90a") for name in names)
+
+
 def lower(
     ctx: mlir.LoweringRuleContext,
     program: Program,

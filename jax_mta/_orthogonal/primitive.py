@@ -30,6 +30,8 @@ _LOW_PRECISIONS = None, "default", "fastest", "bfloat16", "BF16_BF16_F32", "F16_
 class MatrixLeaf(NamedTuple):
     axes: MatrixAxes
     name: Name
+    # How an error names it, if it is a block of a shard_map that the user has not vouched for.
+    unchecked: str
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -54,12 +56,22 @@ class Orthogonalization:
     def needs_x64(self) -> bool:
         return self.wide in (np.float64, np.complex128) or self.iteration.dtype == "float64"
 
-    def program(self, *, on_gpu: bool = False) -> Program:
+    def program(self, *, on_gpu: bool = False, flushes_f16: bool = False) -> Program:
         own, axes = self.iteration, [leaf.axes for leaf in self.leaves]
         may_be_f16 = self.wide == np.float32 and own.precision in _LOW_PRECISIONS
-        if on_gpu and may_be_f16 and not self.has_named_dtype:
+        if flushes_f16 and not self.has_named_dtype:
+            own = own._replace(dtype="float32") if own.dtype == "float16" else own
+        elif on_gpu and may_be_f16 and not self.has_named_dtype:
             own = own._replace(dtype="float16")
         return Program(own, axes, self.terms, packs_by_kernel=False, mostly_skips=self.mostly_skips)
+
+    def whole_matrices(self) -> list[tuple[str, Sequence[int], int]]:
+        """For each result: its leaf, its arrays, and how many last axes must not be cut."""
+        operands = self.program().split(range(1 + len(self.leaves) * (1 + self.terms)))
+        return [
+            (x.unchecked, own[1:], len((*x.axes.rows, *x.axes.columns)) if x.unchecked else 0)
+            for x, own in zip(self.leaves, operands, strict=True)
+        ]
 
     def result_avals(self, avals: Sequence[ShapedArray]) -> list[ShapedArray]:
         def result(own: Sequence[ShapedArray]) -> ShapedArray:
@@ -121,7 +133,8 @@ def _lower(
     if reason := lowering.reference_reason(ctx, values):
         return emit_reference(ctx, call, operands, reason)
     platform = primitive.platforms(ctx)[0]
-    program = call.program(on_gpu=platform in ("cuda", "rocm"))
+    flushes = platform == "rocm" and lowering.flushes_f16(ctx)
+    program = call.program(on_gpu=platform in ("cuda", "rocm"), flushes_f16=flushes)
     names = [leaf.name for leaf in call.leaves]
     return lowering.lower(ctx, program, names, call.tracked, operands)
 

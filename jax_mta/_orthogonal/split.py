@@ -69,7 +69,7 @@ def emit(
     for numbers, result in zip(program.split(range(len(operands))), results, strict=True):
         inputs[numbers[-1]] = result
     types = [ShapedArray(shape, jnp.dtype(program.iteration.dtype)) for shape in lasts]
-    text = json.dumps([call.VERSION, platform, devices, program])
+    text = json.dumps([call.version(), platform, devices, program])
     rule = propagation.sharding_rule(inputs, [*results, Follower(())])
     types.append(ShapedArray((), np.float32))
     return [*call.emit(ORTHOGONALIZE, text, values, types, rule).results[:-1]]

@@ -186,6 +186,13 @@ bool is_in_place(const Leaf& leaf, int arrays) {
 
 // A donated call has all its arrays but the first in place, which gives its table fewer columns.
 // With `usual`, the leaves are those that have loops of their own on the host.
+struct LeafCodes {
+  const Leaf& leaf;
+
+  MTA_INLINE DType dtype(int slot) const { return leaf.dtypes[slot]; }
+  MTA_INLINE uint32_t flags() const { return leaf.flags; }
+};
+
 template <class Op, class T>
 void test_elementwise(const OpEntry& op, size_t leaves, size_t rows, int around, bool donated,
                       bool usual = false) {
@@ -247,11 +254,11 @@ void test_elementwise(const OpEntry& op, size_t leaves, size_t rows, int around,
         const bool is_read = Op::reads_inputs(flags) && leaf.data[input_slot(a)];
         tile[a][0] = is_read ? slots_of[index][input_slot(a)]->get(i) : 0;
       }
-      Op::template apply<SoftwareBF16, SoftwareF16>(own, flags, leaf.dtypes[output_slot(0)], tile);
+      Op::template apply<SoftwareBF16, SoftwareF16>(own, LeafCodes{leaf}, tile);
       for (int a = 0; a < Op::kArrays; ++a) {
         if (leaf.data[output_slot(a)]) slots_of[index][output_slot(a)]->set(i, tile[a][0]);
-        if (a < Op::kSums) sums->expect(row, index, a, tile[Op::kArrays + a][0]);
       }
+      for (int s = 0; s < Op::kSums; ++s) sums->expect(row, index, s, tile[Op::kArrays + s][0]);
     }
   }
   CHECK(run(op, call, {}).empty());

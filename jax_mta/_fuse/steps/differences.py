@@ -8,11 +8,12 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jax_mta._fuse import accounting, jaxprs
 from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import Kind
+from jax_mta._fuse.steps.walking import Walk
 from jax_mta._ir.intrinsics import difference
 
 _KEEPING = {
@@ -54,26 +55,22 @@ def problem(jaxpr: Jaxpr) -> str | None:
     )
 
 
-class _Search:
+class _Search(Walk[_Value]):
     def __init__(self) -> None:
         self.changes: list[JaxprEqn] = []  # Those that have reached a parameter.
         self.intact: set[JaxprEqn | None] = set()  # The differences that are used as they are.
 
-    def follow(self, jaxpr: Jaxpr, args: Sequence[_Value]) -> list[_Value]:
-        values = dict(zip(jaxpr.invars[::-1], args[::-1], strict=False))
+    def unknown(self, literal: Literal | None = None) -> _Value:
+        number = literal.val if literal and not np.ndim(literal.val) else np.nan
+        return _Value(is_flag=bool(number in (0, 1)), is_zero=bool(number == 0))
 
-        def value(atom: jaxprs.Atom) -> _Value:
-            if not isinstance(atom, Literal):
-                return values.setdefault(atom, _Value())
-            number = atom.val if not np.ndim(atom.val) else np.nan
-            return _Value(is_flag=bool(number in (0, 1)), is_zero=bool(number == 0))
+    def one_of(self, cases: Sequence[_Value]) -> _Value:
+        """The one that is the most of a danger."""
+        return max(
+            cases, key=lambda x: (bool(x.change), bool(x.difference), not x.is_zero, not x.is_flag)
+        )
 
-        for eqn in jaxpr.eqns:
-            results = self._equation(eqn, list(map(value, eqn.invars)))
-            values.update(zip(eqn.outvars, results, strict=False))
-        return list(map(value, jaxpr.outvars))
-
-    def _equation(self, eqn: JaxprEqn, args: list[_Value]) -> Sequence[_Value]:
+    def equation(self, eqn: JaxprEqn, args: list[_Value]) -> Sequence[_Value]:
         name, updates = eqn.primitive.name, [each for each in args if each.difference]
         if eqn.primitive is difference:
             pending = [args[1]]
@@ -81,37 +78,26 @@ class _Search:
                 (param := pending.pop()).is_param = True
                 pending += param.parts
             return [_Value(eqn)]
-        if bodies := list(jaxprs_in_params(eqn.params)):
-            bodies = bodies if name == "cond" else bodies[-1:]
-            if name == "while":
-                bodies = [jaxprs.unclosed(eqn.params["body_jaxpr"])]
-            outcomes = (self.follow(body, args) for body in bodies)
-            return [_one_of(cases) for cases in zip(*outcomes, strict=True)]
+        if (results := self.inside(eqn, args)) is not None:
+            return results
         if equations.only_moves(eqn):
             return args
         if name == "convert_element_type" and jaxprs.avals(eqn.invars)[0].dtype == bool:
             return [_Value(is_flag=True)]
         if name in _KEEPING:
-            joined = _one_of(updates) if updates else _Value(parts=args)
+            joined = self.one_of(updates) if updates else _Value(parts=args)
             return [joined if name == "concatenate" else args[0]] * len(eqn.outvars)
         # A guard or a mask only drops an update, and leaves the master within its last bit.
         if name == "select_n" and all(x.difference or x.is_zero for x in args[1:]):
-            return [_one_of(args[1:])]
+            return [self.one_of(args[1:])]
         if name == "mul" and any(each.is_flag for each in args) and updates:
             return updates
         if not updates or equations.gives_sums(eqn) or equations.kind_of(eqn) is Kind.REDUCTION:
             return []
-        update = _one_of(updates)
+        update = self.one_of(updates)
         if name in ("add", "sub") and any(each.is_param for each in args):
             if update.change or name == "sub":
                 self.changes.append(update.change or eqn)
             self.intact.add(update.difference)
             return []
         return [_Value(update.difference, update.change or eqn)] * len(eqn.outvars)
-
-
-def _one_of(cases: Sequence[_Value]) -> _Value:
-    """The one that is the most of a danger."""
-    return max(
-        cases, key=lambda x: (bool(x.change), bool(x.difference), not x.is_zero, not x.is_flag)
-    )

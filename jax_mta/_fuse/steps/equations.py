@@ -38,6 +38,7 @@ class Content(NamedTuple):
     has_call: bool = False  # One of ours.
     has_built_in: bool = False  # A call of a built-in optimizer.
     has_backward_pass: bool = False
+    has_blocks: bool = False  # Matrices that a shard_map may have cut.
 
     @property
     def is_ours(self) -> bool:
@@ -82,10 +83,16 @@ def is_built_in(eqn: JaxprEqn) -> bool:
     return is_our_call(eqn) and getattr(op, "gradient", None) is not None
 
 
+def _content_of_call(eqn: JaxprEqn) -> Content:
+    matrices: list = getattr(eqn.params["call"], "whole_matrices", list)()
+    has_blocks = any(rank for *_, rank in matrices)
+    return Content(has_call=True, has_built_in=is_built_in(eqn), has_blocks=has_blocks)
+
+
 def content_in(eqn: JaxprEqn) -> Content | None:
     """None unless it has anything of ours."""
     if is_our_call(eqn):
-        return Content(has_call=True, has_built_in=is_built_in(eqn))
+        return _content_of_call(eqn)
     bodies = [*jaxprs_in_params(eqn.params)]
     return found if bodies and (found := content_of(*bodies)).is_ours else None
 
@@ -97,7 +104,7 @@ def content_of(*bodies: Jaxpr) -> Content:
     for jaxpr in (each for each in bodies if each not in _contents):
         own = map(_scopes, {eqn.source_info.name_stack for eqn in jaxpr.eqns})
         parts = [Content(each.mark, has_backward_pass=each.is_backward) for each in own]
-        parts += [Content(Mark.NONE, True, is_built_in(x)) for x in jaxpr.eqns if is_our_call(x)]
+        parts += map(_content_of_call, filter(is_our_call, jaxpr.eqns))
         inner = (each for eqn in jaxpr.eqns for each in jaxprs_in_params(eqn.params))
         _contents[jaxpr] = _union([*parts, *map(content_of, inner)])
     return _union([_contents[each] for each in bodies])

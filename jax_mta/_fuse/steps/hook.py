@@ -19,7 +19,7 @@ from jax_mta._base import reporting
 from jax_mta._fuse import accounting, jaxprs
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.program import program_p
-from jax_mta._fuse.steps import differences, donation, equations, rewriting
+from jax_mta._fuse.steps import differences, donation, equations, rewriting, shards
 from jax_mta._fuse.steps.scope import Argument, Scope
 from jax_mta._launch import primitive, targets
 from jax_mta._launch.dataflow.ownership import Owner
@@ -41,6 +41,11 @@ def install() -> None:
         original = mlir.lower_jaxpr_to_module
         inspect.signature(original).bind_partial("name", "jaxpr", **dict.fromkeys(_OPTIONS))
         mlir.lower_jaxpr_to_module = functools.wraps(original)(functools.partial(_lower, original))
+    with contextlib.suppress(ImportError, AttributeError):
+        from jax._src import checkify
+
+        for each in primitive.PRIMITIVES:
+            checkify.error_checks[each] = functools.partial(checkify.nan_error_check, each)
     jax.export.export = _telling_its_checks(jax.export.export)
 
 
@@ -68,8 +73,9 @@ def _lower(original: Callable[..., Any], name: str, closed: ClosedJaxpr, **optio
     _lowerings += 1
     new, aliases, problem = closed, dict[int, int](), None
     with _failing_safe():
-        if Mark.UPDATE in equations.content_of(jaxpr := jaxprs.unclosed(closed)).marks:
-            problem = differences.problem(jaxpr)
+        content = equations.content_of(jaxpr := jaxprs.unclosed(closed))
+        problem = differences.problem(jaxpr) if Mark.UPDATE in content.marks else None
+        problem = problem or (shards.problem(jaxpr) if content.has_blocks else None)
         new, aliases = _rewritten(closed, options)
     if problem:
         raise ValueError(problem)

@@ -4,8 +4,11 @@ It describes itself in plain data. So its text is the same in every process, whi
 cache needs, and an exported program can be split by a process that has never traced it.
 """
 
+import functools
+import hashlib
 import json
 import math
+import pathlib
 from base64 import b64decode, b64encode
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Self
@@ -26,13 +29,19 @@ from jax_mta._launch.partitioning import propagation
 from jax_mta._launch.partitioning.propagation import Follower
 from jax_mta._native.backends import SPLIT_PREFIX
 
-# The persistent cache knows a program by its text before it is split. Raise this with any change
-# to what the partitioner makes of a call.
-VERSION = 1
+
+@functools.cache
+def version() -> str:
+    """A digest of all that can decide what becomes of a call, which is the package's source.
+
+    JAX's persistent cache knows a program by its text before it is split.
+    """
+    files = sorted(pathlib.Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(pathlib.Path.read_bytes, files))).hexdigest()[:16]
 
 
-def check_version(version: int) -> None:
-    if version != VERSION:
+def check_version(found: str) -> None:
+    if found != version():
         raise ValueError("jax_mta: this program was exported by another version of jax_mta")
 
 
@@ -68,7 +77,7 @@ class SplitCall(NamedTuple):
     # Inside a shard_map, the groups of devices that have the same place on its manual axes.
     peers: Sequence[Sequence[int]] | None = None
     platform: str = ""
-    version: int = VERSION
+    version: str = ""
 
     @property
     def ties(self) -> slice:
@@ -105,7 +114,9 @@ class SplitCall(NamedTuple):
             shape = (*operands[0].shape[: self.batch_rank], rows, totals.terms)
             types.append(ShapedArray(shape, np.dtype(totals.math)))
         types.append(ShapedArray((), np.float32))
-        call = self._replace(peers=peers(target.ctx), platform=target.backend.platform)
+        call = self._replace(
+            peers=peers(target.ctx), platform=target.backend.platform, version=version()
+        )
         numbers = jnp.arange(device_count(target.ctx), dtype=np.int32)
         by_member = operands[0][..., 0, 0] if self.batch_rank and self.owners[0] is None else None
         leaves = self.whole_owners([operand.shape for operand in operands])

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jax_mta._base import sharding
-from jax_mta._base.dtypes import ResultType, math_dtype
+from jax_mta._base.dtypes import HALF_DTYPES, ResultType, math_dtype
 from jax_mta._base.eligibility import PLACED_APART, reference_reason
 from jax_mta._base.reporting import Name
 from jax_mta._base.sharding import Axes
@@ -20,6 +20,7 @@ from jax_mta._launch import elementwise
 from jax_mta._launch.elementwise import LeafSpec, Member, Op
 from jax_mta._optax import deferred
 from jax_mta._optax.builtin import trust_ratio
+from jax_mta._optax.formats import rounding
 from jax_mta._optax.grouping import LeafGroup
 
 # As in ffi/core/step.h. A step's arrays are the gradient, the parameter, then the moments.
@@ -38,7 +39,8 @@ class _StepOp(Op):
     name: str
     rule: Rule
     may_skip: bool
-    mostly_skips: bool
+    mostly_skips: bool = False
+    unbiased: tuple[bool, ...] = ()  # For each moment, whether it has a threshold to be rounded at.
 
     is_step, gradient = True, 0
 
@@ -47,6 +49,7 @@ class _StepOp(Op):
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
         grad_scale, skip, coupled_decay, *own = scalars
+        thresholds, own = own[: len(self.unbiased)], own[len(self.unbiased) :]
         grad, param, *old = arrays
         if self.may_skip and grad is not None:
             # The results are dropped, but a NaN or a root of zero would still spoil a derivative.
@@ -56,6 +59,9 @@ class _StepOp(Op):
             grad += coupled_decay * param
         flags = spec.flags & FLAG_MASK
         update, *new = self.rule.update(self.rule.scalars(*own), flags, grad, param, *old)
+        for number, stored in enumerate(spec.types[2:]):
+            if self.unbiased[number] and stored and stored.dtype in HALF_DTYPES:
+                new[number] = rounding.round_at(stored.dtype, thresholds[number], new[number])
         if self.may_skip:
             update = jnp.where(skip != 0, 0, update)
             pairs = zip(old, new, strict=True)
@@ -71,6 +77,8 @@ class Step(NamedTuple):
     maximize: bool = False
     coupled_decay: ArrayLike = 0.0
     trust: trust_ratio.TrustRatio | None = None
+    count: jax.Array | None = None  # type: ignore[assignment]
+    decays: Mapping[str, object] = {}  # As in `Recipe`.
 
 
 class StepLeaf(NamedTuple):
@@ -120,13 +128,27 @@ def runner(step: Step, group: LeafGroup) -> Callable[..., trust_ratio.Results]:
     """Returns a function that makes one call, from the rule's scalars and members of the group."""
     grad_scale, skip = group.grad_scale(-1.0 if step.maximize else 1.0), group.skip()
     mostly_skips = any(map(deferred.is_mostly_set, group.skips))
-    op = _StepOp(step.rule.name, step.rule, may_skip=bool(group.skips), mostly_skips=mostly_skips)
 
     def run(own: tuple, members: Sequence[Member], *, norms: bool = False) -> trust_ratio.Results:
-        scalars, reason = [grad_scale, skip, step.coupled_decay, *own], group.reference_reason
-        return elementwise.run(op, group.math, scalars, members, reason, norms=norms)
+        unbiased = _unbiased(step, members)
+        op = _StepOp(step.rule.name, step.rule, bool(group.skips), mostly_skips, unbiased)
+        threshold = rounding.threshold(step.count) if any(unbiased) else -1.0  # type: ignore[arg-type]
+        thresholds = [threshold if is_so else -1.0 for is_so in unbiased]
+        scalars = [grad_scale, skip, step.coupled_decay, *thresholds, *own]
+        return elementwise.run(
+            op, group.math, scalars, members, group.reference_reason, norms=norms
+        )
 
     return run
+
+
+def _unbiased(step: Step, members: Sequence[Member]) -> tuple[bool, ...]:
+    """The moments that would stall. The others are rounded to the nearest, as in Optax."""
+    found = {member.spec.types[2:] for member in members if step.count is not None}
+    return tuple(
+        any(x[i] and rounding.stalls(step.decays.get(name), x[i].dtype) for x in found)
+        for i, name in enumerate(step.rule.moments)
+    ) or (False,)
 
 
 def _describe(

@@ -12,13 +12,20 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jax_mta._base.arguments import needs_params, warn_of_f16_squares
-from jax_mta._base.dtypes import ResultType, promoted
+from jax_mta._base.arguments import needs_params
+from jax_mta._base.dtypes import (
+    HALF_DTYPES,
+    ResultType,
+    float_dtype,
+    keeping_state_dtypes,
+    promoted,
+)
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax.builtin import layout
 from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY, Step
 from jax_mta._optax.builtin.oracle import Factory, Oracle, Scheduled
 from jax_mta._optax.builtin.recipe import Recipe, StepInfo, extra_option, is_zero
+from jax_mta._optax.builtin.storage import Storage
 from jax_mta._optax.builtin.tree_step import step_trees
 from jax_mta._optax.builtin.trust_ratio import TRUSTED
 from jax_mta._optax.formats.moments import Moments
@@ -60,13 +67,18 @@ class Optimizer:
         self._oracle = oracle.with_arguments(**no_dtypes if self.format.is_precise else {})
         self._nu_dtype = None if self.format.is_precise else self.format.nu_dtype
         self._stock_init = stock(**{**self._oracle.arguments, **counted}).init
+        options = {x: DTYPE_OPTIONS[x] for x in self._moments if x in DTYPE_OPTIONS}
+        dtypes = {x: float_dtype(caller, y, arguments.get(y)) for x, y in options.items()}
+        has_count = len(jax.tree.leaves(self._layout)) > len(self._moments)
+        asked = {name: dtype for name, dtype in dtypes.items() if dtype is not None}
+        self._storage = Storage(caller, recipe, has_count or self.format.is_precise, asked)
+        self._storage.check()
 
     def init(self, params: optax.Params) -> optax.OptState:
         state = self._stock_init(params)
-        if self._nu_dtype is None:
-            return state
         old = layout.read(self._caller, self._layout, state)
-        new = {name: optax.tree.cast(old[name], self._nu_dtype) for name in self._second_moments}
+        new = {name: self._storage.initial(name, old[name]) for name in self._moments}
+        new |= {name: optax.tree.cast(new[name], self._nu_dtype) for name in self._second_moments}
         return layout.write(self._caller, self._layout, state, new)
 
     @property
@@ -96,6 +108,8 @@ class Optimizer:
             scalars = recipe.scalars(info)
         coupled = decay if recipe.decay_flag == COUPLED_DECAY else now["coupled_weight_decay"]
         step = Step(recipe.rule, scalars, now.get("maximize", False), trust=recipe.trust)
+        any_count: Any = next(iter(new.values()), None)
+        step = step._replace(count=any_count, decays=recipe.decays)
         step = step if coupled is None else step._replace(coupled_decay=coupled)
 
         grads = FlatTree(caller, "updates", updates)
@@ -109,8 +123,6 @@ class Optimizer:
             functools.partial(self._result_types, self._oracle.with_arguments(**scheduled), decay),
         )
         new |= zip(self._moments, moments, strict=True)
-        if recipe.nu_is_square:
-            warn_of_f16_squares(caller, [new[name] for name in self._second_moments])
         return updates, layout.write(caller, self._layout, state, new)
 
     def _flags(self, grads: FlatTree, decay_flags: int) -> list[int]:
@@ -131,6 +143,7 @@ class Optimizer:
         flags: int,
         grad: ResultType | None,
         *arrays: jax.Array | None,
+        param_dtype: np.dtype | None = None,
     ) -> tuple[ResultType | None, ...]:
         """Optax's types for a leaf's update and moments, as our own options change them."""
         recipe, names = self._recipe, self._recipe.rule.moments
@@ -146,12 +159,33 @@ class Optimizer:
         oracle = oracle.with_arguments(**dict(masks))
         results = dict(oracle.result_types(self._layout, types))
 
-        if grad is not None and self._nu_dtype is not None:
-            # A wide `nu` must not widen the update, as that would cost a pass.
-            weak = dict.fromkeys(self._second_moments, promoted(1.0))
+        widened = self._widened(types, results, param_dtype)
+        chosen = self._second_moments if self._nu_dtype else []
+        if grad is not None and (widened or chosen):
+            # A wide moment must not widen the update, as that would cost a pass.
+            weak = dict.fromkeys([*widened, *chosen], promoted(1.0))
             results["update"] = oracle.result_types(self._layout, types | weak)["update"]
-            if not recipe.keeps_nu_dtype:
-                results |= dict.fromkeys(weak, ResultType(self._nu_dtype))
+            results |= dict.fromkeys(widened, ResultType(np.dtype(np.float32)))
+            if self._nu_dtype and not recipe.keeps_nu_dtype:
+                results |= dict.fromkeys(chosen, ResultType(self._nu_dtype))
         if grad is not None and decays and "weight_decay" not in oracle.arguments:
             results["update"] = promoted(results["update"], decay, param)
         return results["update"], *map(results.get, names)
+
+    def _widened(
+        self, types: Mapping[str, Any], results: Mapping[str, Any], param_dtype: np.dtype | None
+    ) -> list[str]:
+        """The leaf's moments that we keep in f32, where Optax has the parameter's half type."""
+        own = [types[name].dtype for name in self._moments if types[name]]
+        half = param_dtype or next((dtype for dtype in own if dtype in HALF_DTYPES), None)
+        names = [x for x in self._moments if half in HALF_DTYPES and results[x] and types[x]]
+        names = [x for x in names if results[x].dtype in (half, np.float32)]
+        names = [x for x in names if self._storage.needs_f32(x, half)]  # type: ignore[arg-type]
+        narrow = [name for name in names if types[name].dtype == half]
+        if narrow and keeping_state_dtypes.value:
+            raise ValueError(
+                f"its {narrow[0]} is in {half}, where it would stall or underflow. Cast the "
+                "restored state to the dtypes that init gives: optax.tree.cast_like(state, "
+                "tx.init(params))"
+            )
+        return names

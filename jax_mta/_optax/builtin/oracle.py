@@ -72,18 +72,13 @@ class Oracle(NamedTuple):
 
         Raises what Optax raises for such a leaf.
         """
-        # Optax 0.2.9 refuses an eps that the moments cannot hold. That is a real danger only in
-        # f16. For other moments it gets an eps of zero, so that the answer holds for any value.
-        moments = (types.get(label) for label in jax.tree.leaves(of))
-        is_f16 = any(each and each.dtype == np.float16 for each in moments)
-        eps = {name: value for name, value in self.arguments.items() if name.startswith("eps")}
-        known = (x for x in eps.values() if is_f16 and not isinstance(x, jax.core.Tracer))
 
         def answer() -> dict[str, ResultType | None]:
-            zeros = {} if is_f16 else {name: 0 * value for name, value in eps.items()}
+            # Optax 0.2.9 refuses an eps that the moments cannot hold, but ours is added in f32.
+            zeros = {name: 0 * x for name, x in self.arguments.items() if name.startswith("eps")}
             return self.with_arguments(**zeros)._trace(of, types)
 
-        return self._ask((*types.items(), *(np.asarray(x).tobytes() for x in known)), answer)
+        return self._ask(tuple(types.items()), answer)
 
     def _trace(
         self, of: Layout, types: Mapping[str, ResultType | None]

@@ -1,7 +1,7 @@
 """What an optimizer's own file says about it, and helpers for its scalars."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar, cast
 
 import jax
@@ -34,8 +34,10 @@ class Recipe(NamedTuple):
     grad_option: str | None = None
     # The second moment keeps the dtype that it comes in, even if that is not `nu_dtype`.
     keeps_nu_dtype: bool = False
-    # The second moment holds squares of gradients, which underflow in f16.
-    nu_is_square: bool = True
+    # How much of each moment a step keeps. One that is left out is rounded with the most care.
+    decays: Mapping[str, ArrayLike | None] = {}
+    # The moments that hold squares of gradients, for which f16 has no range.
+    squares: tuple[str, ...] = ("nu", "nu_max", "sum_of_squares")
 
 
 @functools.partial(jax.jit, inline=True)

@@ -41,7 +41,8 @@ def step_leaves(
     """Returns the leaves that have a gradient, by their indices.
 
     `moments` has those of the rule that the state holds, as "state.mu" and so on.
-    `result_types(flags, grad, param, *moments)` gives the types of a leaf's update and new moments.
+    `result_types(flags, grad, param, *moments, param_dtype)` gives the types of a leaf's update and
+    new moments. It gets the parameter only if the step reads it.
     """
     flags = [flags] * len(grads.leaves) if isinstance(flags, int) else flags
     roles = [f"state.{name}" for name in step.rule.moments]
@@ -67,11 +68,18 @@ def step_leaves(
 
         own_moments = tuple(map(held.get, roles))
         arrays = (grad, read_param, *own_moments)
-        key = (flags[index], *(None if a is None else (a.dtype, a.weak_type) for a in arrays))
+        param_dtype = None if param is None else param.dtype
+        key = (
+            flags[index],
+            getattr(param_dtype, "num", None),
+            *(None if a is None else (a.dtype, a.weak_type) for a in arrays),
+        )
         if key not in known_types:
             with grads.naming(index):
                 decay = (step.coupled_decay, param) if flags[index] & COUPLED_DECAY else ()
-                known_types[key] = result_types(flags[index], promoted(grad, *decay), *arrays[1:])
+                known_types[key] = result_types(
+                    flags[index], promoted(grad, *decay), *arrays[1:], param_dtype=param_dtype
+                )
         update_type, *types = known_types[key]
         if keeping_state_dtypes.value:
             types = [None if old is None else ResultType(old.dtype) for old in own_moments]

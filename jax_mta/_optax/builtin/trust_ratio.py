@@ -10,11 +10,12 @@ from jax.typing import ArrayLike
 
 from jax_mta._base.dtypes import ResultType, widen
 from jax_mta._launch.elementwise import Member, PerLeaf
+from jax_mta._launch.reduction import norm_from
 
 # Marks the leaves whose step is scaled. It is above the flags that a kernel sees.
 TRUSTED = 1 << 6
 
-Results = tuple[list[list[jax.Array]], jax.Array]  # Each leaf's, and the squared norms.
+Results = tuple[list[list[jax.Array]], jax.Array]  # Each leaf's, and its sums of squares.
 
 
 class TrustRatio(NamedTuple):
@@ -80,14 +81,15 @@ def _first_pass(member: Member, trust: TrustRatio, math: np.dtype) -> Member:
     return first._replace(spec=first.spec._replace(types=(ResultType(math), *first.spec.types[1:])))
 
 
-def _scaled_by_ratios(value: ArrayLike, squared_norms: jax.Array, trust: TrustRatio) -> jax.Array:
+def _scaled_by_ratios(value: ArrayLike, sums: jax.Array, trust: TrustRatio) -> jax.Array:
     """A vector: `value` for the leaves that are not scaled, then `value * ratio` for each other."""
-    settings = [widen(jnp.asarray(x), squared_norms.dtype) for x in (value, *trust[:2])]
+    settings = [widen(jnp.asarray(x), sums.dtype) for x in (value, *trust[:2])]
     value, coefficient, eps = settings
-    padded = jnp.pad(squared_norms, ((1, 0), (0, 0)))
+    padded = jnp.pad(sums, ((1, 0), (0, 0)))
     # A hyperparameter that is an array broadcasts against the leaf.
-    padded = padded.reshape(-1, 2, *[1] * max(setting.ndim for setting in settings))
-    has_zero = (padded[:, 0] == 0) | (padded[:, 1] == 0)
-    # This `where` keeps the derivative finite at a norm of zero.
-    step_norm, param_norm = (jnp.sqrt(jnp.where(has_zero, 1, padded[:, i])) for i in (0, 1))
-    return value * jnp.where(has_zero, 1, coefficient * param_norm / (step_norm + eps))
+    padded = padded.reshape(-1, 4, *[1] * max(setting.ndim for setting in settings))
+    step_norm, param_norm = (norm_from(padded[:, i], padded[:, i + 1]) for i in (0, 2))
+    has_zero = (step_norm == 0) | (param_norm == 0)
+    # The inner `where` keeps the derivative finite at a norm of zero.
+    ratio = coefficient * param_norm / jnp.where(has_zero, 1, step_norm + eps)
+    return value * jnp.where(has_zero, 1, ratio)

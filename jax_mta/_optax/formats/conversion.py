@@ -17,7 +17,7 @@ from jax_mta._base.trees import FlatTree, PyTree, nodes_of
 from jax_mta._optax.formats import leaf, quantized, stamps
 from jax_mta._optax.formats.moments import Column, Moments
 from jax_mta._optax.formats.packed import PackedState, pack_state, unpack_state
-from jax_mta._optax.formats.precision import FORMATS, PrecisionState
+from jax_mta._optax.formats.precision import PrecisionState, check_stamp
 
 
 def _is_precise(node: object) -> bool:
@@ -110,6 +110,8 @@ def _compressed(
 
     inner = FlatTree(params.caller, "the state of tx", model.inner_state, lambda _: False)
     stored = inner.flatten_up_to("state", state)
+    if model.scales:
+        stored = inner.flatten_up_to("state", _restarted(params, inner.structure.unflatten(stored)))
     for index, (array, like) in enumerate(zip(stored, inner.leaves, strict=True)):
         if like.dtype in quantized.CODE_DTYPES and dtype_of(array) != like.dtype:
             _check_shape(inner, index, array, like)
@@ -129,6 +131,19 @@ def _compressed(
         {name: scales_of(name) for name in model.scales},
         inner.structure.unflatten(x.codes if isinstance(x, _Coded) else x for x in stored),
     ), {index: param for index, (param, _) in pairs.items()}
+
+
+def _restarted(params: FlatTree, state: optax.OptState) -> optax.OptState:
+    """As a step would leave the elements that have a moment that is not finite."""
+    moments = Moments(state)
+    columns = {name: Column(params, tree) for name, tree in moments.trees.items()}
+    new: dict[str, dict[int, jax.Array]] = {name: {} for name in columns}
+    for index in range(len(params.leaves)):
+        own = {name: x.by_index[index] for name, x in columns.items() if index in x.by_index}
+        if not all(jnp.isfinite(array).all() for array in own.values()):
+            for name, array in zip(own, quantized.restarted([*own.values()]), strict=True):
+                new[name][index] = array
+    return moments.replaced({name: column.replaced(new[name]) for name, column in columns.items()})
 
 
 class _Coded:
@@ -180,7 +195,7 @@ def _decompressed(params: FlatTree, masters: dict[int, jax.Array], state: PyTree
     """Adds the masters' f32 values to `masters`."""
     if not _is_precise(state):
         return state
-    FORMATS[min(stamps.version_of(state.format), max(FORMATS))].check(params.caller, state.format)
+    check_stamp(params.caller, state.format)
     own_masters = Column(params, state.masters, any_shape=True).by_index
     if len(own_masters) != len(jax.tree.leaves(state.masters)):
         raise ValueError(f"jax_mta.{params.caller}: the masters are of another tree than params")

@@ -94,15 +94,19 @@ class StoredLeaf:
         step: Any,
         moments: Sequence[Any],
         key: tuple[jax.Array, Any],
+        threshold: jax.Array | None,
     ) -> Encoded:
-        """Takes the optimizer's results. The key is in two parts, which are added."""
+        """Takes the optimizer's results. The key is in two parts, which are added.
+
+        With a `threshold`, moments of a half type are rounded at that, unless they get noise.
+        """
         if step is None:
             return Encoded(None, self.master, self.moments, self.scales)
         sets_param, stochastic = self._sets_param, self._stochastic
         olds = (self.param if sets_param else None), self.master, self._stored
         target = _stepped(self.param, wide_param, step) if sets_param else None
         param, master, stored = _encode(
-            self.grad, target, moments, olds, key, stochastic=stochastic
+            self.grad, target, moments, olds, key, threshold, stochastic=stochastic
         )
         if sets_param:
             (update,) = intrinsics.difference.bind(param, self.param)
@@ -136,7 +140,14 @@ def _decode(param: Any, master: Any, moments: Sequence[Any], *, hides_infinity: 
 
 @functools.partial(jax.jit, static_argnames="stochastic")
 def _encode(
-    grad: jax.Array, target: Any, moments: Sequence[Any], olds: Any, key: Any, *, stochastic: bool
+    grad: jax.Array,
+    target: Any,
+    moments: Sequence[Any],
+    olds: Any,
+    key: Any,
+    threshold: Any,
+    *,
+    stochastic: bool,
 ) -> Any:
     """The new parameter, master and moments, each stored as its old one is."""
     old_param, old_master, old_moments = olds
@@ -149,8 +160,13 @@ def _encode(
             return quantized.encode(_by_bits(values), old.codes.dtype, noise)
         if stochastic and old.dtype == jnp.bfloat16:
             return rounding.round_stochastically(_by_bits(values), noise)
+        if threshold is not None and old.dtype in HALF_DTYPES:
+            values = rounding.round_at(old.dtype, threshold, values)
         return values.astype(old.dtype)
 
+    if coded := [i for i, old in enumerate(old_moments) if isinstance(old, Quantized)]:
+        finite = dict(zip(coded, quantized.restarted([moments[i] for i in coded]), strict=True))
+        moments = [finite.get(index, moment) for index, moment in enumerate(moments)]
     stored = list(map(store, moments, old_moments))
     if old_master is None:
         return None if target is None else store(target, old_param), None, stored

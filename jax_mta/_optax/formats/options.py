@@ -21,8 +21,6 @@ DTYPE_OPTIONS = {
     "nu_max": "nu_dtype",
     "trace": "accumulator_dtype",
 }
-# Checkpoints of these are in version 1 of the format, and have to fit what their `init` gives.
-_IN_VERSION_1 = "adam", "adamw", "nadam", "nadamw", "amsgrad", "lion", "sgd"
 
 
 def _flag(caller: str, name: str, value: object, choices: str = "True or False") -> bool:
@@ -90,8 +88,7 @@ class StateFormat:
     def fused(self, tx: Transformation) -> Transformation:
         caller, modes = self._caller, self._modes
         if self.is_precise:
-            version = 1 if caller in _IN_VERSION_1 and modes.master_bits != 24 else 2
-            tx = Precision(caller, tx, modes, self._seed, version, self._is_built_in, self._dtypes)
+            tx = Precision(caller, tx, modes, self._seed, self._is_built_in, self._dtypes)
         tx = packing(caller, tx) if self._packed else tx
 
         def update(updates: PyTree, state: PyTree, params: PyTree = None, **more: object) -> PyTree:

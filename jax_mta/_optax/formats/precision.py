@@ -14,7 +14,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base import reporting, windows
-from jax_mta._base.arguments import chained, needs_params, warn_of_f16_squares
+from jax_mta._base.arguments import chained, needs_params
 from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import deferred
@@ -22,7 +22,8 @@ from jax_mta._optax.formats import initial, quantized, rounding, stamps
 from jax_mta._optax.formats.leaf import StoredLeaf, master_dtype, new_master, widened
 from jax_mta._optax.formats.moments import Column, Moments
 
-FORMATS = {1: stamps.Format("precision", 1), 2: stamps.Format("precision", 2, shapes_vary=True)}
+FORMAT = stamps.Format("precision", 2, shapes_vary=True)
+VERSION_1 = stamps.Format("precision", 1)  # It differs only in its stamp.
 
 _NARROW = (*HALF_DTYPES, np.dtype(np.float32))
 _CAST_BACK = (
@@ -59,14 +60,8 @@ class Modes(NamedTuple):
         return bool(self.master_bits) or self.stochastic
 
 
-def _is_a_wide_model(params: FlatTree) -> bool:
-    """Whether no parameter has a half type. A masked part cannot speak for the whole model."""
-    tree = params.structure.unflatten(params.leaves)
-    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, optax.MaskedNode))
-    is_wide = (
-        not isinstance(x, optax.MaskedNode) and dtype_of(x) not in HALF_DTYPES for x in nodes
-    )
-    return bool(nodes) and all(is_wide)
+def check_stamp(caller: str, stamp: stamps.Stamp, description: str | None = None) -> None:
+    (VERSION_1 if stamps.version_of(stamp) == 1 else FORMAT).check(caller, stamp, description)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +70,12 @@ class Precision:
     inner: optax.GradientTransformation
     modes: Modes
     seed: ArrayLike
-    version: int
     is_built_in: bool  # It then computes in f32 by itself, and takes the gradients as they are.
     dtypes: Mapping[str, DTypeLike | None]  # For its moments, the dtypes that were asked for.
+
+    @property
+    def _has_named_dtypes(self) -> bool:
+        return any(dtype is not None for dtype in self.dtypes.values())
 
     def init(self, params: optax.Params) -> PrecisionState:
         flat, modes = FlatTree(self.caller, "params", params), self.modes
@@ -103,7 +101,7 @@ class Precision:
         dtypes = " ".join(x.dtype.name for x in leaves if x is not None and modes.rounds_params)
         like = next(iter(jax.tree.leaves(leaves)), None)
         return PrecisionState(
-            FORMATS[self.version].stamp(self._description(names), like, dtypes),
+            FORMAT.stamp(self._description(names), like, dtypes),
             jnp.zeros((), np.uint32),
             flat.with_leaves(masters) if modes.master_bits else None,
             {name: flat.with_leaves(scales.get(name, {})) for name in names if modes.quantizes},
@@ -117,15 +115,6 @@ class Precision:
             leaf = params.describe(dtypes.index(np.dtype(np.float16)))
             raise TypeError(
                 f"{leaf} is float16, and {option} is for bfloat16. Use master_weights=True."
-            )
-        # Orbax restores version 1 for any dtypes, and skips the masters that the target lacks.
-        if bits and self.version == 1 and _is_a_wide_model(params):
-            reporting.warn_once(
-                "no parameter is in bf16 or f16, so master_weights keeps no masters. A checkpoint "
-                "that is restored into this state would lose its own: restore it for the dtypes "
-                "that it was saved with, and call jax_mta.decompress_state. Otherwise, leave the "
-                "option out.",
-                reporting.PrecisionWarning,
             )
 
     def _description(self, moments: Iterable[str]) -> str:
@@ -162,13 +151,12 @@ class Precision:
         grads, modes = FlatTree(self.caller, "updates", of_params), self.modes
         state = PrecisionState(*chained(self.caller, state, len(PrecisionState._fields)))
         old = Moments(state.inner_state)
-        FORMATS[self.version].check(self.caller, state.format, self._description(old.trees))
+        check_stamp(self.caller, state.format, self._description(old.trees))
         if params is None and modes.rounds_params:
             raise needs_params(self.caller)
         columns = self._columns(grads, old)
         leaves = self._leaves(grads, state, params, columns)
         self._report(state, old)
-        self._warn_if_widened(leaves)
 
         def tree(column: Iterable[jax.Array | None]) -> PyTree:
             return grads.structure.unflatten(column)
@@ -198,11 +186,12 @@ class Precision:
         columns = self._columns(grads, new)
         key, offsets = rounding.step_key(self.seed, state.step), rounding.leaf_offsets(len(leaves))
         steps = grads.flatten_up_to("updates", steps)
+        threshold = rounding.threshold(state.step + 1) if self._has_named_dtypes else None
         encoded = []
         for index, (leaf, own) in enumerate(zip(leaves, decoded, strict=True)):
             moments = [column.by_index.get(index) for column in columns.values()]
             noise = key, offsets[index]
-            encoded.append(leaf.encode(own[0], steps[index], moments, noise))
+            encoded.append(leaf.encode(own[0], steps[index], moments, noise, threshold))
         stored, named = trees(columns, [each.moments for each in encoded]), enumerate(columns)
         return tree(x.update for x in encoded), PrecisionState(
             state.format,
@@ -241,6 +230,14 @@ class Precision:
         shape, param = leaf.grad.shape, leaf.param
         if leaf.master is not None and dtype_of(param) == np.float32:
             return f"which has a master for a parameter of a half type. {_CAST_BACK}"
+        # Only a bf16 parameter gets moments in bf16 without asking for them.
+        is_rounded = self.modes.stochastic and not self._has_named_dtypes
+        if (
+            is_rounded
+            and dtype_of(param) == np.float32
+            and jnp.bfloat16 in map(dtype_of, leaf.moments)
+        ):
+            return f"which is for a parameter in bf16. {_CAST_BACK}"
         fits = (
             all(array is None or array.shape == shape for array in (param, leaf.master))
             and (not self.is_built_in or all(moment is not None for moment in leaf.moments))
@@ -253,17 +250,7 @@ class Precision:
         )
         return None if fits else "which was made for another shape or dtype, or with other options"
 
-    def _warn_if_widened(self, leaves: Sequence[StoredLeaf]) -> None:
-        """Only a bf16 parameter gets moments in bf16 without asking for them."""
-        if not self.modes.stochastic or any(x is not None for x in self.dtypes.values()):
-            return
-        wide = (leaf for leaf in leaves if dtype_of(leaf.param) == np.float32)
-        if any(dtype_of(moment) == jnp.bfloat16 for leaf in wide for moment in leaf.moments):
-            message = f"{self.caller} got an f32 parameter with a state for bf16. {_CAST_BACK}."
-            reporting.warn_once(message, reporting.PrecisionWarning)
-
     def _report(self, state: PrecisionState, moments: Moments) -> None:
-        warn_of_f16_squares(self.caller, [x for name, x in moments.trees.items() if "nu" in name])
         if record := reporting.record():
             rest = moments.replaced(dict.fromkeys(moments.trees))
             parts = {

@@ -5,6 +5,7 @@ magnitude. So a scale is a power of two, and nothing is ever divided by it.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jax.typing import DTypeLike
 from jax_mta._base import sharding, windows
 from jax_mta._ir import intrinsics
 from jax_mta._optax.formats import stamps
-from jax_mta._optax.formats.rounding import QUIET_NAN, Noise, NoNoise, bits_of, from_bits
+from jax_mta._optax.formats.rounding import Noise, NoNoise, bits_of, from_bits
 
 # Smaller leaves, such as biases and gains, hold little of the memory.
 MIN_ELEMENTS = 4096
@@ -39,10 +40,19 @@ def decode(moment: Quantized) -> jax.Array:
     return from_bits(jnp.where(codes == 0, 0, bits))
 
 
+def restarted(moments: Sequence[jax.Array]) -> list[jax.Array]:
+    """Gives an element moments of zero if one of them has overflowed, or is about to.
+
+    Its run's scale would leave no precision for the others, and a code cannot say "infinite".
+    """
+    fits = functools.reduce(jnp.logical_and, (jnp.abs(x) < 2.0**127 for x in moments))
+    return [sharding.where(fits, x, jnp.zeros_like(x)) for x in moments]
+
+
 def encode(values: jax.Array, dtype: np.dtype, noise: Noise | NoNoise) -> Quantized:
-    """Rounds stochastically: a step of a thousandth would never reach the next code otherwise."""
+    """Takes finite values. A step of a thousandth would never reach the next code without noise."""
     is_signed, bits = dtype == np.int8, bits_of(values)
-    magnitude = jnp.minimum(bits & np.uint32(2**31 - 1) if is_signed else bits, QUIET_NAN)
+    magnitude = bits & np.uint32(2**31 - 1) if is_signed else bits
     rounded = ((magnitude + noise.draw(_DROPPED_BITS)) >> _DROPPED_BITS).astype(np.int32)
     largest = intrinsics.run_max.bind(rounded)[0]
     scales = jnp.maximum((largest >> 3) - (np.iinfo(dtype).max >> 3), 0)

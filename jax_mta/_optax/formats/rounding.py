@@ -1,6 +1,8 @@
 """Noise that depends on seed, step, leaf and element alone, and the roundings of f32 to halves."""
 
+import functools
 import itertools
+import numbers
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_mta._base import sharding
+from jax_mta._base.dtypes import HALF_DTYPES
 from jax_mta._ir import intrinsics
 
 QUIET_NAN = np.uint32(0x7FC00000)
@@ -80,6 +83,36 @@ def _high_half(bits: jax.Array) -> jax.Array:
 
 def round_stochastically(values: jax.Array, noise: Noise) -> jax.Array:
     return _high_half(_guarded_bits(values) + noise.draw(16))
+
+
+def threshold(count: jax.Array) -> jax.Array:
+    """16 bits for a step. Any run of steps covers their range evenly, as with the golden ratio."""
+    return (count.astype(np.uint32) * np.uint32(_ODD)) >> np.uint32(16)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def round_at(dtype: np.dtype, threshold: jax.Array, values: jax.Array) -> jax.Array:
+    """Rounds away from zero if the bits that a half type drops carry when `threshold` is added.
+
+    Over the steps that has no bias, and one number serves all elements. See ffi/core/dtype.h.
+    """
+    unused, narrow = np.uint32(0 if dtype == jnp.bfloat16 else 3), values.astype(np.float32)
+    bits = bits_of(narrow) + (threshold.astype(np.uint32) >> unused)
+    rounded = from_bits(bits & ~(np.uint32(0xFFFF) >> unused))
+    return sharding.where(narrow != narrow, narrow, rounded).astype(values.dtype)
+
+
+round_at.defjvp(lambda dtype, primals, slopes: (round_at(dtype, *primals), slopes[1]))
+
+
+def stalls(decay: object, dtype: np.dtype) -> bool:
+    """Whether an average that is rounded to the nearest can stop over a tenth short of its goal.
+
+    An array counts as unknown, so that `init` and a traced `update` come to the same answer.
+    """
+    if dtype not in HALF_DTYPES:
+        return False
+    return not isinstance(decay, numbers.Real) or float(decay) > 1 - 5 * float(jnp.finfo(dtype).eps)
 
 
 def nearest_f16(values: jax.Array) -> jax.Array:

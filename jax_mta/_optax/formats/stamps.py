@@ -32,11 +32,12 @@ class Format(NamedTuple):
 
     def stamp(self, description: str, like: Any, details: str = "") -> Stamp:
         """It lies on the devices that the array `like` lies on."""
-        key = f"{self.name}_v{self.version}_{_digest(description):08x}"
-        shape = self._shape(
-            _digest(f"{description} {details}" if self.shapes_vary else description)
-        )
-        return filled({key: jax.ShapeDtypeStruct(shape, np.uint32)}, like)
+        detailed = _digest(f"{description} {details}") if self.shapes_vary else None
+        return filled(self.type_of(_digest(description), detailed), like)
+
+    def type_of(self, digest: int, detailed: int | None = None) -> dict[str, jax.ShapeDtypeStruct]:
+        shape = self._shape(digest if detailed is None else detailed)
+        return {f"{self.name}_v{self.version}_{digest:08x}": jax.ShapeDtypeStruct(shape, np.uint32)}
 
     def _shape(self, digest: int) -> tuple[int, int, int]:
         return self.version, 1 + digest % 64, 1 + digest // 64 % 64
@@ -71,7 +72,11 @@ class Format(NamedTuple):
 def filled(stamp: Mapping[str, Any], like: Any) -> Stamp:
     """The stamp of this key and shape, on the devices that the array `like` lies on."""
     ((key, array),) = stamp.items()
-    return {key: on_mesh_of(like, np.full(array.shape, int(key[-8:], 16), np.uint32))}
+    return {key: on_mesh_of(like, np.full(array.shape, digest_of(stamp), np.uint32))}
+
+
+def digest_of(stamp: Mapping[str, Any]) -> int:
+    return int(next(iter(stamp))[-8:], 16)
 
 
 def version_of(stamp: Any) -> int:

@@ -7,9 +7,10 @@ only the user can tell a stack that is split by expert from one whose matrices a
 from collections.abc import Sequence
 
 import jax
+from jax.interpreters.partial_eval import DynamicJaxprTracer
 from jax.typing import ArrayLike
 
-from jax_mta._base import reporting, sharding
+from jax_mta._base import sharding
 from jax_mta._base.trees import FlatTree, PyTree
 
 
@@ -22,21 +23,19 @@ def declared(flat: FlatTree, per_device_matrices: PyTree) -> list[bool]:
     return flat.mask(per_device_matrices)
 
 
-def require_replicas(arrays: Sequence[ArrayLike]) -> None:
-    """Raises if a leaf's arrays differ between devices, and warns if their types cannot tell."""
+def require_replicas(arrays: Sequence[ArrayLike]) -> bool:
+    """Raises if a leaf's arrays differ between devices. Returns whether any device has a block.
+
+    Types may not tell, so `_fuse/steps/shards.py` looks at such a leaf again in the finished step.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     manual = {axis for axis in mesh.manual_axes if mesh.shape[axis] > 1}
     if varying := manual & sharding.varying_axes(arrays):
+        raise ValueError(sharding.holds_shards(jax.typeof(arrays[0]).shape, varying))
+    is_unchecked = manual and not sharding.tracked_axes()
+    if is_unchecked and not isinstance(jax.lax.iota("int32", 1), DynamicJaxprTracer):
         raise ValueError(
-            f"its block of shape {jax.typeof(arrays[0]).shape} differs along "
-            f"{sorted(map(str, varying))} of a shard_map, so it may hold only shards of matrices. "
-            "Call the optimizer outside the shard_map. If each device has whole matrices of its "
-            "own, as in a stack that is split by expert, say so with per_device_matrices."
+            "in a shard_map without check_vma, only jax.jit shows whether its block holds whole "
+            "matrices. Put that around the shard_map, or say so with per_device_matrices."
         )
-    if manual and not sharding.tracked_axes():
-        reporting.warn_once(
-            "under pmap, or a shard_map without check_vma, replicas repeat all of Muon's products, "
-            "and a shard of a matrix would be taken for the whole. Call the optimizer under jit, "
-            "or turn check_vma on. If each device has whole matrices of its own, say so with "
-            "per_device_matrices."
-        )
+    return bool(manual)

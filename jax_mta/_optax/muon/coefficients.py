@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_mta._base.arguments import check_hyperparameter
+
 Coefficients = str | Sequence[ArrayLike] | Sequence[Sequence[ArrayLike]]
 
 STANDARD = (3.4445, -4.7750, 2.0315)
@@ -31,9 +33,9 @@ _CONVERGED = (1.875, -1.25, 0.375)  # Its steps after those.
 _SAFETY = 1.01  # The paper divides the matrix by this in those steps, as a margin for rounding.
 
 
-def _polar_express(steps: int) -> Coefficients:
+def _polar_express(steps: int) -> Sequence[Sequence[float]]:
     safe = [(a / _SAFETY, b / _SAFETY**3, c / _SAFETY**5) for a, b, c in _POLAR_EXPRESS]
-    return (*safe, *[_CONVERGED] * steps)[:steps] or STANDARD  # No rows would be no array of rows.
+    return (*safe, *[_CONVERGED] * steps)
 
 
 def resolved(caller: str, coefficients: Coefficients, steps: ArrayLike) -> Coefficients:
@@ -41,17 +43,26 @@ def resolved(caller: str, coefficients: Coefficients, steps: ArrayLike) -> Coeff
     if not isinstance(coefficients, str):
         if text := [x for x in jax.tree.leaves(coefficients) if isinstance(x, str)]:
             raise TypeError(f"jax_mta.{caller}: ns_coeffs cannot hold the text {text[0]!r}")
+        for number in jax.tree.leaves(coefficients):
+            check_hyperparameter(caller, "ns_coeffs", number)
         return coefficients
-    if coefficients == "polar_express":
-        if isinstance(steps, jax.core.Tracer):
-            raise TypeError(
-                f'jax_mta.{caller}: "polar_express" needs an ns_steps that is not traced. '
-                'Give optax.inject_hyperparams static_args="ns_steps".'
-            )
-        return _polar_express(int(np.asarray(steps)))
-    if coefficients not in ("standard", "dion"):
+    if coefficients == "standard":
+        return STANDARD
+    if coefficients not in ("dion", "polar_express"):
         raise ValueError(
             f'jax_mta.{caller}: ns_coeffs must be numbers, "standard", "dion" or "polar_express", '
             f"not {coefficients!r}"
         )
-    return STANDARD if coefficients == "standard" else _DION
+    if isinstance(steps, jax.core.Tracer):
+        raise TypeError(
+            f'jax_mta.{caller}: "{coefficients}" needs an ns_steps that is not traced. '
+            'Give optax.inject_hyperparams static_args="ns_steps".'
+        )
+    count = int(np.asarray(steps))
+    rows = _DION if coefficients == "dion" else _polar_express(count)
+    if count > len(rows):
+        raise ValueError(
+            f'jax_mta.{caller}: "{coefficients}" has coefficients for {len(rows)} steps, and '
+            f'ns_steps is {count}. "polar_express" has them for any number.'
+        )
+    return rows[:count] or STANDARD  # No rows would be no array of rows.

@@ -51,16 +51,17 @@ class Momentum(NamedTuple):
     ) -> tuple[PyTree, MuonState]:
         """The sequences have an entry for each leaf. `factor_of` scales an update by its fans."""
         count = optax.safe_increment(state.count)
-        step = Step(passes.MUON, self._scalars(count))
+        step = Step(passes.MUON, self._scalars(count), count=count, decays={"mu": self.beta})
         leaves = step_leaves(step, grads, None, {"state.mu": state.mu}, 0, self._result_types)
-        dimensions, fans = [], []
+        dimensions, fans, unchecked = [], [], []
         for index, leaf in leaves.items():
             with grads.naming(index):
                 if leaf.grad.shape != np.shape(leaf.moments[0]):  # type: ignore[arg-type]
                     raise TypeError("the gradient and state.mu differ in shape")
                 own = Dimensions.of(numbers[index], leaf.grad.shape)
-                if not per_device[index]:
-                    blocks.require_replicas([leaf.grad, *leaf.moments])  # type: ignore[list-item]
+                arrays: list = [leaf.grad, *leaf.moments]
+                is_a_block = not per_device[index] and blocks.require_replicas(arrays)
+                unchecked.append(grads.describe(index) if is_a_block else "")
             fans.append(own.fans(leaf.grad.shape))
             # As in Optax, the numbers of a leaf with two axes count only for its fans.
             dimensions.append(Dimensions((), (0,), (1,)) if leaf.grad.ndim == 2 else own)
@@ -72,10 +73,10 @@ class Momentum(NamedTuple):
             self.eps,
             self.adaptive,
             self.preconditioning,
-            first_stage(self.ns_coeffs, self.preconditioning),
+            first_stage(self.ns_coeffs, np.shape(state.ns_coeffs), self.preconditioning),
             self.iteration_dtype,
         )
-        results = passes.run(step, options, list(leaves.values()), dimensions)
+        results = passes.run(step, options, list(leaves.values()), dimensions, unchecked)
         # The last pass makes one call for each factor. With a factor for each shape, a stack is
         # applied and freed before the next one is made.
         factors = {each: factor_of(*each) for each in dict.fromkeys(fans)} if factor_of else {}
@@ -102,7 +103,7 @@ class Momentum(NamedTuple):
             return passes.Scalars(beta, 1 - beta, ahead, (1 - beta) * weight)
 
     def _result_types(
-        self, flags: int, grad: ResultType | None, param: None, mu: jax.Array
+        self, flags: int, grad: ResultType | None, param: None, mu: jax.Array, **_: object
     ) -> tuple[ResultType, ...]:
         """Optax's types for a leaf's update and momentum."""
         if grad is None:

@@ -19,9 +19,10 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base import sharding
-from jax_mta._base.dtypes import ResultType, abs_square, math_dtype, safe_sqrt, widen
+from jax_mta._base.dtypes import ResultType, math_dtype, widen
 from jax_mta._ir.rule import rule
 from jax_mta._launch.elementwise import Member
+from jax_mta._launch.reduction import SUM_SQUARES, norm_from
 from jax_mta._optax import deferred
 from jax_mta._optax.builtin import leaf_step
 from jax_mta._optax.builtin.leaf_step import Step, StepLeaf
@@ -91,7 +92,11 @@ class _CallKey(NamedTuple):
 
 
 def run(
-    step: Step, options: Options, leaves: Sequence[StepLeaf], axes: Sequence[Dimensions]
+    step: Step,
+    options: Options,
+    leaves: Sequence[StepLeaf],
+    axes: Sequence[Dimensions],
+    unchecked: Sequence[str],
 ) -> list[Result]:
     def advanced(numbers: list[int]) -> dict[int, tuple[jax.Array, ...]]:
         return dict(
@@ -116,7 +121,7 @@ def run(
         calls[key].append(i)
     matrices: dict[int, jax.Array] = {}
     for key, numbers in calls.items():
-        members = [MatrixLeaf(axes[i].of_matrices(), leaves[i].name) for i in numbers]
+        members = [MatrixLeaf(axes[i].of_matrices(), leaves[i].name, unchecked[i]) for i in numbers]
         operands = [x for i in numbers for x in (directions[i].scalars, *directions[i].arrays)]
         matrices.update(zip(numbers, _orthogonalized(options, key, members, operands), strict=True))
 
@@ -156,21 +161,21 @@ def _orthogonalized(
     return primitive.run(call, [skip, *operands])
 
 
-def _scalars(options: Options, weights: Sequence[ArrayLike], squared_norms: jax.Array) -> jax.Array:
+def _scalars(options: Options, weights: Sequence[ArrayLike], norms: jax.Array) -> jax.Array:
     """A row for each of the norms."""
-    dtype = squared_norms.dtype
+    dtype = norms.dtype
     row = settings.scalar_row(weights, options.eps, options.steps, options.coefficients, dtype)
     if options.preconditioning != "frobenius":
-        return settings.divided(row, jnp.ones_like(squared_norms))
-    return settings.divided(row, safe_sqrt(squared_norms) + row[settings.EPS])
+        return settings.divided(row, jnp.ones_like(norms))
+    return settings.divided(row, norms + row[settings.EPS])
 
 
 def _from_stored(
     options: Options, stored: jax.Array, mu: jax.Array, axes: Dimensions
 ) -> _Direction:
     direction = jnp.moveaxis(stored, axes.batch, axes.leading)
-    squares = abs_square(widen(direction, math_dtype([stored.dtype])))
-    norms = squares.sum(tuple(range(len(axes.batch), stored.ndim)))
+    wide, own = widen(direction, math_dtype([stored.dtype])), range(len(axes.batch), stored.ndim)
+    norms = norm_from(*(term(wide).sum(tuple(own)) for term in SUM_SQUARES.terms))
     return _Direction(_scalars(options, [1], norms), [direction], mu, stored)
 
 
@@ -214,7 +219,7 @@ def _measure(
     def advance(arrays: Sequence[Sequence[jax.Array]]) -> tuple[list[jax.Array], jax.Array]:
         own = [Member(x.spec, each) for x, each in zip(members.values(), arrays, strict=True)]
         results, sums = run(step.scalars, own, norms=True)
-        return [mu for *_, mu in results], sums[:, 0]
+        return [mu for *_, mu in results], norm_from(sums[:, 0], sums[:, 1])
 
     for _ in range(batch_rank):  # Each matrix has its own norm.
         advance = jax.vmap(advance)

@@ -58,4 +58,6 @@ def adabelief(
     >>> print(jnp.array_str(updates, precision=3))
     [-0.1  0.1]
     """
-    return Recipe(_rule, scalars(b1, b2, eps, eps_root, nesterov=nesterov), decay_flag=DECAY)
+    # `mu` is taken from the gradient, which would magnify even a small stall.
+    of_step = scalars(b1, b2, eps, eps_root, nesterov=nesterov)
+    return Recipe(_rule, of_step, decay_flag=DECAY, decays={"nu": b2})

@@ -89,9 +89,8 @@ def recipe(
     b1: ArrayLike, b2: ArrayLike, eps: ArrayLike, eps_root: ArrayLike, *, nesterov: bool = False
 ) -> Recipe:
     of_step = scalars(b1, b2, eps, eps_root, nesterov=nesterov)
-    return Recipe(
-        _rule if nesterov else _PLAIN_RULE, of_step, decay_flag=DECAY, keeps_nu_dtype=True
-    )
+    own, decays = _rule if nesterov else _PLAIN_RULE, {"mu": b1, "nu": b2}
+    return Recipe(own, of_step, decay_flag=DECAY, keeps_nu_dtype=True, decays=decays)
 
 
 @built_in(optax.scale_by_adam)

@@ -64,4 +64,4 @@ def amsgrad(
         s = s if bias_correction_mu else s._replace(mu_weight=1.0)
         return s if bias_correction_nu else s._replace(nu_weight=1.0)
 
-    return Recipe(_rule, of_step, decay_flag=DECAY)
+    return Recipe(_rule, of_step, decay_flag=DECAY, decays={"mu": b1, "nu": b2, "nu_max": 0})

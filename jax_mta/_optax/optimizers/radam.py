@@ -82,4 +82,4 @@ def radam(
         del as_in_adam["weight_decay"]
         return Scalars(**as_in_adam, r=r, is_rectified=rho >= threshold)
 
-    return Recipe(_rule, of_step, flags=NESTEROV * nesterov)
+    return Recipe(_rule, of_step, flags=NESTEROV * nesterov, decays={"mu": b1, "nu": b2})

@@ -83,4 +83,7 @@ def rmsprop(
         trace_decay = 0.0 if momentum is None else momentum
         return Scalars(step.size, decay, 1 - decay, weight, inside, outside, trace_decay)
 
-    return Recipe(_rule, of_step, momentum_flags(momentum, nesterov=nesterov) | CENTERED * centered)
+    # Centered moments are taken from each other, which would magnify even a small stall.
+    decays = {"trace": momentum} | ({} if centered else {"nu": decay})
+    flags = momentum_flags(momentum, nesterov=nesterov) | CENTERED * centered
+    return Recipe(_rule, of_step, flags, decays=decays)

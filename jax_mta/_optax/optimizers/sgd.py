@@ -94,8 +94,9 @@ def sgd(
     """
     flags = momentum_flags(momentum, nesterov=nesterov)
     decay = 0.0 if momentum is None else momentum
+    plain = Recipe(_rule, lambda x: Scalars(x.size, decay, 1.0), flags, decays={"trace": decay})
     if momentum is None or (damping := extra_option("sgd", "dampening", dampening)) is None:
-        return Recipe(_rule, lambda step: Scalars(step.size, decay, 1.0), flags)
+        return plain
     if nesterov:
         raise ValueError("jax_mta.sgd: dampening cannot be combined with nesterov")
 
@@ -103,7 +104,7 @@ def sgd(
         is_undamped = (step.count == 1) | (decay == 0)
         return Scalars(step.size, decay, jnp.where(is_undamped, 1, 1 - damping))
 
-    return Recipe(_rule, of_step, flags, grad_option="dampening")
+    return plain._replace(scalars=of_step, grad_option="dampening")
 
 
 @built_in(optax.lars)
@@ -143,6 +144,5 @@ def lars(
     flags = momentum_flags(momentum, nesterov=nesterov)
     measuring = {"momentum": 0.0, "grad_weight": 1.0}
     trust = TrustRatio(trust_coefficient, eps, measuring, "grad_weight", later_flags=flags)
-    return Recipe(
-        _rule, lambda step: Scalars(1.0, momentum, step.size), flags, COUPLED_DECAY, trust
-    )
+    plain = Recipe(_rule, lambda x: Scalars(1.0, momentum, x.size), flags, COUPLED_DECAY, trust)
+    return plain._replace(decays={"trace": momentum})

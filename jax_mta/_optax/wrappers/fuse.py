@@ -11,7 +11,8 @@ import optax
 from jax.typing import ArrayLike
 
 from jax_mta._base import reporting
-from jax_mta._base.arguments import warn_if_rounded, warn_of_f16_squares
+from jax_mta._base.arguments import IN_A_HALF_TYPE, is_ruined
+from jax_mta._base.dtypes import dtype_of
 from jax_mta._base.trees import PyTree
 from jax_mta._fuse import marks
 from jax_mta._fuse.steps import hook
@@ -25,6 +26,11 @@ R = TypeVar("R")
 
 JIT_GOES_ABOVE = (
     "fuse is above the step's jit, where it does nothing. Put @jax.jit above @jax_mta.fuse."
+)
+_F16_SQUARES = (
+    "fuse got a second moment in f16, where the square of a gradient below about 5e-3 adds "
+    "nothing, so steps can be many times the learning rate. Use jax_mta's own optimizer, or give "
+    "fuse master_weights=True."
 )
 _INJECTED = optax.InjectStatefulHyperparamsState
 
@@ -134,7 +140,7 @@ def _marked(step: Callable[P, R]) -> Callable[P, R]:
 
 
 def _with_warnings(function: Callable[P, R]) -> Callable[P, R]:
-    """Warns as the built-in optimizers do, from the Optax states among the arguments."""
+    """Code that is given to `fuse` keeps its results, also those that its author will not want."""
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -150,11 +156,12 @@ def _check_states(tree: PyTree) -> None:
         tree, lambda node: isinstance(node, _INJECTED) or has_moments(node)
     ):
         if isinstance(node, _INJECTED):
-            for name, value in node.hyperparams.items():
-                warn_if_rounded("fuse", name, value)
+            if any(is_ruined(*each) for each in node.hyperparams.items()):
+                message = f"fuse got hyperparameters in a half type. {IN_A_HALF_TYPE}"
+                reporting.warn_once(message, reporting.PrecisionWarning)
             _check_states(node.inner_state)
-        elif has_moments(node):
-            warn_of_f16_squares("fuse", getattr(node, "nu", None))
+        elif "float16" in (dtype_of(x).name for x in jax.tree.leaves(getattr(node, "nu", None))):
+            reporting.warn_once(_F16_SQUARES, reporting.PrecisionWarning)
 
 
 def _makes_a_transformation(function: Callable[..., object]) -> bool:

@@ -10,6 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jax_mta._base.arguments import chained, check_hyperparameter
+from jax_mta._base.dtypes import dtype_of
 from jax_mta._base.trees import FlatTree, PyTree, has_values, nodes_of
 from jax_mta._optax import adapters, norm, scaling
 from jax_mta._optax.formats.precision import PrecisionState
@@ -42,7 +43,7 @@ def with_loss_scaling(
     growth_factor: ArrayLike = 2.0,
     backoff_factor: ArrayLike = 0.5,
     growth_interval: ArrayLike = 2000,
-    min_scale: ArrayLike = 1.0,
+    min_scale: ArrayLike = 2.0**-14,
 ) -> optax.GradientTransformationExtraArgs:
     """Returns a transformation that takes the gradients of `loss * loss_scale(state)`.
 
@@ -52,7 +53,7 @@ def with_loss_scaling(
         growth_factor: Multiplies the scale, up to 2**64, after each `growth_interval`.
         backoff_factor: Multiplies the scale if a gradient is NaN or infinite. That step is skipped.
         growth_interval: How many finite steps in a row make the scale grow.
-        min_scale: The least that the scale backs off to.
+        min_scale: The least that the scale backs off to. The default is the least normal f16.
 
     Returns:
         A transformation whose state is a `LossScaleState`.
@@ -69,8 +70,8 @@ def with_loss_scaling(
     [-0.5] 512.0
     """
     inner = adapters.taking_extras(inner)
-    _check("min_scale", min_scale, 1, _MAX_SCALE)
-    least = min_scale if isinstance(min_scale, numbers.Real) else 1
+    _check("min_scale", min_scale, 1 / _MAX_SCALE, _MAX_SCALE)
+    least = min_scale if isinstance(min_scale, numbers.Real) else 1 / _MAX_SCALE
     _check("initial_scale", initial_scale, least, _MAX_SCALE)
     _check("growth_factor", growth_factor, 1, _MAX_SCALE)
     _check("backoff_factor", backoff_factor, 1 / _MAX_SCALE, 1)
@@ -78,6 +79,10 @@ def with_loss_scaling(
 
     def init(params: optax.Params) -> LossScaleState:
         scale = jnp.array(initial_scale, jnp.float32)
+        # Unscaled gradients do not fit f16, and neither do their averages. Masters see to that.
+        has_f16 = any(map(_is_f16, jax.tree.leaves(params)))
+        if has_f16 and not nodes_of(jax.eval_shape(inner.init, params), PrecisionState):
+            params = jax.tree.map(lambda x: x.astype(np.float32) if _is_f16(x) else x, params)
         return LossScaleState(scale, jnp.zeros((), jnp.int32), jnp.array(True), inner.init(params))
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: object) -> PyTree:
@@ -85,14 +90,17 @@ def with_loss_scaling(
         grads = FlatTree("with_loss_scaling", "updates", updates)
         leaves = grads.inexact_arrays()
         dtypes = _unscaled_dtypes(grads, params)
-        if nodes_of(inner_state, PrecisionState):  # It takes f32 gradients for f16 parameters.
-            dtypes = [jnp.dtype("f4") if dtype == jnp.float16 else dtype for dtype in dtypes]
-        unscaled = scaling.scale(leaves, 1 / jnp.asarray(scale), dtypes)
+        wide = [jnp.dtype("f4") if dtype == jnp.float16 else dtype for dtype in dtypes]
+        unscaled = scaling.scale(leaves, 1 / jnp.asarray(scale), wide)
         finite = norm.measure(unscaled, grads.names()).finite
         updates = grads.structure.unflatten(unscaled)
         updates, inner_state = skipping.update_unless(
             ~finite, grads.caller, inner, updates, inner_state, params, extras
         )
+        if jnp.float16 in dtypes and not nodes_of(inner_state, PrecisionState):
+            pairs = zip(grads.flatten_up_to("the new updates", updates), dtypes, strict=True)
+            narrowed = (x.astype(to) if to == jnp.float16 else x for x, to in pairs)
+            updates = grads.structure.unflatten(narrowed)
 
         steps = jnp.where(finite, optax.safe_increment(steps), 0)
         grows = steps >= growth_interval
@@ -125,6 +133,10 @@ def loss_scale(state: optax.OptState) -> jax.Array:
     return found[0].scale
 
 
+def _is_f16(leaf: object) -> bool:
+    return dtype_of(leaf) == np.float16
+
+
 def _check(name: str, value: ArrayLike, least: float | numbers.Real, most: float) -> None:
     check_hyperparameter("with_loss_scaling", name, value)
     if callable(value) or jnp.ndim(value) != 0:
@@ -136,7 +148,7 @@ def _check(name: str, value: ArrayLike, least: float | numbers.Real, most: float
 
 
 def _unscaled_dtypes(grads: FlatTree, params: optax.Params | None) -> list[np.dtype | None]:
-    """Widens to the parameters' dtypes, or to f32 without them: in f16, unscaling underflows."""
+    """Widens to the parameters' dtypes, or to f32 without them."""
     leaves = [None] * len(grads.leaves) if params is None else grads.flatten_up_to("params", params)
     least = (getattr(param, "dtype", jnp.float32) for param in leaves)
     with jax.numpy_dtype_promotion("standard"):

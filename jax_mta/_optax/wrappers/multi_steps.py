@@ -91,7 +91,7 @@ class MultiSteps(stock.MultiSteps):
         deferred.note(idle, deferred.MostlySet())
 
         accumulation = Accumulation(FlatTree(_CALLER, "updates", updates), totals)
-        added = accumulation.add(mini_step + 1 if self._takes_mean else None, skip)
+        added = accumulation.add(mini_step + 1, skip, mean=bool(self._takes_mean))
         with keeping_state_dtypes(True):
             updates, inner = skipping.update_unless(
                 idle, _CALLER, self.inner_opt, added, old_inner, params, extras
