@@ -19,6 +19,17 @@ list(POP_FRONT found nanobind_ROOT jaxlib_folder JAXLIB_VERSION)
 set(JAXLIB_INCLUDE ${jaxlib_folder}/include)
 find_package(nanobind CONFIG REQUIRED)
 
+# JAX's extras bring GPU compilers in wheels. An isolated build cannot import those, so it looks in
+# the folders of the environment that is being installed into.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+    "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep=';', end='')"
+  OUTPUT_VARIABLE SITE_FOLDERS)
+if(DEFINED ENV{VIRTUAL_ENV})
+  file(GLOB active_site_folders "$ENV{VIRTUAL_ENV}/lib/python3*/site-packages")
+  list(APPEND SITE_FOLDERS ${active_site_folders})
+endif()
+
 add_library(core STATIC ffi/core/arg_size.cc ffi/core/planner.cc)
 target_include_directories(core PUBLIC ffi)
 

@@ -1,5 +1,6 @@
 """What CMake generates, and the real commands that it runs."""
 
+import pathlib
 import platform
 import re
 import shutil
@@ -222,6 +223,57 @@ def test_a_users_hip_flags_and_architectures_win_and_an_rdc_build_links(tmp_path
         assert flags(command, "--offload-arch") == ["--offload-arch=gfx1030"]
     done = run_python("-c", "import hip; print(*hip.registrations())", cwd=tmp_path)
     assert done.stdout == "adam generated sum_squares\n", done.stderr
+
+
+@pytest.fixture
+def rocm_wheel(tmp_path):
+    """Debian's ROCm, laid out as in jax[rocm]'s wheels, in the environment at `tmp_path`."""
+    require("hipcc")
+    libraries = pathlib.Path("/usr/lib/x86_64-linux-gnu")
+    if not (libraries / "libamdhip64.so.5").exists():
+        pytest.skip("the stand-in for the wheel is made of Debian 12's packages")
+    wheel = tmp_path / "lib/python3/site-packages/_rocm_sdk_core"
+    for name, script in {
+        "bin/hipconfig": 'exec /usr/bin/hipconfig "$@"',
+        # The linker must not fall back on the system's libamdhip64.so, which the wheel lacks.
+        "lib/llvm/bin/clang++": f'exec /usr/bin/clang++-15 -L{tmp_path} "$@"',
+    }.items():
+        (wheel / name).parent.mkdir(parents=True)
+        (wheel / name).write_text(f"#!/bin/sh\n{script}\n")
+        (wheel / name).chmod(0o755)
+    (tmp_path / "libamdhip64.so").write_text("INPUT(missing)")
+    shutil.copytree("/usr/include/hip", wheel / "include/hip")
+    (wheel / "lib/llvm/amdgcn").symlink_to(libraries / "amdgcn")
+    shutil.copy(libraries / "libamdhip64.so.5", wheel / "lib")
+    return wheel
+
+
+MODULE_ALONE = """
+import ctypes, _jax_mta.hip as hip
+print(*{line.split()[-1] for line in open("/proc/self/maps") if "libamdhip64" in line})
+print(ctypes.CDLL(hip.__file__).jax_mta_hip_version() // 100_000)
+"""
+
+
+@pytest.mark.long
+def test_a_module_builds_from_rocms_wheels_and_loads_the_plugins_runtime(rocm_wheel, tmp_path):
+    folder, site = tmp_path / "build", str(rocm_wheel.parent)
+    configure(folder, only("sgd"), hip="auto", VIRTUAL_ENV=str(tmp_path), ROCM_PATH="")
+    (command,) = compile_commands(folder, "hip_launcher")
+    assert command[0] == f"{rocm_wheel}/lib/llvm/bin/clang++"
+    build(folder, "all")
+    cmake("--install", folder, "--prefix", site)
+    done = run_python("-c", MODULE_ALONE, PYTHONPATH=site)
+    assert done.stdout == f"{rocm_wheel}/lib/libamdhip64.so.5\n502\n", done.stderr
+    first = shutil.copy(rocm_wheel / "lib/libamdhip64.so.5", tmp_path)
+    done = run_python("-c", MODULE_ALONE, PYTHONPATH=site, LD_LIBRARY_PATH=str(tmp_path))
+    assert done.stdout == f"{first}\n502\n", done.stderr
+
+
+def test_rocm_path_wins_over_the_wheels(rocm_wheel, tmp_path):
+    configure(tmp_path / "build", hip="on", VIRTUAL_ENV=str(tmp_path), ROCM_PATH="/usr")
+    (command,) = compile_commands(tmp_path / "build", "hip_launcher")
+    assert "--rocm-path=/usr" in command and str(rocm_wheel) not in " ".join(command)
 
 
 @pytest.mark.gpu
