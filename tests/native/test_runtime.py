@@ -6,6 +6,7 @@ import importlib
 import importlib.resources
 import pathlib
 import re
+import subprocess
 import types
 import warnings
 
@@ -34,6 +35,13 @@ def lower_for(platform):
     tx, params = clip_adamw(jax_mta), random_tree(0)
     traced = jax.jit(make_step(tx)).trace(params, tx.init(params), params)
     return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def library(path, source, *options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    command = ["c++", "-shared", "-fPIC", "-o", path, "-x", "c", "-", "-x", "none", *options]
+    subprocess.run(command, input=source, text=True, check=True)
+    return path
 
 
 def test_import_starts_no_back_end():
@@ -124,6 +132,49 @@ def test_module_that_cannot_run_here_warns_and_gives_the_right_result(monkeypatc
     trees = random_tree(0), random_tree(1)
     with pytest.warns(jax_mta.PerformanceWarning, match="for sm_1.*no kernel image.*Reinstall"):
         assert_close(first_step(clip_adamw(jax_mta), *trees), oracle_step(clip_adamw, *trees))
+
+
+LOAD_BOTH = """
+import ctypes, sys
+from unittest.mock import Mock
+from jax_mta._native.backends import Backend
+for library in sys.argv[2:]:
+    ctypes.CDLL(library)
+module = Mock(__file__=sys.argv[1], device_problem=lambda ordinal: "")
+print(Backend("rocm", "hip", module).device_problem(Mock()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("order", "name", "version", "expected"),
+    [
+        ("plugin module", "libamdhip64.so.7", 7_14_00002, "None"),
+        ("plugin module", "libamdhip64.so.7", 7_16_00001, "HIP 7.14, but JAX uses HIP 7.16"),
+        ("module plugin", "libamdhip64.so.8", 8_00_00001, "HIP 7.14, but JAX uses HIP 8.0"),
+        ("runtime module", "libamdhip64.so.7", 7_02_00001, "HIP 7.14, but JAX uses HIP 7.2"),
+    ],
+    ids=["another build", "one name", "two names", "a plugin that is not in jax_plugins"],
+)
+def test_the_hip_module_needs_the_release_it_was_built_for(
+    order, name, version, expected, tmp_path
+):
+    def runtime(path, version):
+        source = f"int hipRuntimeGetVersion(int* version) {{ *version = {version}; return 0; }}"
+        return library(path, source, f"-Wl,-soname,{path.name}")
+
+    def user(path, source, runtime):
+        return library(path, source, "-Wl,--no-as-needed", runtime, f"-Wl,-rpath,{runtime.parent}")
+
+    ours = runtime(tmp_path / "ours/libamdhip64.so.7", 7_14_00001)
+    theirs = runtime(tmp_path / "theirs" / name, version)
+    module = user(tmp_path / "hip.so", "int jax_mta_hip_version() { return 71400001; }", ours)
+    plugin = user(tmp_path / "jax_plugins/xla_rocm10/xla_rocm_plugin.so", "", theirs)
+    files = {"module": module, "plugin": plugin, "runtime": theirs}
+    done = run_python(
+        "-c", LOAD_BOTH, module, *map(files.get, order.split()), PYTHONPATH=str(tmp_path)
+    )
+    assert expected in done.stdout, done.stderr
+    assert (f"({theirs}). Reinstall jax_mta with ROCM_PATH" in done.stdout) == (expected != "None")
 
 
 def test_type_information_is_shipped():
