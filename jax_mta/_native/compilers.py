@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
 import importlib.util
 import os
 import pathlib
@@ -14,7 +15,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from jax_mta._native.hip_runtime import file_of
+from jax_mta._native.hip_runtime import file_of, package_folders
 
 
 class CompilerError(Exception):
@@ -190,14 +191,15 @@ def cuda_compiler(target: str, driver: int | None) -> Compiler:
 def hip_compiler(target: str) -> Compiler:
     # Before ROCm 5.3, hipRTC was a part of the runtime.
     names = [f"libhiprtc.so{suffix}" for suffix in (".7", ".6", ".5", "")] + ["libamdhip64.so.5"]
-    folder = pathlib.Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
-    library = _first_library([*(folder / name for name in names), *names])
+    roots = [os.environ.get("ROCM_PATH"), *package_folders("_rocm_sdk_core"), "/opt/rocm"]
+    paths = [pathlib.Path(root, "lib", name) for root in roots if root for name in names]
+    library = _first_library([*paths, *names])
     if not hasattr(library, "hiprtcVersion") or library is None:
-        raise CompilerError("there is no hipRTC. Install ROCm, and set ROCM_PATH to it")
+        raise CompilerError("there is no hipRTC. Install jax[rocm], or set ROCM_PATH to your ROCm")
     options = [f"--gpu-architecture={target}", "-std=c++17", "-O3", "-ffp-contract=off"]
     # Clang would put a hash of a temporary file's name in the code, so that each process had
     # another program: a miss in JAX's persistent cache, and hosts that wait for each other.
     options.append("-fuse-cuid=none")
-    # hipRTC gives one version in every release. Its file's name tells them apart.
-    release = os.path.basename(file_of(library.hiprtcVersion))
+    # hipRTC gives one version in every release, and in wheels its file has one name too.
+    release = hashlib.sha256(pathlib.Path(file_of(library.hiprtcVersion)).read_bytes()).hexdigest()
     return _Rtc(library, "hiprtc", release).compiler(target, options, "Code")

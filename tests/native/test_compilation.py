@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import stat
+import subprocess
 from unittest.mock import Mock
 
 import jax
@@ -111,6 +112,25 @@ def test_nvrtc_suits_the_gpu_and_the_driver(installed, target, driver, outcome, 
     except compilers.CompilerError as error:
         said = str(error)
     assert re.search(outcome, said)
+
+
+def test_hiprtc_comes_from_rocm_path_or_else_the_wheels(tmp_path, monkeypatch):
+    # In wheels, the two releases have one file name and report one version.
+    for status, root in enumerate(["_rocm_sdk_core", "named"], 1):
+        (tmp_path / root / "lib").mkdir(parents=True)
+        source = "int hiprtcVersion() { return 0; }"
+        source += f"int hiprtcCreateProgram() {{ return {status}; }}"
+        command = ["c++", "-shared", "-o", tmp_path / root / "lib/libhiprtc.so.7", "-x", "c", "-"]
+        subprocess.run(command, input=source, text=True, check=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    identities = set()
+    for rocm_path, status in ("", 1), (tmp_path / "gone", 1), (tmp_path / "named", 2):
+        monkeypatch.setenv("ROCM_PATH", str(rocm_path))
+        compiler = compilers.hip_compiler.__wrapped__("gfx90a")
+        with pytest.raises(compilers.CompilerError, match=f"status {status}"):
+            compiler.compile("")
+        identities.add(compiler.identity)
+    assert len(identities) == 2
 
 
 def test_amd_gpus_of_two_kinds_get_no_generated_kernel():
