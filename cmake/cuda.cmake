@@ -17,20 +17,11 @@ function(jax_mta_check_nvcc usable nvcc)
 endfunction()
 
 if(NOT JAX_MTA_CUDA STREQUAL "off" AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  # A system toolkit wins over the one in jax[cuda13]'s wheels. An isolated build cannot import
-  # those, so look in the folders of the environment that is being installed into.
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c
-      "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep=';', end='')"
-    OUTPUT_VARIABLE site_folders)
-  file(GLOB active_site_folders "$ENV{VIRTUAL_ENV}/lib/python3*/site-packages")
-  if(DEFINED ENV{VIRTUAL_ENV})
-    list(APPEND site_folders ${active_site_folders})
-  endif()
-  list(TRANSFORM site_folders APPEND /nvidia/cu13/bin)
+  # A system toolkit wins over the one in jax[cuda13]'s wheels.
+  list(TRANSFORM SITE_FOLDERS APPEND /nvidia/cu13/bin OUTPUT_VARIABLE wheels)
   find_program(nvcc nvcc NO_CACHE VALIDATOR jax_mta_check_nvcc
     HINTS $ENV{CUDA_HOME} $ENV{CUDA_PATH} PATH_SUFFIXES bin
-    PATHS /usr/local/cuda ${site_folders})
+    PATHS /usr/local/cuda ${wheels})
   if(nvcc)
     set(CMAKE_CUDA_COMPILER ${nvcc})
   endif()

@@ -22,10 +22,12 @@ if "JAX_MTA_CACHE_DIR" not in os.environ:
 _flags = ["--xla_backend_optimization_level=0"]
 if jax.__version_info__ < (0, 11):  # Its older emitters compile in a third of the time.
     _flags.append("--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join([*_flags, os.environ.get("XLA_FLAGS", "")])
 jax.config.update("jax_num_cpu_devices", 8)
-# On a GPU the default has ten bits, so a last bit of a parameter could move a gradient by 1e-4.
-jax.config.update("jax_default_matmul_precision", "highest")
+# With this variable, XLA optimizes and multiplies as it does for users.
+if not os.environ.get("JAX_MTA_TEST_XLA_DEFAULTS"):
+    os.environ["XLA_FLAGS"] = " ".join([*_flags, os.environ.get("XLA_FLAGS", "")])
+    # On a GPU the default has ten bits, so a last bit of a parameter could move a gradient by 1e-4.
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -7,8 +7,9 @@ import optax
 
 import jax_mta
 
-OURS = {name: getattr(jax_mta, name) for name in jax_mta.__all__ if hasattr(optax, name)}
-THEIRS = {name: getattr(optax, name) for name in OURS}
+STOCK = vars(optax.contrib) | vars(optax)
+OURS = {name: getattr(jax_mta, name) for name in jax_mta.__all__ if name in STOCK}
+THEIRS = {name: STOCK[name] for name in OURS}
 
 for module in [module for name, module in sys.modules.items() if name.split(".")[0] == "optax"]:
     for name, function in OURS.items():

@@ -281,6 +281,18 @@ def assert_same_types(actual, expected):
         assert (a.shape, a.dtype) == (e.shape, e.dtype), jax.tree_util.keystr(path)
 
 
+def with_f16_squares_widened(expected, actual):
+    """Optax's result, but for the moments that we keep in f32 where it has a half type."""
+
+    def widen(path, e, a):
+        is_wider = e.dtype.itemsize == 2 and a.dtype == jnp.float32
+        name = jax.tree_util.keystr(path)
+        may_be = e.dtype == jnp.float16 and re.search(r"\.(nu|sum_of_squares)", name)
+        return jax.ShapeDtypeStruct(e.shape, a.dtype) if is_wider and may_be else e
+
+    return jax.tree.map_with_path(widen, expected, actual)
+
+
 def assert_close(actual, expected, tolerance=1e-6):
     """Leaf by leaf, so that a large leaf cannot hide a small one."""
     assert_same_types(actual, expected)

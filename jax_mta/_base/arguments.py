@@ -15,7 +15,7 @@ from jax_mta._base.trees import PyTree
 _DECAYS = r"(adam_)?(b\d|beta\d?|shampoo_beta|decay|rho)"
 _RUINED = {"bfloat16": _DECAYS, "float16": _DECAYS + r"|(adam_)?eps(_root)?"}
 _AT_LEAST_ZERO = (
-    r".*(eps|eps_root|weight_decay)|initial_\w+|trust_coefficient|consistent_rms|threshold"
+    r"(adam_)?(eps|eps_root|weight_decay)|initial_\w+|trust_coefficient|consistent_rms|threshold"
 )
 # Each with the words for it. Optax's users do climb by a negative rate.
 _DOMAINS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {

@@ -60,5 +60,6 @@ def _kept_axes(eqn: JaxprEqn) -> Iterator[tuple[Shape, int]]:
         shape, rank = eqn.params["shape"], len(without_trailing_ones(operands[0].shape))
         if 0 < rank < len(shape) and eqn.params["broadcast_dimensions"][rank - 1] == rank - 1:
             yield shape, rank
-        elif rank and shape[0] > 1 and eqn.params["broadcast_dimensions"][0] > 0:
-            yield shape, 1
+    elif name in ("add", "sub", "mul") and len({x.shape[1:] for x in operands}) == 1:
+        if len({x.shape[:1] for x in operands}) > 1 and operands[0].ndim > 1:
+            yield jaxprs.avals(eqn.outvars)[0].shape, 1

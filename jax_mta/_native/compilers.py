@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import importlib.util
 import os
 import pathlib
 import re
@@ -132,8 +131,7 @@ def _first_library(candidates: Sequence[str | pathlib.Path]) -> ctypes.CDLL | No
 
 
 def _nvrtc_folders() -> Iterator[pathlib.Path]:
-    wheels = importlib.util.find_spec("nvidia")
-    for folder in (wheels.submodule_search_locations if wheels else None) or ():
+    for folder in package_folders("nvidia"):
         yield from (pathlib.Path(folder, wheel, "lib") for wheel in ("cu13", "cuda_nvrtc"))
     for root in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
         if root:

@@ -1,13 +1,11 @@
 """What a job on many GPUs needs, as far as a machine with none can show it."""
 
 import concurrent.futures
-import ctypes
 import importlib.util
 import json
 import re
 import socket
 import subprocess
-import sys
 from unittest.mock import Mock
 
 import jax
@@ -20,8 +18,8 @@ from support import ROOT, make_step, run_python
 
 import jax_mta
 from jax_mta._launch import targets
-from jax_mta._native import compilers, hip_runtime
-from jax_mta._native.backends import BACKENDS, Backend
+from jax_mta._native import compilers
+from jax_mta._native.backends import BACKENDS
 
 
 def module_of(platform):
@@ -50,22 +48,6 @@ def test_every_kernel_of_a_module_is_loaded_at_once(tmp_path):
     loaded = set(re.findall(r"loads (\S+)", done.stdout))
     assert len(kernels) > 30, done.stderr
     assert [name for kernel, name in kernels.items() if kernel not in loaded] == []
-
-
-@pytest.mark.parametrize("release", [5, 7])
-def test_a_plugin_with_another_hip_runtime_is_a_problem(release, tmp_path, monkeypatch):
-    launch, user = 'extern "C" void hipLaunchKernel()', "; void use() { hipLaunchKernel(); }"
-    runtimes = {n: library(tmp_path / f"libhip.so.{n}", launch + "{}") for n in (5, 7)}
-    ours = library(tmp_path / "hip.so", launch + user, runtimes[5])
-    plugin = tmp_path / "jax_plugins/xla_rocm7/xla_rocm_plugin.so"
-    for each in ours, library(plugin, launch + user, runtimes[release]):
-        ctypes.CDLL(str(each))
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "jax_plugins", raising=False)
-    module = Mock(__file__=str(ours), device_problem=lambda ordinal: "")
-    problem = Backend("rocm", "hip", module).device_problem(Mock())
-    assert problem == hip_runtime.mismatch(str(ours))
-    assert (problem is None) if release == 5 else re.search(r"so\.5, but .*so\.7\. Re", problem)
 
 
 HIP_CODE = """

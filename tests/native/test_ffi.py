@@ -52,17 +52,17 @@ LIST_OPS = {
 }
 # For the ops with sums: scalars, arrays, and the first sum of a leaf of positive values.
 SUMS = {
-    "adam_norms": (STEP + ADAM, 4, np.size),
-    "sgd_norms": ([*STEP, 1, 0, 1], 2, lambda leaf: np.sum(leaf**2)),
-    "muon_norms": ([*STEP, 0, 1, 1, 1], 3, lambda leaf: np.sum(4 * leaf**2)),
-    "accumulate_norms": ([1, 0, 1], 2, lambda leaf: np.sum(4 * leaf**2)),
+    "adam_norms": ([*STEP, -1, -1, *ADAM], 4, np.size),
+    "sgd_norms": ([*STEP, -1, 1, 0, 1], 2, lambda leaf: np.sum(leaf**2)),
+    "muon_norms": ([*STEP, -1, 0, 1, 1, 1], 3, lambda leaf: np.sum(4 * leaf**2)),
+    "accumulate_norms": ([1, 0, 1, -1], 2, lambda leaf: np.sum(4 * leaf**2)),
     "sum_squares": (None, 1, lambda leaf: np.sum(leaf**2)),
     "sum_abs": (None, 1, np.sum),
     "max": (None, 1, np.max),
 }
 # For the ops whose own array is their first: scalars, the inputs after it, and a leaf's result.
 ACCUMULATORS = {
-    "accumulate": ([2, 0, 1], 1, lambda leaf: leaf + 2),
+    "accumulate": ([2, 0, 1, -1], 1, lambda leaf: leaf + 2),
     "pack": ([2, 3, 0], 1, lambda leaf: 2 * leaf + 3),
     "clear": ([0], 0, np.zeros_like),
 }
@@ -153,7 +153,7 @@ def test_accumulators_with_a_table_just_under_full_and_over(op, kernel_args):
 @pytest.mark.parametrize("op", SUMS)
 def test_sums_with_a_table_just_under_full_and_over(op, kernel_args):
     scalars, arrays, first_sum = SUMS[op]
-    sums = 1 if op in ("sum_abs", "max") else 2
+    sums = {"sum_abs": 1, "max": 1, "sum_squares": 2, "accumulate_norms": 2}.get(op, 4)
     generator = np.random.default_rng(0)
     for count in around_a_full_table(arrays):
         leaves = [generator.uniform(1, 2, 1 + i % 9).astype(np.float32) for i in range(count)]
@@ -166,7 +166,7 @@ def test_sums_with_a_table_just_under_full_and_over(op, kernel_args):
         np.testing.assert_allclose(totals[::sums], list(map(first_sum, leaves)), rtol=1e-6)
 
 
-SCALARS = np.float32([*STEP, 1, 0, 1])
+SCALARS = np.float32([*STEP, -1, 1, 0, 1])
 GOOD = {
     "op": "sgd",
     "results": [like(4)],
@@ -193,8 +193,8 @@ BAD_CALLS = [
     (GOOD | {"results": [like(4)] * 2}, "too many results"),
     (GOOD | {"operands": [SCALARS, ones(4), ones(5)]}, "leaf 0 has arrays of different sizes"),
     (GOOD | {"results": [like(3)]}, "leaf 0 has arrays of different sizes"),
-    (GOOD | {"operands": [ones(2), ones(4), ones(4)]}, "scalars must have 6 elements"),
-    (GOOD | {"operands": [ones(6, np.float16), ones(4), ones(4)]}, "scalars must have dtype"),
+    (GOOD | {"operands": [ones(2), ones(4), ones(4)]}, "scalars must have 7 elements"),
+    (GOOD | {"operands": [ones(7, np.float16), ones(4), ones(4)]}, "scalars must have dtype"),
     (GOOD | {"operands": [SCALARS, ones(4, np.int32), ones(4)]}, "operand 1 has a dtype"),
     (GOOD | {"results": [like(4, np.complex64)]}, "result 0 has a dtype"),
     (GOOD | {"operands": [SCALARS, ones(4, np.float64), ones(4)]}, "computes in f32"),
@@ -208,10 +208,10 @@ BAD_CALLS = [
     (GOOD | {"scalar_sets": [1]}, "set of scalars that is not there"),
     (GOOD | {"scalar_sets": [-1]}, "set of scalars that is not there"),
     (GOOD | {"rows": 0}, "rows must be an int64 from 1"),
-    (GOOD | {"rows": 2}, "scalars must have 12 elements"),
-    (GOOD | {"rows": 3, "operands": [ones(18), ones(4), ones(4)]}, "does not divide into 3 rows"),
+    (GOOD | {"rows": 2}, "scalars must have 14 elements"),
+    (GOOD | {"rows": 3, "operands": [ones(21), ones(4), ones(4)]}, "does not divide into 3 rows"),
     ({name: value for name, value in GOOD.items() if name != "flags"}, "attribute flags"),
-    (GOOD | {"op": "adam", "operands": [ones(14), ones(4), ones(4)]}, "lacks a required input"),
+    (GOOD | {"op": "adam", "operands": [ones(16), ones(4), ones(4)]}, "lacks a required input"),
     (GOOD | {"op": "arithmetic"}, "an output that the op does not have"),
     (GOOD | {"views": [1, 0, 1]}, "four entries"),
     (GOOD | {"views": [3, 0, 1, 1]}, "names an operand that is not there"),
@@ -231,7 +231,7 @@ BAD_CALLS = [
     (NORM | {"operands": [ones(4, np.int8)]}, "operand 0 has a dtype"),
     (
         GOOD
-        | {"op": "sgd_norms", "slots": [0b101], "results": [like(2, np.float64), like(2)]}
+        | {"op": "sgd_norms", "slots": [0b101], "results": [like(4, np.float64), like(4)]}
         | {"grouping": 1},
         "scalars' dtype",
     ),

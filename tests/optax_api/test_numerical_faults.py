@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import checkify
 from support import assert_same_bits, by_kernel, make_step, random_tree
 
 import jax_mta
@@ -131,9 +132,9 @@ def test_a_parameter_that_is_set_to_infinity_stays_so(dtype, options):
     ("factory", "options"),
     [(jax_mta.adamw, {}), (jax_mta.adamw, {"master_weights": True}), (jax_mta.muon, {})],
 )
-def test_injected_hyperparameters_of_a_half_type_get_a_warning(factory, options, dtype):
+def test_injected_hyperparameters_of_a_half_type_are_refused(factory, options, dtype):
     params = jnp.ones((2, 4), dtype)
-    with pytest.warns(PrecisionWarning, match="hyperparam_dtype"):
+    with pytest.raises(ValueError, match="hyperparam_dtype"):
         optax.inject_hyperparams(factory)(1e-3, **options).init(params)
     optax.inject_hyperparams(factory, hyperparam_dtype=jnp.float32)(1e-3, **options).init(params)
 
@@ -195,13 +196,34 @@ def test_a_norm_whose_square_overflows_in_f64_and_when_scaled():
     )
 
 
-def test_the_documented_limits_of_a_clip_and_of_a_trust_ratio():
+def test_the_documented_limits_of_a_clip():
     clip, params = jax_mta.clip_by_global_norm(1.0), jnp.ones(2)
     new = one_step(optax.chain(clip, jax_mta.sgd(1.0)), params, jnp.array([8e37, 0]))
     np.testing.assert_allclose(new, [0, 1], atol=1e-6)
-    lars, grads = jax_mta.lars(1.0, trust_coefficient=0.5**0.5), jnp.array([3e20, 0])
-    assert one_step(lars, params, grads).tolist() == [1, 1]
-    np.testing.assert_allclose(one_step(optax.chain(clip, lars), params, grads), [0, 1], atol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, after(optax.ema(0.0))], ids=["swap", "generated"])
+def test_trust_ratios_of_norms_whose_squares_overflow(wrap):
+    lars = wrap(jax_mta.lars(1.0, trust_coefficient=0.5**0.5))
+    np.testing.assert_allclose(one_step(lars, jnp.ones(2), jnp.array([3e25, 0])), [0, 1], atol=1e-6)
+    for tx in wrap(jax_mta.lamb(0.5)), wrap(jax_mta.lars(0.5, trust_coefficient=1.0)):
+        np.testing.assert_allclose(one_step(tx, jnp.full(4, 2e20), jnp.ones(4)), 1e20, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mu_dtype": BF16}, {"adaptive": False, "nesterov": False}]
+)
+def test_muon_takes_a_huge_spike_as_it_takes_a_smaller_one(options):
+    tx = jax_mta.scale_by_muon(iteration_dtype="float32", **options)
+    spike, grad = random_tree(0, [(4, 8)] * 2)
+
+    @jax.jit
+    def second_step(size):
+        return tx.update(grad, tx.update(size * spike, tx.init(grad))[1])[0]
+
+    np.testing.assert_allclose(
+        by_kernel(lambda: second_step(2.0**83)), second_step(2.0**40), 0, 1e-5
+    )
 
 
 def test_a_clip_at_zero_gives_zeros():
@@ -210,24 +232,97 @@ def test_a_clip_at_zero_gives_zeros():
         assert one_step(tx, jnp.ones(3), grads).tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("bad", [np.inf, np.nan, 1e25])
+@pytest.mark.parametrize("make", [jax_mta.adam, jax_mta.amsgrad, jax_mta.rmsprop])
+def test_an_overflow_spares_the_neighbours_in_its_int8_block(make, bad):
+    tx, grads = make(0.1, moments="int8"), jnp.ones(4096)
+
+    @jax.jit
+    def second_step(first):
+        return tx.update(grads, tx.update(first, tx.init(grads), grads)[1], grads)[0]
+
+    spoiled, usual = by_kernel(lambda: second_step(grads.at[5].set(bad))), second_step(grads)
+    assert_same_bits(jnp.delete(spoiled, 5), jnp.delete(usual, 5))
+    assert 0 < -spoiled[5] < 0.5
+
+
+def test_an_infinite_moment_in_a_checkpoint_spares_its_neighbours():
+    params, tx = jnp.ones(4096), jax_mta.adam(0.1, moments="int8")
+    first, rest = optax.adam(0.1).init(params)
+    state = first._replace(mu=params.at[5].set(1e24), nu=params.at[5].set(np.inf)), rest
+    _, (first, _) = jax_mta.decompress_state(*jax_mta.compress_state(tx, params, state))
+    assert_same_bits([first.mu, first.nu], [params.at[5].set(0)] * 2)
+
+
 @pytest.mark.parametrize(
-    ("tx", "dtype"),
+    "tx", [jax_mta.adam(0.1), jax_mta.muon(0.1), jax_mta.fuse(optax.adam(0.1))]
+)
+def test_checkify_reports_a_nan(tx):
+    def update(grads):
+        return tx.update(grads, tx.init(grads), jnp.ones_like(grads))[0]
+
+    checked = jax.jit(checkify.checkify(update, checkify.float_checks))
+    assert checked(jnp.ones((4, 4)))[0].get() is None
+    assert "nan generated" in checked(jnp.full((4, 4), np.inf))[0].get()
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
     [
-        (jax_mta.adam(1e-3, eps=1e-4), F16),
-        (jax_mta.adam(1e-3, eps=1e-4, nu_dtype=F16), jnp.float32),
-        (jax_mta.adam(1e-3, eps=1e-4, nu_dtype=F16, master_weights=True), BF16),
-        (jax_mta.rmsprop(1e-3, eps=1e-4), F16),
+        (lambda: jax_mta.adam(1e-3, eps=-1), "eps"),
+        (lambda: jax_mta.adam(1e-3, b2=1.0), "b2"),
+        (lambda: jax_mta.adam(np.nan), "learning_rate"),
+        (lambda: jax_mta.adamw(1e-3, weight_decay=np.float32(-0.1)), "weight_decay"),
+        (lambda: jax_mta.lion(1e-3, b1=jnp.array(1.5)), "b1"),
+        (lambda: jax_mta.sgd(1e-3, 1.1), "momentum"),
+        (lambda: jax_mta.rmsprop(1e-3, decay=-0.1), "decay"),
+        (lambda: jax_mta.adagrad(1e-3, -1.0), "initial_accumulator_value"),
+        (lambda: jax_mta.lars(1e-3, trust_coefficient=-1.0), "trust_coefficient"),
+        (lambda: jax_mta.muon(1e-3, adam_b2=2), "adam_b2"),
+        (lambda: jax_mta.muon(1e-3, beta=1), "beta"),
+        (lambda: jax_mta.muon(1e-3, (3.0, np.inf, 2.0)), "ns_coeffs"),
+        (lambda: jax_mta.clip_by_global_norm(-1.0), "max_norm"),
+        (lambda: jax_mta.apply_if_finite(optax.sgd(0.1), -1), "max_consecutive_errors"),
+        (lambda: optax.inject_hyperparams(jax_mta.adam)(0.1, eps=-1.0).init(1.0), "eps"),
     ],
 )
-def test_an_f16_second_moment_gets_a_warning(tx, dtype):
-    with pytest.warns(PrecisionWarning, match="master_weights=True"):
-        one_step(tx, jnp.zeros(4, dtype), jnp.full(4, 4e-3, dtype))
+def test_a_setting_outside_its_domain_is_refused(make, name):
+    with pytest.raises(ValueError, match=f": {name} must be"):
+        make()
 
 
-def test_the_cure_for_an_f16_second_moment_gives_steps_of_the_rate():
-    tx = jax_mta.adam(1e-3, eps=1e-4, master_weights=True)
-    new = one_step(tx, jnp.zeros(4, F16), jnp.full(4, 4e-3, F16))
-    np.testing.assert_allclose(np.float32(new), -1e-3, 0.03)
+def test_a_preset_runs_the_steps_that_were_asked_for_or_is_refused():
+    grad = random_tree(0, (4, 8))
+    rows = jax_mta.scale_by_muon("dion").init(grad).ns_coeffs
+    ours, stock = jax_mta.scale_by_muon("dion", 3), optax.contrib.scale_by_muon(rows[:3], 3)
+    np.testing.assert_allclose(
+        *(one_step(jax_mta.fuse(x), grad, grad) for x in (ours, stock)), 0, 1e-2
+    )
+    with pytest.raises(ValueError, match="for 5 steps, and ns_steps is 8"):
+        jax_mta.muon(0.1, "dion", 8)
+
+
+def test_a_muon_checkpoint_with_other_coefficients_gets_their_order_of_products():
+    grad = random_tree(0, (16, 64))
+    made, resumed = (
+        jax_mta.scale_by_muon(x, iteration_dtype=F16) for x in ("polar_express", "standard")
+    )
+    assert_same_bits(*(jax.jit(tx.update)(grad, made.init(grad)) for tx in (made, resumed)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, F16])
+@pytest.mark.parametrize("library", [jax_mta, optax])
+def test_loss_scaling_trains_on_gradients_that_f16_cannot_hold(library, dtype):
+    tx = jax_mta.with_loss_scaling(library.adam(0.01))
+
+    def step(_, carry):
+        grads = jnp.full(4, 1e5 * jax_mta.loss_scale(carry[1])).astype(F16)
+        return make_step(tx)(*carry, grads)
+
+    params = jnp.zeros(4, dtype)
+    params, state = jax.jit(lambda: jax.lax.fori_loop(0, 66, step, (params, tx.init(params))))()
+    assert jax_mta.loss_scale(state) == 0.5
+    np.testing.assert_allclose(np.float32(params), -0.5, 0.02)
 
 
 @pytest.mark.parametrize(
@@ -256,7 +351,7 @@ def test_equinoxs_apply_updates_gets_the_cure():
         step(*step(params, tx.init(params), params), params)
     tx = jax_mta.adam(0.1, stochastic_rounding=True)
     step = jax.jit(make_step(tx, eqx.apply_updates))
-    with pytest.warns(PrecisionWarning, match=r"use optax.apply_updates"):
+    with pytest.raises(ValueError, match=r"use optax.apply_updates"):
         step(*step(params, tx.init(params), params), params)
 
 

@@ -18,14 +18,13 @@ EXCLUDED = {
     "_src/linesearch_test.py": "SGD only gives the line search its direction",
     "contrib/_common_test.py": "it tests the optimizers of optax.contrib",
     "contrib/_galore_test.py": "it tests GaLore",
-    "contrib/_muon_test.py": "it tests Muon",
     "losses/_regression_test.py": "it tests losses",
 }
 # The other files that name any of our functions.
 FILES = [
     path.relative_to(OPTAX)
     for path in sorted(OPTAX.rglob("*_test.py"))
-    if re.search(rf"\.({'|'.join(NAMES)})\b|'adam'", path.read_text())
+    if re.search(rf"\.({'|'.join(NAMES)})\b|'adam'|_muon\.muon", path.read_text())
     and str(path.relative_to(OPTAX)) not in EXCLUDED
 ]
 

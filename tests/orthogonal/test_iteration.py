@@ -87,7 +87,7 @@ def stacks_on(platform, precision, dtype=jnp.float32, **options):
     ("platform", "precision", "dtype", "options", "expected"),
     [
         ("cuda", None, jnp.float32, {}, "f16"),
-        ("rocm", "bfloat16", jnp.bfloat16, {}, "f16"),
+        ("cuda", "bfloat16", jnp.bfloat16, {}, "f16"),
         ("cuda", "highest", jnp.float32, {}, "f32"),
         ("cuda", "tensorfloat32", jnp.bfloat16, {}, "bf16"),
         ("cuda", None, jnp.float32, {"iteration_dtype": jnp.bfloat16}, "bf16"),
@@ -212,3 +212,12 @@ def test_a_large_stack_takes_the_kernel():
     with jax.default_matmul_precision(None):
         found = jax_mta.explain(jax.jit(make_step(tx)), params, tx.init(params), params)
     assert [stack.reason is None for stack in found.stacks] == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore::jax_mta.PerformanceWarning")
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+@pytest.mark.parametrize(("gpu", "expected"), [("gfx90a", "f32"), ("", "f32"), ("gfx942", "f16")])
+def test_no_f16_goes_to_matrix_units_that_may_flush_it(gpu, expected, dtype, monkeypatch):
+    monkeypatch.setenv("JAX_MTA_GPU_TARGET", gpu)
+    products = [x for x in stacks_on("rocm", None, dtype).splitlines() if "dot_general" in x]
+    assert products and all(line.endswith(f"x{expected}>") for line in products)

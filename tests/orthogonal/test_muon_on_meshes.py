@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
@@ -214,7 +215,8 @@ def on_blocks(function, spec, devices=None, **options):
 
 def test_an_outer_shard_map_without_check_vma_mixes_no_blocks():
     def nested(library):
-        inner = manual(["model"])(direction(library))
+        options = {"per_device_matrices": True} if library is jax_mta else {}
+        inner = manual(["model"])(direction(library, **options))
         return jax.jit(on_blocks(inner, P("data"), axis_names={"data"}, check_vma=False))
 
     grad = random_tree(0, (32, 16))
@@ -276,18 +278,52 @@ def test_a_mesh_axis_of_one_device_cuts_nothing():
     ],
     ids=["pmap", "unchecked shard_map"],
 )
-def test_without_check_vma_each_device_works_alone_and_says_so(wrap):
+def test_without_check_vma_each_device_works_alone(wrap):
     grads = jax.device_get(random_tree(0, (4, 4, 8)))
-    jax.eval_shape(wrap(direction(jax_mta, per_device_matrices=True)), grads)  # With no warning.
-    with pytest.warns(jax_mta.PerformanceWarning, match="replicas repeat"):
-        ours = wrap(direction(jax_mta))(grads)
+    ours = wrap(direction(jax_mta))(grads)
     assert_close(jax.device_get(ours), jax.jit(jax.vmap(direction(optax)))(grads), 1e-4)
 
 
-def test_explain_says_that_replicas_repeat_the_work():
-    update = on_blocks(direction(jax_mta), P(), check_vma=False)
-    found = jax_mta.explain(jax.jit(update), jax.device_get(jnp.ones((4, 8))))
-    assert found.stacks[0].devices == 1 and any("replicas repeat" in x for x in found.advice)
+def training(tx, reduce=lambda grads: jax.lax.psum(grads, "data")):
+    def step(params, batch):
+        def once(carry, _):
+            grads = jax.grad(lambda p: jnp.tanh(batch @ p["w"].T).sum())(carry[0])
+            return make_step(tx)(*carry, reduce(grads)), None
+
+        return jax.lax.scan(once, (params, tx.init(params)), length=2)[0][0]
+
+    return step
+
+
+UNCHECKED = {
+    "swap": jax_mta.muon(0.1),
+    "clipped": optax.chain(optax.clip_by_global_norm(1.0), jax_mta.muon(0.1, weight_decay=0.1)),
+    "accumulated": jax_mta.MultiSteps(jax_mta.muon(0.1, master_weights=True), 2),
+}
+
+
+@pytest.mark.parametrize("tx", UNCHECKED.values(), ids=UNCHECKED)
+def test_without_check_vma_the_in_specs_tell_a_shard(tx):
+    def lower(spec, rows):
+        options = {"in_specs": (spec, P("data")), "out_specs": spec, "check_vma": False}
+        step = jax.shard_map(training(tx), mesh=make_mesh(AxisType.Auto), **options)
+        return jax.jit(step).lower({"w": np.ones((rows, 8), "f4")}, np.ones((16, 8), "f4"))
+
+    lower(P(), 4)  # Though a device's batch has the matrix's shape.
+    with pytest.raises(ValueError, match=r"leaf \['w'].*8\) differs along \['model']"):
+        lower(P("model"), 8)
+
+
+def test_a_shard_is_found_through_an_inner_shard_map_and_a_scattered_sum():
+    def scattered(grad):
+        return direction(jax_mta)(jax.lax.psum_scatter(grad, "data", tiled=True))
+
+    nested, grad = manual(["model"])(direction(jax_mta)), np.ones((32, 16), "f4")
+    for update, spec in (nested, P("data")), (scattered, P()):
+        with pytest.raises(ValueError, match="only shards"):
+            jax.jit(on_blocks(update, spec, axis_names={"data"}, check_vma=False)).lower(grad)
+    with pytest.raises(ValueError, match=r"only jax\.jit shows"):
+        on_blocks(direction(jax_mta), P("data"), check_vma=False)(grad)
 
 
 def test_the_members_of_a_vmap_around_a_shard_map_are_not_taken_for_replicas():

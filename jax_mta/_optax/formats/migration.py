@@ -29,10 +29,11 @@ def restore_version_1(restore: Callable[[PyTree], PyTree], like: PyTree) -> PyTr
 
     >>> import jax.numpy as jnp, jax_mta
     >>> like = jax_mta.adamw(0.1, master_weights=True).init(jnp.ones(2, jnp.bfloat16))
-    >>> state = restore_version_1(lambda target: print(*target.format) or target, like)
-    precision_v1_...
-    >>> print(*state.format)
-    precision_v2_...
+    >>> def restore(target):  # Stands for a checkpoint library.
+    ...     print(next(iter(target.format))[:12])
+    ...     return like
+    >>> state = restore_version_1(restore, like)
+    precision_v1
     """
     return jax.tree.map(_upgraded, like, restore(_in_version_1(like)), is_leaf=_is_ours)
 

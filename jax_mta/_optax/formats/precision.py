@@ -18,7 +18,7 @@ from jax_mta._base.arguments import chained, needs_params
 from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import deferred
-from jax_mta._optax.formats import initial, quantized, rounding, stamps
+from jax_mta._optax.formats import annotations, initial, quantized, rounding, stamps
 from jax_mta._optax.formats.leaf import StoredLeaf, master_dtype, new_master, widened
 from jax_mta._optax.formats.moments import Column, Moments
 
@@ -104,7 +104,11 @@ class Precision:
             FORMAT.stamp(self._description(names), like, dtypes),
             jnp.zeros((), np.uint32),
             flat.with_leaves(masters) if modes.master_bits else None,
-            {name: flat.with_leaves(scales.get(name, {})) for name in names if modes.quantizes},
+            {
+                name: annotations.fitted(flat.with_leaves(scales.get(name, {})), flat.tree)
+                for name in names
+                if modes.quantizes
+            },
             inner_state,
         )
 
@@ -193,11 +197,18 @@ class Precision:
             noise = key, offsets[index]
             encoded.append(leaf.encode(own[0], steps[index], moments, noise, threshold))
         stored, named = trees(columns, [each.moments for each in encoded]), enumerate(columns)
+
+        def scales(number: int, name: str) -> PyTree:
+            own = {
+                i: x.scales[number] for i, x in enumerate(encoded) if x.scales[number] is not None
+            }
+            return Column(grads, state.scales[name], any_shape=True).replaced(own)
+
         return tree(x.update for x in encoded), PrecisionState(
             state.format,
             state.step + 1,
             tree(x.master for x in encoded) if modes.master_bits else None,
-            {name: tree(x.scales[i] for x in encoded) for i, name in named if modes.quantizes},
+            {name: scales(i, name) for i, name in named if modes.quantizes},
             new.replaced(stored),
         )
 
@@ -216,7 +227,9 @@ class Precision:
             return [None if x is None else grads.array(index, role, x) for index, x in found]
 
         moments = [[*map(x.by_index.get, range(len(grads.leaves)))] for x in columns.values()]
-        scales = [leaves_of("state.scales", state.scales.get(name)) for name in columns]
+        # They are found by their paths, as their boxes may be annotated in another way.
+        found = (Column(grads, state.scales.get(name), any_shape=True) for name in columns)
+        scales = [[*map(x.by_index.get, range(len(grads.leaves)))] for x in found]
         own = grads.arrays(), leaves_of("params", params), leaves_of("state.masters", state.masters)
         leaves = []
         for index, (grad, param, master) in enumerate(zip(*own, strict=True)):

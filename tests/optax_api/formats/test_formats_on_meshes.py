@@ -3,8 +3,10 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, every_axis_type, make_mesh, on
@@ -184,3 +186,25 @@ def test_inside_shard_map_each_device_packs_its_own_shards():
     assert_close(by_kernel(lambda: train(jax_mta.adam(0.1, packed=True))), train(optax.adam(0.1)))
     quantized = by_kernel(lambda: train(jax_mta.adam(0.1, moments="int8")))
     assert_close(quantized, train(optax.adam(0.1)), 0.01)
+
+
+@every_axis_type
+def test_flaxs_annotations_fit_scales_whose_blocks_are_cut(axis_type):
+    mesh, tx = make_mesh(axis_type), jax_mta.adamw(0.1, moments="int8")
+    names = None, ("data", "model")  # 16 hidden units on each device.
+
+    def init():
+        return tx.init([nn.Partitioned(jnp.ones((64, width)), names) for width in (128, 256)])
+
+    state = jax.jit(init, out_shardings=nn.get_sharding(jax.eval_shape(init), mesh))()
+    assert [x.addressable_data(0).shape for x in nn.unbox(state.scales["nu"])] == [(64, 4), (64, 1)]
+
+    def trained():
+        kernel = nnx.with_partitioning(nnx.initializers.ones, names)
+        model = nnx.Linear(64, 128, kernel_init=kernel, use_bias=False, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        optimizer.update(model, nnx.state(model))
+        return model.kernel[...]
+
+    with jax.set_mesh(mesh):
+        np.testing.assert_allclose(jax.jit(trained)(), 0.9, 1e-4)

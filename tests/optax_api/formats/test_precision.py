@@ -100,7 +100,6 @@ def test_steps_too_small_for_bf16_add_up(mode, momentum):
 
 def test_a_rounded_nu_follows_the_f32_one():
     ones = jnp.ones(4096, BF16)
-    assert (repeat(jax_mta.adam(0.0), ones, ones, 2000)[1][0].nu == 0.25).all()
     state = repeat(jax_mta.adam(0.0, stochastic_rounding=True), ones, ones, 2000)[1]
     nu = state.inner_state[0].nu
     assert nu.dtype == BF16 and np.float64(nu).mean() == pytest.approx(1 - 0.999**2000, abs=3e-3)

@@ -5,7 +5,7 @@ never change: a new version gets a new file.
 """
 
 import gc
-import warnings
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +48,13 @@ def read(name):
     return (ROOT / "tests/checkpoints" / f"{name}.msgpack").read_bytes()
 
 
+def restored(name, like):
+    def restore(target):
+        return serialization.from_bytes(target, read(name))
+
+    return jax_mta.restore_version_1(restore, like) if "precision_v1" in name else restore(like)
+
+
 def in_optaxs_layout(params, state):
     """By the documented format, in f32."""
     if isinstance(state, jax_mta.PackedState):
@@ -65,7 +72,7 @@ def in_optaxs_layout(params, state):
 @every_checkpoint
 def test_a_saved_state_opens_and_training_goes_on(name):
     tx, start = setup_of(name)
-    params, state = serialization.from_bytes((start, tx.init(start)), read(name))
+    params, state = restored(name, (start, tx.init(start)))
     tolerance = 1e-6 if name.startswith("packed") else 0.1
     stock, opened = optax.adamw(0.1), in_optaxs_layout(params, state)
     assert_close(opened, train_steps(stock, optax.tree.cast(start, "f4")), tolerance)
@@ -91,7 +98,7 @@ def test_precision_state_of_another_tree_or_other_options_is_an_error():
             jax.jit(tx.update)(other, saved, other)
     options = CHECKPOINTS["precision_v1_int8"][0] | {"stochastic_rounding": True}
     tx = jax_mta.adamw(0.1, **options)
-    with pytest.raises(ValueError, match="precision_v1_"):
+    with pytest.raises(ValueError, match="precision_v2_"):
         serialization.from_bytes(tx.init(params), serialization.to_bytes(saved))
     for state in (saved, jax.tree.structure(tx.init(params)).unflatten(jax.tree.leaves(saved))):
         with pytest.raises(ValueError, match="with other options"):
@@ -153,26 +160,49 @@ def test_orbax(tmp_path):
 
 # Orbax abandons its other reads when one fails.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_orbax_refuses_masters_for_other_dtypes_after_the_upgrade_to_version_2(tmp_path):
-    name = "precision_v1_int8"
-    old, start = setup_of(name)
-    params, state = serialization.from_bytes((start, old.init(start)), read(name))
-    exact = jax_mta.decompress_state(params, state)
-
-    tx = jax_mta.fuse(jax_mta.adamw(0.1), **CHECKPOINTS[name][0])
-    params, state = jax_mta.compress_state(tx, *exact, jax.tree.map(lambda x: x.dtype, params))
-    restore = saved_by_orbax(state, tmp_path)
-    assert_same_bits(jax_mta.decompress_state(params, restore(tx.init(params))), exact)
+def test_orbax_refuses_masters_for_other_dtypes(tmp_path):
+    tx = jax_mta.adamw(0.1, master_weights=True)
+    restore = saved_by_orbax(tx.init(random_tree(0, SHAPES, BF16)), tmp_path)
     for dtype in "f2", "f4", [BF16, BF16, "f4"]:
         with pytest.raises(Exception, match="shape"):
             restore(jax.eval_shape(tx.init, random_tree(0, SHAPES, dtype)))
     gc.collect()
 
 
-def test_a_version_1_target_that_would_drop_the_masters_warns():
-    tx, params = jax_mta.adamw(0.1, master_weights=True), random_tree(0, SHAPES, "f4")
-    with warnings.catch_warnings(action="error"):
-        optax.tree.map_params(tx, lambda x: x, tx.init(optax.tree.cast(params, BF16)))
-        optax.masked(tx, {name: name == "bias" for name in params}).init(params)
-    with pytest.warns(jax_mta.PrecisionWarning, match="decompress_state"):
-        jax.eval_shape(tx.init, params)
+def in_version_1(name="precision_v1_int8"):
+    """The checkpoint with its own stamp, which Flax's state dict has as it was saved."""
+    tx, start = setup_of(name)
+    params, state = restored(name, (start, tx.init(start)))
+    stamp = serialization.msgpack_restore(read(name))["1"]["format"]
+    return params, state._replace(format=stamp), state
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("library", ["orbax", "flax", "pickle"])
+def test_version_1_opens_whole_and_becomes_version_2(library, packed, tmp_path):
+    params, old, new = in_version_1()
+    old, new = map(jax_mta.pack_state if packed else lambda x: x, (old, new))
+    saved = {"params": params, "state": (optax.EmptyState(), old)}
+    restore = {
+        "orbax": lambda like: saved_by_orbax(saved, tmp_path)(like),
+        "flax": lambda like: serialization.from_bytes(like, serialization.to_bytes(saved)),
+        "pickle": lambda _: pickle.loads(pickle.dumps(saved)),
+    }[library]
+    tx = jax_mta.adamw(0.1, **CHECKPOINTS["precision_v1_int8"][0], packed=packed)
+    like = {"params": params, "state": optax.chain(optax.identity(), tx).init(params)}
+    assert_same_bits(jax_mta.restore_version_1(restore, like)["state"][1], new)
+
+
+def test_version_1_is_refused_for_other_options():
+    params, old, _ = in_version_1()
+    with pytest.raises(ValueError, match="other options"):
+        jax_mta.restore_version_1(lambda _: old, jax_mta.adamw(0.1, moments="int8").init(params))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_state_in_version_1_still_steps_and_decompresses(packed):
+    params, *states = in_version_1()
+    tx = jax_mta.adamw(0.1, **CHECKPOINTS["precision_v1_int8"][0], packed=packed)
+    states = map(jax_mta.pack_state, states) if packed else states
+    results = [jax.jit(make_step(tx))(params, state, params) for state in states]
+    assert_same_bits(*(jax_mta.decompress_state(*each) for each in results))

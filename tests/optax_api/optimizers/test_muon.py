@@ -152,7 +152,6 @@ def test_the_norm_fits_a_direction_whose_terms_nearly_cancel(dtype, shape):
 
 @pytest.mark.parametrize("preconditioning", ["frobenius", "spectral", "aol", "schatten"])
 def test_huge_gradients(preconditioning):
-    """Only the Frobenius norm overflows. That gives zero, as in Optax, and a clip prevents it."""
     tx = jax_mta.scale_by_muon(ns_steps=1, preconditioning=preconditioning)
 
     @jax.jit
@@ -164,7 +163,7 @@ def test_huge_gradients(preconditioning):
     usual, _ = directions(grad)
     for size in 3e20, 1e35, 1e38 / abs(grad).max():
         alone, after_a_clip = directions(size * grad)
-        np.testing.assert_allclose(alone, usual * (preconditioning != "frobenius"), atol=1e-5)
+        np.testing.assert_allclose(alone, usual, atol=1e-5)
         if size < 1e36:  # Beyond that, the clip's factor is too small for f32.
             np.testing.assert_allclose(after_a_clip, usual, atol=1e-5)
 

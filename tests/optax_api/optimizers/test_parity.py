@@ -27,6 +27,7 @@ from support import (
     random_tree,
     reference_reasons,
     warm_state,
+    with_f16_squares_widened,
 )
 
 import jax_mta
@@ -155,7 +156,8 @@ def test_dtypes(make, x64):
         def types(tx):
             return jax.eval_shape(lambda p, g: tx.update(g, tx.init(p), p), params, grads)
 
-        assert_same_types(types(make(jax_mta)), types(make(optax)))
+        ours = types(make(jax_mta))
+        assert_same_types(ours, with_f16_squares_widened(types(make(optax)), ours))
 
 
 @pytest.mark.parametrize("make", DTYPE_ROWS.values(), ids=DTYPE_ROWS)

@@ -150,7 +150,7 @@ def test_precision_options_and_packed_state(options, grad_dtype):
 
 
 def scaled(inner):
-    return jax_mta.with_loss_scaling(inner, 1.0)
+    return jax_mta.with_loss_scaling(inner, 1.0, min_scale=1.0)
 
 
 GUARDS = {
