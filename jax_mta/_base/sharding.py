@@ -138,3 +138,14 @@ def holds_shards(block: Shape, axes: Iterable[Hashable]) -> str:
         "device has whole matrices of its own, as in a stack that is split by expert, say so with "
         "per_device_matrices."
     )
+
+
+def with_one_leading_split(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """On an Explicit mesh, vmap wants the first axes of all its arguments split alike."""
+    placed = [jax.typeof(array).sharding for array in arrays]
+    if not (split := next((each for each in placed if each.spec[0]), None)):
+        return arrays
+    return [
+        jax.sharding.reshard(array, split.update(spec=PartitionSpec(split.spec[0], *own.spec[1:])))
+        for array, own in zip(arrays, placed, strict=True)
+    ]

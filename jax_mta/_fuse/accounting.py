@@ -24,6 +24,7 @@ from jax_mta._launch.primitive import is_our_call
 
 _OPTAX = pathlib.Path(optax.__file__).parent
 _LIBRARIES = [pathlib.Path(jax.__file__).parent, pathlib.Path(__file__).parents[1]]
+_MADE_IN_PASSING = "broadcast_in_dim", "iota"
 _FREE = "reshape", "squeeze", "reshard"
 
 
@@ -42,7 +43,7 @@ def report_equation(record: Record, eqn: JaxprEqn) -> None:
     """For one that stays outside of all programs."""
     for aval in (x for x in jaxprs.avals(eqn.invars, eqn.outvars) if x.size > 1):
         record.xla_bytes[aval.shape] += aval.dtype.itemsize
-    record.xla_work[f"{eqn.primitive.name} in {place(eqn)}"] = None
+    record.xla_work[described(eqn)] = None
 
 
 def _report(record: Record, work: Work, regions: Collection[Region], whole: Work) -> None:
@@ -58,19 +59,20 @@ def _report(record: Record, work: Work, regions: Collection[Region], whole: Work
     for node in (node for node in work.nodes if node.op == "opaque"):
         eqn, arrays = node.eqn, [arg for arg in node.args if arg.shape and arg.size in sizes]
         is_ours = is_our_call(eqn) or eqn.primitive in INTRINSICS
-        if eqn.primitive.name == "broadcast_in_dim":  # XLA stores it if a kernel is to read it.
+        if eqn.primitive.name in _MADE_IN_PASSING:  # XLA stores it if a kernel is to read it.
             arrays = [loaded[node]] if node in loaded else []
         if arrays and not is_ours and eqn.primitive.name not in _FREE:
             for arg in arrays:
                 record.xla_bytes[arg.shape] += arg.dtype.itemsize
-            record.xla_work[f"{eqn.primitive.name} in {place(outermost.get(node, eqn))}"] = None
+            record.xla_work[described(eqn, outermost.get(node))] = None
 
     results = set(whole.results)
     for region, passes in plan_passes([each for each in whole.regions if each.is_leaf]).items():
         # An array that only passes to or from work that XLA can fuse need not be in memory.
         has_barrier = any(is_barrier(node.eqn) for node in region.opaque_neighbours)
         for node in (node for each in passes for node in (*each.reads, *each.writes)):
-            if node.op == "input" or node in results or has_barrier:
+            is_made = node.op == "result" and node.eqn.primitive.name in _MADE_IN_PASSING
+            if node.op == "input" or node in results or (has_barrier and not is_made):
                 window = getattr(
                     region.inputs.get(region.outputs.get(node) or node), "window", None
                 )
@@ -85,6 +87,11 @@ def _places(work: Work, nodes: Iterable[Node]) -> Iterator[str]:
             yield place(work.reader.equations[node])
         else:
             pending += (arg for arg in node.args if arg.shape and not arg.is_source)
+
+
+def described(eqn: JaxprEqn, outermost: JaxprEqn | None = None) -> str:
+    name, where = eqn.primitive.name, place(outermost or eqn)
+    return name if where == (outermost or eqn).primitive.name else f"{name} in {where}"
 
 
 def place(eqn: JaxprEqn) -> str:

@@ -60,6 +60,7 @@ def _kept_axes(eqn: JaxprEqn) -> Iterator[tuple[Shape, int]]:
         shape, rank = eqn.params["shape"], len(without_trailing_ones(operands[0].shape))
         if 0 < rank < len(shape) and eqn.params["broadcast_dimensions"][rank - 1] == rank - 1:
             yield shape, rank
-    elif name in ("add", "sub", "mul") and len({x.shape[1:] for x in operands}) == 1:
-        if len({x.shape[:1] for x in operands}) > 1 and operands[0].ndim > 1:
-            yield jaxprs.avals(eqn.outvars)[0].shape, 1
+    elif name == "add" and len({x.shape[1:] for x in operands}) == 1 < len(
+        {x.shape for x in operands}
+    ):
+        yield jaxprs.avals(eqn.outvars)[0].shape, operands[0].ndim > 1

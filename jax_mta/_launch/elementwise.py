@@ -85,7 +85,7 @@ class ElementwiseCall(CallSpec):
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         if self.batch_rank:
             member = dataclasses.replace(self, batch_rank=self.batch_rank - 1)
-            return jax.vmap(member.reference)(*operands)
+            return jax.vmap(member.reference)(*sharding.with_one_leading_split(operands))
         return elementwise_reference.of_call(self, operands, self._leaf_reference)
 
     def _leaf_reference(

@@ -30,7 +30,7 @@ T = TypeVar("T")
 BatchAxes = Sequence[int | None]  # For each array, the axis that vmap maps, if any.
 
 PRIMITIVES: list[Primitive] = []  # Those of `define`.
-UNSEEN = f"JAX {jax.__version__} has not shown jax_mta the step that it lowers"
+UNSEEN = f"jax_mta has not rewritten the step that JAX {jax.__version__} lowers"
 # It is a part of the keys of JAX's caches, so an export never gets another one's lowering.
 export_has_our_checks = jax.make_user_context(False)
 

@@ -395,7 +395,7 @@ tx, x = jax_mta.sgd(0.5), jax.numpy.ones(2)
 print(jax.jit(lambda x: x + tx.update(x, tx.init(x))[0])(x))
 """
     done = run_python("-c", program)
-    assert done.stdout == "[0.5 0.5]\n" and done.stderr.count("has not shown jax_mta") == 1
+    assert done.stdout == "[0.5 0.5]\n" and done.stderr.count("has not rewritten") == 1
 
 
 @hypothesis.settings(max_examples=12)
@@ -430,3 +430,46 @@ def test_random_steps_equal_their_plain_selves(name, wrapper, log, layers, place
     library, decorate = (optax, jax_mta.fuse) if decorates else (jax_mta, lambda step: step)
     ours = by_kernel(lambda: results(library, decorate))
     assert_close(ours, results(optax, lambda step: step), 1e-4)
+
+
+def test_a_population_that_is_split_over_an_explicit_mesh():
+    def run(library):
+        tx = optax.chain(optax.clip_by_global_norm(1.0), library.adamw(0.1))
+        params = random_tree(0, [(2, 3, 5), (2, 4)])
+        arguments = jax.device_put((params, jax.vmap(tx.init)(params), params), jax.P("a"))
+        return jax.jit(jax.vmap(make_step(tx)))(*arguments)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")[:2])):
+        assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
+
+
+def test_a_step_that_returns_an_array_of_keys():
+    tx, params = jax_mta.adam(0.1), random_tree(0, (4, 5))
+
+    @jax.jit
+    def step(params, keys):
+        return make_step(tx)(params, tx.init(params), params), keys.reshape(2, 4)
+
+    by_kernel(lambda: step(params, jax.random.split(jax.random.key(0), 8)))
+
+
+def test_committed_and_uncommitted_arguments_in_another_order_are_not_copied():
+    tx, params = jax_mta.adam(0.1), jax.device_put(random_tree(0, (64, 64)), jax.devices()[0])
+    step = jax.jit(lambda *xs: make_step(tx)(*xs)[::-1], donate_argnums=(0, 1))
+    compiled = step.lower(params, tx.init(jnp.zeros((64, 64))), params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096
+
+
+@pytest.mark.parametrize(
+    ("work", "name"), [(lambda x, y: x @ y, "dot_general"), (lambda x, _: jnp.triu(x), "iota")]
+)
+def test_explain_counts_further_work_on_the_new_parameters(work, name):
+    tx, params = jax_mta.adam(0.1), random_tree(0, (128, 64))
+
+    def step(params, state, grads, other):
+        params, state = make_step(tx)(params, state, grads)
+        return work(params, other), state
+
+    jitted = jax.jit(step, donate_argnums=(0, 1))
+    found = jax_mta.explain(jitted, params, tx.init(params), params, jnp.eye(64))
+    assert any(name in each for each in found.xla_work) and "Nothing to change" not in str(found)

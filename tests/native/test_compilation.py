@@ -286,3 +286,19 @@ def test_threads_lower_and_run_at_once(folder):
 
     assert [float(result[0]) for result in by_kernel(run)] == [7, 6, 5, 4]
     assert len(os.listdir(folder)) == 1
+
+
+LIMITED = """
+import resource, sys, warnings, jax.numpy as jnp, jax_mta
+if sys.argv[1:]:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+with warnings.catch_warnings(record=True) as found:
+    result, _ = jax_mta.tree_map(lambda x: 2 * x + 1, [jnp.ones(9)] * 2)
+print(result[0], *(x.message for x in found))
+"""
+
+
+def test_cached_code_that_a_limit_keeps_from_loading_takes_the_usual_fallback(tmp_path):
+    settings = {"JAX_MTA_CACHE_DIR": str(tmp_path / "cache"), "JAX_PLATFORMS": "cpu"}
+    warm, limited = (run_python("-c", LIMITED, *more, **settings) for more in ([], ["limited"]))
+    assert warm.stdout == "3.0\n" and re.match("3.0 .*File too large", limited.stdout), limited

@@ -212,7 +212,10 @@ BAD_CALLS = [
     (GOOD | {"rows": 3, "operands": [ones(21), ones(4), ones(4)]}, "does not divide into 3 rows"),
     ({name: value for name, value in GOOD.items() if name != "flags"}, "attribute flags"),
     (GOOD | {"op": "adam", "operands": [ones(16), ones(4), ones(4)]}, "lacks a required input"),
-    (GOOD | {"op": "arithmetic"}, "an output that the op does not have"),
+    (
+        GOOD | {"op": "arithmetic", "operands": [ones(3), ones(4), ones(4)]},
+        "an output that the op does not have",
+    ),
     (GOOD | {"views": [1, 0, 1]}, "four entries"),
     (GOOD | {"views": [3, 0, 1, 1]}, "names an operand that is not there"),
     (GOOD | {"views": [1, 1, 3, 2]}, "has no parts 1 to 3 of 2"),

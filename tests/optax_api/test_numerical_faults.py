@@ -76,8 +76,21 @@ def test_a_change_of_the_masters_updates_is_refused_and_the_cure_is_not(name, op
         lambda p, u: (p + jnp.where(jnp.arange(8) < 8, u, 0)).astype(BF16),
         lambda p, u: (p + jax.jit(lambda x: x * 1.0)(u)).astype(BF16),
         lambda p, u: (p * 1 + u).astype(BF16),
+        lambda p, u: ((p + u).astype(BF16), jnp.linalg.norm(p + 0.5 * u), p + 0.5 * u),
+        lambda p, u: (new := jnp.where(jnp.isfinite(u), (p + u).astype(BF16), p), new - p),
+        lambda p, u: (p + u * (1 - jnp.isnan(u).any()) * np.ones(8, "f4")).astype(BF16),
+        lambda p, u: (p + u.at[0].set(0)).astype(BF16)[1:],
     ],
-    ids=["logs", "a mask", "a factor of one", "a changed parameter"],
+    ids=[
+        "logs",
+        "a mask",
+        "a factor of one",
+        "a changed parameter",
+        "a probe",
+        "a guard",
+        "masks of floats",
+        "a padding row",
+    ],
 )
 def test_other_uses_of_the_masters_updates_are_welcome(use):
     tx, params = jax_mta.sgd(0.25, master_weights=True), jnp.ones(8, BF16)
@@ -237,9 +250,10 @@ def test_a_clip_at_zero_gives_zeros():
 def test_an_overflow_spares_the_neighbours_in_its_int8_block(make, bad):
     tx, grads = make(0.1, moments="int8"), jnp.ones(4096)
 
-    @jax.jit
+    update = jax.jit(tx.update)
+
     def second_step(first):
-        return tx.update(grads, tx.update(first, tx.init(grads), grads)[1], grads)[0]
+        return update(grads, update(first, tx.init(grads), grads)[1], grads)[0]
 
     spoiled, usual = by_kernel(lambda: second_step(grads.at[5].set(bad))), second_step(grads)
     assert_same_bits(jnp.delete(spoiled, 5), jnp.delete(usual, 5))

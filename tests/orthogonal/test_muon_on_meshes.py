@@ -1,6 +1,8 @@
 """Muon on eight devices: Optax's values, each matrix once, and no collective in the iteration."""
 
 import functools
+import pathlib
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, every_axis_type, make_mesh
 from muon_steps import MOVED_AXES, Numbers, clip_muon, flops, muon
-from support import assert_close, by_kernel, make_step, random_tree, warm_state
+from support import assert_close, by_kernel, make_step, random_tree, run_python, warm_state
 
 import jax_mta
 from jax_mta._launch.partitioning import partitioner
@@ -369,3 +371,24 @@ def test_export_from_a_mesh():
     ours, compiled = run(export(*values).call, *values)
     assert collectives(compiled)["all-to-all"] == 2
     assert_close(ours, on_one_device(muon(optax, 0.5), SHAPES)[0], 1e-4)
+
+
+CACHED = """
+import sys, jax, jax.numpy as jnp, jax_mta
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+split = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "x"), jax.P("x"))
+tx, grad = jax_mta.scale_by_muon(ns_steps=1), jax.device_put(jnp.eye(4), split)
+print(jax.jit(lambda grad: tx.update(grad, tx.init(grad))[0])(grad).sum())
+"""
+
+
+@pytest.mark.long
+def test_the_persistent_cache_notices_a_change_of_the_iteration(tmp_path):
+    shutil.copytree(pathlib.Path(jax_mta.__file__).parent, tmp_path / "jax_mta")
+    before = run_python("-c", CACHED, tmp_path / "cache", cwd=tmp_path)
+    source = tmp_path / "jax_mta/_orthogonal/iteration.py"
+    source.write_text(source.read_text().replace("jnp.matmul(q, x)", "-jnp.matmul(q, x)"))
+    after = run_python("-c", CACHED, tmp_path / "cache", cwd=tmp_path)
+    assert float(after.stdout) == -float(before.stdout) != 0

@@ -3,6 +3,7 @@
 A jitted step has always had their results, so a kernel has to give them too.
 """
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ def as_in_xla(graph: Graph, op: str, args: Sequence[Node], result: ShapedArray) 
         for flag, other in (first, last), (last, first):
             # A NaN times False is 0, unless that is one boolean for a whole array.
             is_cast = flag.op == "convert" and flag.args[0].dtype == BOOL
-            if is_cast and (flag.shape or flag.batch or result.size == 1):
+            if is_cast and (flag.shape or result.size == math.prod(flag.batch)):
                 return apply("select", *flag.args, other, zero)
     if op == "sqrt":
         is_a_square = last.op == "mul" and last.args[0] is last.args[1]

@@ -6,9 +6,12 @@ state. Half of one last bit rounds to nothing, so a scaled update may never move
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jax_mta._fuse import accounting, jaxprs
 from jax_mta._fuse.steps import equations
@@ -29,40 +32,44 @@ class _Value:
 
     difference: JaxprEqn | None = None  # The update that it is computed from.
     change: JaxprEqn | None = None  # The first equation that has changed that update.
+    is_applied: bool = False  # That update has been added to its parameter.
     is_param: bool = False
     is_flag: bool = False  # All of its elements are 0 or 1.
     is_zero: bool = False
+    is_one: bool = False
     parts: Sequence["_Value"] = ()
 
 
-def problem(jaxpr: Jaxpr) -> str | None:
+def problem(jaxpr: Jaxpr, consts: Sequence[object]) -> str | None:
     if not any(eqn.primitive is difference for eqn in jaxprs.all_eqns(jaxpr)):
         return None
-    search = _Search()
-    results = search.follow(jaxpr, [_Value() for _ in jaxpr.invars])
-    search.intact.update(each.difference for each in results if not each.change)
-    # A result in a parameter's dtype is a new parameter, which other code is free to change.
-    pairs = zip(results, jaxprs.avals(jaxpr.outvars), strict=True)
-    returned = (x for x, aval in pairs if x.change and aval.dtype.itemsize > 2)
-    changes = [*search.changes, *(x.change for x in returned if x.difference not in search.intact)]
-    if not changes or not changes[0]:
+    results = _Search().follow(jaxpr, [], consts)
+    intact = {each.difference for each in results if not each.change}
+    # Other code is free to log a changed update, or to probe with it, beside the true step.
+    changes = [
+        x.change
+        for x, aval in zip(results, jaxprs.avals(jaxpr.outvars), strict=True)
+        if x.change and (x.is_applied if aval.dtype.itemsize == 2 else x.difference not in intact)
+    ]
+    if not changes:
         return None
     return (
         "jax_mta: the updates of an optimizer with master_weights or stochastic_rounding are "
-        f"changed by {changes[0].primitive.name} in {accounting.place(changes[0])}. That would "
+        f"changed by {accounting.described(changes[0])}. That would "
         "miss the masters, and the parameters may never move. Make the change a link of a chain, "
         "and give the option to all of it: jax_mta.fuse(optax.chain(...), master_weights=True)."
     )
 
 
 class _Search(Walk[_Value]):
-    def __init__(self) -> None:
-        self.changes: list[JaxprEqn] = []  # Those that have reached a parameter.
-        self.intact: set[JaxprEqn | None] = set()  # The differences that are used as they are.
-
-    def unknown(self, literal: Literal | None = None) -> _Value:
-        number = literal.val if literal and not np.ndim(literal.val) else np.nan
-        return _Value(is_flag=bool(number in (0, 1)), is_zero=bool(number == 0))
+    def unknown(self, constant: Any = None) -> _Value:
+        is_unknown = constant is None or isinstance(constant, jax.core.Tracer)
+        if is_unknown or not getattr(constant, "is_fully_addressable", True):
+            return _Value()
+        is_a_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.extended)
+        known = 2 if is_a_key else np.asarray(constant)
+        is_flag = bool(np.all((known == 0) | (known == 1)))
+        return _Value(is_flag=is_flag, is_zero=not np.any(known), is_one=bool(np.all(known == 1)))
 
     def one_of(self, cases: Sequence[_Value]) -> _Value:
         """The one that is the most of a danger."""
@@ -87,17 +94,22 @@ class _Search(Walk[_Value]):
         if name in _KEEPING:
             joined = self.one_of(updates) if updates else _Value(parts=args)
             return [joined if name == "concatenate" else args[0]] * len(eqn.outvars)
+        if name == "sub" and args[0].is_one and args[1].is_flag:
+            return [_Value(is_flag=True)]
         # A guard or a mask only drops an update, and leaves the master within its last bit.
-        if name == "select_n" and all(x.difference or x.is_zero for x in args[1:]):
-            return [self.one_of(args[1:])]
+        if name in ("select_n", "scatter"):
+            cases = args[1:] if name == "select_n" else args[::2]
+            updates = [each for each in cases if each.difference]
+            if all(x.difference or x.is_zero for x in cases):
+                return [self.one_of(cases)]
         if name == "mul" and any(each.is_flag for each in args) and updates:
             return updates
         if not updates or equations.gives_sums(eqn) or equations.kind_of(eqn) is Kind.REDUCTION:
             return []
         update = self.one_of(updates)
         if name in ("add", "sub") and any(each.is_param for each in args):
-            if update.change or name == "sub":
-                self.changes.append(update.change or eqn)
-            self.intact.add(update.difference)
-            return []
-        return [_Value(update.difference, update.change or eqn)] * len(eqn.outvars)
+            change = update.change or (eqn if name == "sub" and not update.is_applied else None)
+            return [_Value(update.difference, change, is_applied=True)]
+        # Other code is free to change a new parameter.
+        change = update.change or (None if all(x.is_applied for x in updates) else eqn)
+        return [_Value(update.difference, change, update.is_applied)] * len(eqn.outvars)

@@ -11,7 +11,9 @@ from jax.extend.mlir import ir
 
 from jax_mta._fuse import jaxprs
 
-_ALIAS, _DONOR, _RESULT_NAME = "tf.aliasing_output", "jax.buffer_donor", "jax.result_info"
+_ALIAS, _DONOR = "tf.aliasing_output", "jax.buffer_donor"
+# What keeps two arrays of one type on one device from sharing a buffer, each with its default.
+_KINDS = ("mhlo.memory_kind", '"device"'), ("mhlo.layout_mode", '"default"')
 
 
 def in_order(jaxpr: Jaxpr, donated: Sequence[bool]) -> dict[int, int]:
@@ -42,8 +44,9 @@ def pair_anew(module: ir.Module, jaxpr: Jaxpr, wanted: Mapping[int, int]) -> Non
     holders = {ir.IntegerAttr(x[_ALIAS]).value: i for i, x in enumerate(arguments) if _ALIAS in x}
 
     def are_alike(first: Mapping[str, object], second: Mapping[str, object]) -> bool:
-        names = (first.keys() | second.keys()) - {_ALIAS, _DONOR, _RESULT_NAME}
-        return all(first.get(name) == second.get(name) for name in names)
+        return all(
+            str(first.get(name, usual)) == str(second.get(name, usual)) for name, usual in _KINDS
+        )
 
     for result, argument in wanted.items():
         if type_of(jaxpr.outvars[result]) != type_of(jaxpr.invars[argument]):
@@ -54,7 +57,12 @@ def pair_anew(module: ir.Module, jaxpr: Jaxpr, wanted: Mapping[int, int]) -> Non
         own, holder = arguments[argument], holders.get(result)
         held = ir.IntegerAttr(own[_ALIAS]).value if _ALIAS in own else None
         if holder is not None and are_alike(own, arguments[holder]):
-            arguments[argument], arguments[holder] = arguments[holder], own
+            other = arguments[holder]
+            mine, theirs = (
+                {x: each.pop(x) for x in (_ALIAS, _DONOR) if x in each} for each in (own, other)
+            )
+            own.update(theirs)
+            other.update(mine)
             holders |= {result: argument} if held is None else {held: holder, result: argument}
         elif holder is None and held is not None and are_alike(results[held], results[result]):
             own[_ALIAS] = ir.IntegerAttr.get(ir.IntegerAttr(own[_ALIAS]).type, result)

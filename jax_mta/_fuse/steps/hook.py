@@ -74,7 +74,8 @@ def _lower(original: Callable[..., Any], name: str, closed: ClosedJaxpr, **optio
     new, aliases, problem = closed, dict[int, int](), None
     with _failing_safe():
         content = equations.content_of(jaxpr := jaxprs.unclosed(closed))
-        problem = differences.problem(jaxpr) if Mark.UPDATE in content.marks else None
+        if Mark.UPDATE in content.marks:
+            problem = differences.problem(jaxpr, closed.consts)
         problem = problem or (shards.problem(jaxpr) if content.has_blocks else None)
         new, aliases = _rewritten(closed, options)
     if problem:

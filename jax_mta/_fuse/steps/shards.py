@@ -7,7 +7,7 @@ call that needs whole matrices lists them in `whole_matrices`, each with its ope
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jax_mta._base import sharding
 from jax_mta._fuse.steps import equations
@@ -35,7 +35,7 @@ class _Search(Walk[_Block]):
     def __init__(self) -> None:
         self.problems: list[str] = []
 
-    def unknown(self, literal: Literal | None = None) -> _Block:
+    def unknown(self, constant: object = None) -> _Block:
         return _Block()
 
     def one_of(self, cases: Sequence[_Block]) -> _Block:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
+from jax_mta._base.dtypes import DTYPE_CODES
 from jax_mta._fuse.jaxprs import avals, variables
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.steps import equations
@@ -83,7 +84,7 @@ class OptimizerSlice:
         decorated = {eqn for eqn in self._all if Mark.STEP in self.mark(eqn)}
         if not decorated:
             last = (x for x in origins if has_ours and not self._results.isdisjoint(x.outvars))
-            real = (x for x in last if avals(x.outvars)[0].dtype.kind != "c")  # As kernels need.
+            real = (x for x in last if avals(x.outvars)[0].dtype in DTYPE_CODES)
             return [x for x in real if origins[x] is MIXED and applies_updates(x)]
 
         read = (x for eqn in self._all if eqn not in decorated for x in variables(eqn.invars))
@@ -151,8 +152,11 @@ class OptimizerSlice:
             wanted += [eqn] * is_wanted
         self._add(wanted)
 
-    def _spread(self) -> None:
-        """Finds what is computed from leaves, and from nothing but further state or gradients."""
+    def _spread(self, *, with_others: bool = False) -> None:
+        """Finds what is computed from leaves, and from nothing but further state or gradients.
+
+        `with_others` also takes any operation that gives an array of a leaf's size.
+        """
         for eqn in self._all:
             arrays, kind = self.lineages.arrays(eqn.invars), self._kinds.get(eqn, Kind.PINNED)
             own = [size_of(var) for var in arrays if var in self._leaves]
@@ -160,7 +164,8 @@ class OptimizerSlice:
                 continue
             others, results = [var for var in arrays if var not in self._leaves], eqn.outvars
             if kind in (Kind.OTHER, Kind.PINNED):
-                if others or equations.is_backward(eqn):
+                is_a_leaf = with_others and any(size_of(var) in own for var in results)
+                if (others and not is_a_leaf) or equations.is_backward(eqn):
                     continue
                 results = [var for var in results if size_of(var) in own or kind is Kind.OTHER]
             elif any(
@@ -246,7 +251,7 @@ class OptimizerSlice:
                 self._leaves.update(
                     x for x in self.lineages.arrays(eqn.outvars) if shape_of(x) in shapes
                 )
-        self._spread()
+        self._spread(with_others=True)
         needed, found = self._results & self._leaves, []
         for eqn in reversed(self._all):
             if eqn in self.eqns or (eqn in self._derived and not needed.isdisjoint(eqn.outvars)):

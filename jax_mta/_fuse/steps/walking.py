@@ -15,7 +15,7 @@ class Walk(abc.ABC, Generic[T]):
     """`T` is what is known of one array. A loop's body is followed once."""
 
     @abc.abstractmethod
-    def unknown(self, literal: Literal | None = None) -> T: ...
+    def unknown(self, constant: object = None) -> T: ...
 
     @abc.abstractmethod
     def equation(self, eqn: JaxprEqn, args: list[T]) -> Sequence[T]:
@@ -24,13 +24,14 @@ class Walk(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def one_of(self, cases: Sequence[T]) -> T: ...
 
-    def follow(self, jaxpr: Jaxpr, args: Sequence[T]) -> list[T]:
+    def follow(self, jaxpr: Jaxpr, args: Sequence[T], consts: Sequence[object] = ()) -> list[T]:
         values = dict(zip(jaxpr.invars[::-1], args[::-1], strict=False))
+        values |= zip(jaxpr.constvars, map(self.unknown, consts), strict=False)
 
         def value(atom: jaxprs.Atom) -> T:
             if isinstance(atom, Literal):
-                return self.unknown(atom)
-            return values.setdefault(atom, self.unknown())
+                return self.unknown(atom.val)
+            return values[atom] if atom in values else values.setdefault(atom, self.unknown())
 
         for eqn in jaxpr.eqns:
             results = self.equation(eqn, list(map(value, eqn.invars)))

@@ -163,8 +163,9 @@ class Optimizer:
         chosen = self._second_moments if self._nu_dtype else []
         if grad is not None and (widened or chosen):
             # A wide moment must not widen the update, as that would cost a pass.
-            weak = dict.fromkeys([*widened, *chosen], promoted(1.0))
-            results["update"] = oracle.result_types(self._layout, types | weak)["update"]
+            weak = widened | dict.fromkeys(chosen, promoted(1.0))
+            narrow = oracle.result_types(self._layout, types | weak)
+            results |= {name: each for name, each in narrow.items() if name not in weak}
             results |= dict.fromkeys(widened, ResultType(np.dtype(np.float32)))
             if self._nu_dtype and not recipe.keeps_nu_dtype:
                 results |= dict.fromkeys(chosen, ResultType(self._nu_dtype))
@@ -174,8 +175,8 @@ class Optimizer:
 
     def _widened(
         self, types: Mapping[str, Any], results: Mapping[str, Any], param_dtype: np.dtype | None
-    ) -> list[str]:
-        """The leaf's moments that we keep in f32, where Optax has the parameter's half type."""
+    ) -> dict[str, ResultType]:
+        """The leaf's moments that we keep in f32, each with the half type that Optax has for it."""
         own = [types[name].dtype for name in self._moments if types[name]]
         half = param_dtype or next((dtype for dtype in own if dtype in HALF_DTYPES), None)
         names = [x for x in self._moments if half in HALF_DTYPES and results[x] and types[x]]
@@ -188,4 +189,4 @@ class Optimizer:
                 "restored state to the dtypes that init gives: optax.tree.cast_like(state, "
                 "tx.init(params))"
             )
-        return names
+        return {name: ResultType(np.dtype(half)) for name in names}

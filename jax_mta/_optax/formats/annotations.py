@@ -12,6 +12,8 @@ import jax
 from jax_mta._base import sharding, windows
 from jax_mta._base.trees import PyTree
 
+# A wrong guess leaves scales whole on each device, which is at most a megabyte up to this size.
+_MAX_GUESSED_ELEMENTS = 1 << 25
 _FIELDS = "names", "out_sharding", "sharding_names"  # Linen's, NNX's, and an older NNX's.
 
 
@@ -29,7 +31,7 @@ def fitted(scales: PyTree, params: PyTree) -> PyTree:
             return box
         names, shape = tuple(getattr(box, field)), jax.tree.leaves(param)[0].shape
         axes = [f"axis {axis}" for axis in range(len(names))]
-        counts = dict(zip(axes, map(_shards, [box] * len(names), names, shape), strict=False))
+        counts: dict = {x: _shards(box, names[i], shape, i) for i, x in enumerate(axes)}
         kept = len(windows.runs_spec(shape, axes, counts))
         if not any(names[kept:]):
             return box
@@ -38,10 +40,12 @@ def fitted(scales: PyTree, params: PyTree) -> PyTree:
     return jax.tree.map(fit, params, scales, is_leaf=lambda x: x is None or bool(_field(x)))
 
 
-def _shards(box: object, name: str | Sequence[str] | None, size: int) -> int:
+def _shards(box: object, name: str | Sequence[str] | None, shape: sharding.Shape, axis: int) -> int:
     """A logical name, or one of a mesh that comes later, may stand for all devices."""
     mesh = getattr(box, "mesh", None) or jax.sharding.get_abstract_mesh()
-    axes = sharding.axes_of([name])  # type: ignore[list-item]
+    axes = sharding.axes_of([name])
     if axes <= {*mesh.shape}:
-        return math.prod(mesh.shape[axis] for axis in axes)
-    return math.gcd(size, mesh.size if mesh.shape else jax.device_count())
+        return math.prod(mesh.shape[each] for each in axes)
+    if math.prod(shape) > _MAX_GUESSED_ELEMENTS:
+        return 1
+    return math.gcd(shape[axis], mesh.size if mesh.shape else jax.device_count())

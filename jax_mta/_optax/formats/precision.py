@@ -97,11 +97,9 @@ class Precision:
         if modes.quantizes and jax.tree.leaves(leaves) and not scales:
             raise ValueError(f"jax_mta.{self.caller}: {NO_MOMENTS}")
         masters = {i: new_master(x, modes.master_bits) for i, x in enumerate(leaves)}
-        # Orbax would cast the masters for parameters of other dtypes, but it refuses another shape.
-        dtypes = " ".join(x.dtype.name for x in leaves if x is not None and modes.rounds_params)
         like = next(iter(jax.tree.leaves(leaves)), None)
         return PrecisionState(
-            FORMAT.stamp(self._description(names), like, dtypes),
+            FORMAT.stamp(self._description(names), like, self._details(leaves)),
             jnp.zeros((), np.uint32),
             flat.with_leaves(masters) if modes.master_bits else None,
             {
@@ -126,6 +124,10 @@ class Precision:
         masters = "master_weights" + "_24" * (self.modes.master_bits == 24)
         modes = zip((masters, "stochastic_rounding", "int8"), self.modes, strict=True)
         return " ".join([*moments, *(name for name, is_on in modes if is_on)])
+
+    def _details(self, params: Iterable[jax.Array | None]) -> str:
+        """Orbax would cast the masters for other dtypes, but it refuses another shape."""
+        return " ".join(x.dtype.name for x in params if x is not None and self.modes.rounds_params)
 
     def _moment_dtype(self, name: str, param: jax.Array, own: np.dtype) -> DTypeLike:
         """`own` is the dtype that the optimizer within gives it."""
@@ -155,11 +157,15 @@ class Precision:
         grads, modes = FlatTree(self.caller, "updates", of_params), self.modes
         state = PrecisionState(*chained(self.caller, state, len(PrecisionState._fields)))
         old = Moments(state.inner_state)
-        check_stamp(self.caller, state.format, self._description(old.trees))
+        check_stamp(self.caller, state.format, description := self._description(old.trees))
         if params is None and modes.rounds_params:
             raise needs_params(self.caller)
         columns = self._columns(grads, old)
         leaves = self._leaves(grads, state, params, columns)
+        if stamps.version_of(state.format) == FORMAT.version:  # The leaves have clearer errors.
+            FORMAT.check(
+                self.caller, state.format, description, self._details(x.param for x in leaves)
+            )
         self._report(state, old)
 
         def tree(column: Iterable[jax.Array | None]) -> PyTree:
@@ -199,10 +205,8 @@ class Precision:
         stored, named = trees(columns, [each.moments for each in encoded]), enumerate(columns)
 
         def scales(number: int, name: str) -> PyTree:
-            own = {
-                i: x.scales[number] for i, x in enumerate(encoded) if x.scales[number] is not None
-            }
-            return Column(grads, state.scales[name], any_shape=True).replaced(own)
+            column = Column(grads, state.scales[name], any_shape=True)
+            return column.replaced({i: encoded[i].scales[number] for i in column.by_index})
 
         return tree(x.update for x in encoded), PrecisionState(
             state.format,

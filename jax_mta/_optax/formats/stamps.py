@@ -42,7 +42,9 @@ class Format(NamedTuple):
     def _shape(self, digest: int) -> tuple[int, int, int]:
         return self.version, 1 + digest % 64, 1 + digest // 64 % 64
 
-    def check(self, caller: str, stamp: Any, description: str | None = None) -> None:
+    def check(
+        self, caller: str, stamp: Any, description: str | None = None, details: str | None = None
+    ) -> None:
         """Without a description, the key is trusted to be that of the right one."""
         array: Any
         key, array = next(iter(stamp.items())) if isinstance(stamp, dict) and stamp else ("", None)
@@ -59,9 +61,9 @@ class Format(NamedTuple):
                 )
         digest = int(found[2], 16) if description is None else _digest(description)
         is_known = not isinstance(array, jax.core.Tracer)
-        fits = int(found[2], 16) == digest and (
-            self.shapes_vary or array.shape == self._shape(digest)
-        )
+        shape = self._shape(digest if details is None else _digest(f"{description} {details}"))
+        is_free = self.shapes_vary and details is None
+        fits = int(found[2], 16) == digest and (is_free or array.shape == shape)
         if not fits or (is_known and np.any(np.asarray(array) != digest)):
             raise ValueError(
                 f"jax_mta.{caller}: the {self.name} state was made for another tree, or with "

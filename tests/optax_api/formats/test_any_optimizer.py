@@ -1,5 +1,7 @@
 """The precision options on any chain, and on the built-ins that are not in the Adam family."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from meshes import every_axis_type, make_mesh, on
 from support import (
     FACTORIES,
+    ROOT,
     SCHEDULE,
     array_work,
     assert_close,
@@ -266,3 +269,16 @@ def test_state_lies_where_its_parameter_does(axis_type):
         grads = jax.device_put(random_tree(1, [(64, 128)], BF16), params[0].sharding)
         ours = by_kernel(lambda: jax.jit(make_step(tx))(params, state, grads))
     assert_close(*(jax_mta.decompress_state(*x) for x in (ours, expected)), 2e-3)
+
+
+def test_the_recipe_for_an_average_follows_the_masters():
+    page, names = (ROOT / "docs/recipes.md").read_text(), {"optax": optax, "jax": jax, "jnp": jnp}
+    exec(re.search(r"def average_of_params.*?\n\n\n", page, re.DOTALL)[0], names)
+    chain = optax.chain(optax.sgd(1e-4), names["average_of_params"](0.001))
+    tx, ones = jax_mta.fuse(chain, master_weights=True), jnp.ones(64, jnp.bfloat16)
+
+    def run():
+        step = make_step(tx)
+        return jax.lax.fori_loop(0, 3000, lambda _, x: step(*x, ones), (ones, tx.init(ones)))
+
+    np.testing.assert_allclose(by_kernel(jax.jit(run))[1].inner_state[1], 0.795, atol=1e-3)

@@ -124,8 +124,9 @@ def test_scales_take_their_parameters_annotations():
     mesh, tx = make_mesh(AxisType.Auto), jax_mta.adamw(0.1, **MODES["int8"])
     names = {(256, 8, 16): ("data", "model", None), (256, 48): ("data", None), (8,): (None,)}
     boxed = [nn.Partitioned(jnp.ones(shape, jnp.bfloat16), own) for shape, own in names.items()]
-    by_flax = nn.get_sharding(jax.eval_shape(tx.init, boxed), mesh)
-    scales = nn.unbox(jax.jit(tx.init, out_shardings=by_flax)(boxed)).scales["nu"]
+    with jax.set_mesh(mesh):
+        by_flax = nn.get_sharding(jax.eval_shape(tx.init, boxed), mesh)
+        scales = nn.unbox(jax.jit(tx.init, out_shardings=by_flax)(boxed)).scales["nu"]
     assert [x.addressable_data(0).shape for x in scales[:2]] == [(64, 2, 1), (96, 1)]
 
     by_optax = optax.tree.map_params(
@@ -189,6 +190,7 @@ def test_inside_shard_map_each_device_packs_its_own_shards():
 
 
 @every_axis_type
+@pytest.mark.filterwarnings("ignore:.*is gathered for the optimizer")
 def test_flaxs_annotations_fit_scales_whose_blocks_are_cut(axis_type):
     mesh, tx = make_mesh(axis_type), jax_mta.adamw(0.1, moments="int8")
     names = None, ("data", "model")  # 16 hidden units on each device.

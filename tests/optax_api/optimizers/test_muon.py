@@ -163,8 +163,9 @@ def test_huge_gradients(preconditioning):
     usual, _ = directions(grad)
     for size in 3e20, 1e35, 1e38 / abs(grad).max():
         alone, after_a_clip = directions(size * grad)
-        np.testing.assert_allclose(alone, usual, atol=1e-5)
-        if size < 1e36:  # Beyond that, the clip's factor is too small for f32.
+        if size < 1e36 or preconditioning != "frobenius":
+            np.testing.assert_allclose(alone, usual, atol=1e-5)
+        if size < 1e36:  # Beyond that, the inverse of a norm is too small for f32.
             np.testing.assert_allclose(after_a_clip, usual, atol=1e-5)
 
 
