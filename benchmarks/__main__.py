@@ -12,6 +12,7 @@ import optax
 
 import jax_mta
 from benchmarks import runner, timing
+from benchmarks.axes import axes_cases
 from benchmarks.cases import basic_cases
 from benchmarks.muon import muon_cases
 from benchmarks.real_steps import real_cases
@@ -51,7 +52,7 @@ def main() -> None:
         parser.error("--jobs and --rounds must be positive")
     rows = {
         name: (case, contender)
-        for case in (*basic_cases(), *real_cases(), *muon_cases())
+        for case in (*basic_cases(), *real_cases(), *axes_cases(), *muon_cases())
         for contender in case.contenders
         if re.search(options.pattern, name := f"{case.name} {contender}")
     }

@@ -30,6 +30,7 @@ def _built_in(rule: str, params: Tensors) -> Any:
         "adamax": lambda: optim.Adamax(params, RATE, foreach=True),
         "radam": lambda: optim.RAdam(params, RATE, foreach=True),
         "adagrad": lambda: _adagrad(params),
+        "adafactor": lambda: optim.Adafactor(params, RATE, foreach=True),
         "rmsprop": lambda: optim.RMSprop(params, RATE, foreach=True),
         "muon": lambda: optim.Muon(params, RATE, weight_decay=0.1),
         "sgd": lambda: optim.SGD(params, RATE, fused=True),

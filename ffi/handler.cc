@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "call_frame.h"
+#include "call/frame.h"
 #include "registry.h"
 
 namespace mta {

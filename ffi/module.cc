@@ -54,6 +54,7 @@ NB_MODULE(JAX_MTA_MODULE, m) {
   m.attr("ALL_OPS") = std::string(JAX_MTA_ALL_OPS " ") + kGenerated;
   m.attr("ELEMENTWISE_CHUNK") = kElementwiseChunk;
   m.attr("REDUCTION_CHUNK") = kReductionChunk;
+  m.attr("ROW_PART") = kRowPart;
 
   m.def("registrations", registrations, "The FFI handlers of each op, by op and by stage.");
   m.def("set_kernel_args", set_kernel_args, "mode"_a);

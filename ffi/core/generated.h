@@ -1,13 +1,13 @@
 // What the functors of jax_mta/_ir/source.py are made of.
 #pragma once
 
-#include "core/table.h"
+#include "core/tiles.h"
 
 namespace mta {
 
 // Stands in for Codes where the code knows its arrays. `Slots` has a bit for each slot in use.
 // `AllHalf` is of all the leaf's arrays, as they decide where its vectors start.
-template <uint32_t Slots, bool AllHalf, DType... DTypes>
+template <uint64_t Slots, bool AllHalf, DType... DTypes>
 struct FixedCodes {
   static constexpr bool kKnowsSlots = true;
 
@@ -65,9 +65,9 @@ struct Branch {
 };
 
 // Several expressions in one kernel. A leaf's flags are the number of its own.
-template <class Base, bool Positional, class... Expressions>
+template <class Base, bool Positional, bool Tiled, class... Expressions>
 struct Combo : Base {
-  static constexpr bool kPositional = Positional;
+  static constexpr bool kPositional = Positional, kTiled = Tiled;
 
   template <class, class T, class Run>
   static MTA_INLINE void dispatch(const Chunk& chunk, Run run) {

@@ -7,7 +7,8 @@
 // them. `codes` has the leaf's `flags()`, and the `dtype(slot)` of each array.
 // core/step.h makes an op from an optimizer's rule, and core/generated.h from generated code.
 // A positional op has `apply<BF16, F16>(scalars, span, tile)` instead. Its tile holds adjacent
-// elements, and `span` has the index of the `first`, and `run_max(values)`.
+// elements, and `span` has the `index(i)` of each, and `run_max(values)`.
+// A tiled op is positional, and has the `Access` of each slot: see core/tiles.h.
 // An op that can be skipped has `skips(scalars)`. A skipped leaf that is kInPlace is not touched.
 // A reduction op has kSums, kFold, kRoot, and
 //   T term(sum, flags, x)
@@ -49,6 +50,8 @@ struct Elementwise {
   static constexpr int kSums = 0;
   static constexpr Fold kFold = Fold::kSum;
   static constexpr bool kPositional = false;
+  static constexpr bool kTiled = false;
+  static constexpr bool kHasNext = false;
   static constexpr int kUsualCount = 0;
   static constexpr bool kMaySkip = false;
 
@@ -88,6 +91,7 @@ struct OpSpec {
   int sums;
   Fold fold = Fold::kSum;
   bool root = false;
+  bool tiled = false;
   bool generated = false;  // Its code knows each leaf's dtypes, which need not be floats.
 };
 

@@ -13,7 +13,9 @@ Codes codes_of(const Leaf& leaf, int slots) {
     const uint32_t code = static_cast<uint32_t>(leaf.dtypes[slot]);
     if (slot < Codes::kSlots && code < kFloatDTypes) bits |= code << (kDTypeBits * slot);
     if (!leaf.data[slot]) continue;
-    if (reinterpret_cast<uintptr_t>(leaf.data[slot]) % kVectorBytes) bits &= ~Codes::kAligned;
+    const bool has_vectors = !(leaf.slots_without_vectors >> slot & 1);
+    if (has_vectors && reinterpret_cast<uintptr_t>(leaf.data[slot]) % kVectorBytes)
+      bits &= ~Codes::kAligned;
     if (byte_width(leaf.dtypes[slot]) > 2) bits &= ~Codes::kAllHalf;
   }
   return {bits};
@@ -50,6 +52,7 @@ void Planner::assign_columns() {
     if (read) columns_.of_slot[in] = ++columns_.pointers;
     if (written) columns_.of_slot[out] = in_place ? columns_.of_slot[in] : ++columns_.pointers;
   }
+  if (call_.tiled_elements) columns_.pointers += 2;
 }
 
 bool Planner::fits_one_table(size_t arg_bytes) const {
@@ -94,6 +97,10 @@ void Planner::write_record(const Piece& piece, uint64_t* record) const {
     const auto base = reinterpret_cast<uint64_t>(piece.leaf->data[slot]);
     const uint64_t offset = piece.begin * byte_width(piece.leaf->dtypes[slot]);
     record[columns_.of_slot[slot]] = base ? base + offset : 0;
+  }
+  if (const Tiles& tiles = piece.leaf->tiles; call_.tiled_elements) {
+    record[columns_.pointers - 1] = uint64_t{tiles.columns} << 32 | tiles.rows;
+    record[columns_.pointers] = uint64_t{tiles.width} << 32 | tiles.height;
   }
 }
 

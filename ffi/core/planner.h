@@ -4,15 +4,17 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/table.h"
+#include "core/tiles.h"
 
 namespace mta {
 
 struct Leaf {
   void* data[kMaxSlots] = {};
   DType dtypes[kMaxSlots] = {};
-  uint64_t size = 0;  // Of one row.
+  uint64_t size = 0;  // Of one row. With tiles, it is their number.
+  Tiles tiles;
   uint32_t flags = 0;
+  uint32_t slots_without_vectors = 0;  // A bit for each whose alignment does not matter.
   uint32_t scalar_set = 0;
 };
 
@@ -23,7 +25,8 @@ struct Call {
   const void* scalars = nullptr;
   uint64_t rows = 1;
   uint32_t scalar_sets_per_row = 1;
-  int arrays = kMaxArrays;  // No leaf has more.
+  int arrays = kMaxArrays;      // No leaf has more.
+  uint64_t tiled_elements = 0;  // Of all leaves, if they have tiles.
   Totals totals;
   std::vector<Segment> segments;
 };

@@ -40,7 +40,7 @@ struct Codes {
 // output that is written in place shares its input's column.
 struct Columns {
   uint8_t of_slot[kMaxSlots] = {};
-  uint16_t pointers = 0;
+  uint16_t pointers = 0;  // With the two words of a tiled leaf, which come last.
 };
 
 // Under vmap, every array is made of equal rows. A row has scalars and sums of its own.
@@ -117,7 +117,7 @@ MTA_INLINE constexpr size_t table_capacity(size_t arg_bytes, size_t pointers_per
          (2 + pointers_per_leaf);
 }
 
-static_assert(table_capacity(kSmallArgBytes, kMaxSlots) > 0);
+static_assert(table_capacity(kSmallArgBytes, kMaxSlots + 2) > 0);
 static_assert(table_capacity(kLargeArgBytes, 0) <= 0xffff);
 
 // One block's share of one row of one leaf.
@@ -163,6 +163,10 @@ class Chunk {
   MTA_INLINE char* array(int slot) const {
     const uint32_t column = table_.header.columns.of_slot[slot];
     return reinterpret_cast<char*>(InUse || column ? table_.words[record_ + column] : 0);
+  }
+
+  MTA_INLINE uint64_t word_from_end(int back) const {
+    return table_.words[record_ + table_.header.columns.pointers - back];
   }
 
   Codes codes;

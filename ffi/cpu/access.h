@@ -18,6 +18,8 @@ struct Span {
   uint32_t first;
   int count;
 
+  MTA_INLINE uint32_t index(int i) const { return first + i; }
+
   MTA_INLINE void run_max(int32_t (&values)[kTile]) const {
     for (int run = 0; run < kTile; run += kRun) {
       int32_t largest = 0;

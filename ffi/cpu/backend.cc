@@ -35,13 +35,15 @@ void run_tasks(const Queue& queue, uint32_t count, const std::function<void(uint
 int chunk_for(const OpSpec& op, const Call& call) {
   uint64_t total = 0;
   for (const Leaf& leaf : call.leaves) total += leaf.size;
-  return op.sums || total < call.leaves.size() * kReductionChunk ? op.chunk : kReductionChunk;
+  return op.sums || op.tiled || total < call.leaves.size() * kReductionChunk ? op.chunk
+                                                                             : kReductionChunk;
 }
 
-void launch(const void* entry, TableView table, uint64_t blocks, int chunk, const Queue& queue) {
+void launch(const void* entry, TableView table, uint64_t blocks, uint64_t chunk,
+            const Queue& queue) {
   const Stopwatch stopwatch{counters.host_kernel_ns};
   const auto kernel = reinterpret_cast<cpu::Kernel>(const_cast<void*>(entry));
-  const uint64_t stride = kElementsPerTask / chunk;
+  const uint64_t stride = std::max<uint64_t>(1, kElementsPerTask / chunk);
   run_tasks(queue, blocks_for(blocks, stride), [&](uint32_t task) {
     kernel(table, task * stride, std::min(blocks, (task + 1) * stride));
   });
@@ -80,9 +82,12 @@ const Device& describe_device(int) {
 
 Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
   const int chunk = chunk_for(op.spec, call);
+  uint64_t tiles = 0;
+  for (const Leaf& leaf : call.leaves) tiles += leaf.size;
+  const uint64_t elements = op.spec.tiled ? call.tiled_elements / tiles : chunk;
   launch_all(op, call, chunk, describe_device(0).facts, /*capturing=*/false,
              [&](const void* kernel, const auto& table, uint32_t blocks, uint64_t rows) {
-               launch(kernel, table, blocks * rows, chunk, queue);
+               launch(kernel, table, blocks * rows, elements, queue);
                return Failure{};
              });
   const Stopwatch stopwatch{counters.host_kernel_ns};

@@ -6,23 +6,17 @@
 #include "cpu/access.h"
 #include "cpu/isa.h"
 #include "cpu/stream.h"
+#include "cpu/tiles.h"
 
 namespace mta::cpu {
 
 // Blocks are numbered through all rows.
 using Kernel = void (*)(TableView table, uint64_t first_block, uint64_t end_block);
 
-// One running sum per tile position fixes the order of additions, whatever the vector width.
 template <class T, int Sums>
 MTA_INLINE void write_partials(const Chunk& chunk, Fold folds, T (&running)[Sums][kTile]) {
   T sums[Sums];
-  for (int s = 0; s < Sums; ++s) {
-    T* sum = running[s];
-    for (int half = kTile / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) sum[i] = combine(fold_of(folds, s), sum[i], sum[i + half]);
-    }
-    sums[s] = sum[0];
-  }
+  for (int s = 0; s < Sums; ++s) sums[s] = folded(fold_of(folds, s), running[s]);
   chunk.write_partials<Sums>(sums);
 }
 
@@ -67,11 +61,7 @@ MTA_INLINE void apply_to_chunk(const Chunk& chunk, Codes codes, T (&running)[Sum
     }
     MTA_UNROLLED
     for (int s = 0; s < Op::kSums; ++s) {
-      const Fold fold = fold_of(Op::kFold, s);
-      for (int i = 0; i < kTile; ++i) {
-        const T term = tile[Op::kArrays + s][i];
-        running[s][i] = combine(fold, running[s][i], i < count ? term : neutral<T>(fold));
-      }
+      add_terms(fold_of(Op::kFold, s), running[s], tile[Op::kArrays + s], count);
     }
   }
 }
@@ -81,7 +71,11 @@ MTA_INLINE void run_elementwise(const Chunk& chunk) {
   alignas(64) T running[Op::kSums ? Op::kSums : 1][kTile];
   start_sums(Op::kFold, running);
   Op::template dispatch<Op, T>(chunk, [&](auto op, auto codes) MTA_INLINE_LAMBDA {
-    apply_to_chunk<decltype(op), T>(chunk, codes, running);
+    if constexpr (decltype(op)::kTiled) {
+      apply_to_tile<decltype(op), T>(chunk, running);
+    } else {
+      apply_to_chunk<decltype(op), T>(chunk, codes, running);
+    }
   });
   if constexpr (Op::kSums > 0) write_partials(chunk, Op::kFold, running);
 }

@@ -139,6 +139,29 @@ struct ScalarLane {
   }
 };
 
+// Moves the elements that a lane `holds` one by one. Each lies at its `index` after `begin`.
+template <class Direction, class Lane, class T>
+MTA_DEVICE void transfer_singly(const Lane& lane, uint64_t begin, char* data, DType dtype,
+                                Raw<T, kVector>& raw) {
+  constexpr int kWords = sizeof(T) / 4;
+  const int bits = 8 * byte_width(dtype);
+  MTA_UNROLL
+  for (int i = 0; i < kVector; ++i) {
+    uint32_t* words = raw.words + i * bits / 32;
+    const int shift = i * bits % 32;
+    Raw<T, 1> one;
+    if (!Direction::kLoads) {
+      one.words[kWords - 1] = words[bits / 64];
+      one.words[0] = words[0] >> shift;
+    }
+    if (lane.holds(i)) ScalarLane{begin + lane.index(i)}.transfer<Direction>(data, dtype, one);
+    if (Direction::kLoads) {
+      words[0] |= one.words[0] << shift;
+      if (bits == 64) words[1] = one.words[kWords - 1];
+    }
+  }
+}
+
 // Eight adjacent elements, for a positional op. Unless the lane is `Whole`, they may be unaligned,
 // or past the end of the leaf.
 template <bool Whole>
@@ -149,6 +172,7 @@ struct RunLane {
   int count;
 
   MTA_DEVICE bool holds(int i) const { return Whole || i < count; }
+  MTA_DEVICE uint32_t index(int i) const { return first + i; }
 
   // Of values that are not negative. All of 32 neighbouring threads have to call it.
   MTA_DEVICE void run_max(int32_t (&values)[kCount]) const {
@@ -171,35 +195,13 @@ struct RunLane {
         Direction::template move<uint8_t>(data + first / kRun, raw.words);
       }
     } else if (!Whole) {
-      transfer_singly<Direction>(data, dtype, raw);
+      transfer_singly<Direction>(*this, 0, data, dtype, raw);
     } else if (width == 1) {
       Direction::template move<uint2>(data + first, raw.words);
     } else {
       MTA_UNROLL
       for (int i = 0; i < width / 2; ++i) {
         Direction::template move<uint4>(data + uint64_t{first} * width + 16 * i, raw.words + 4 * i);
-      }
-    }
-  }
-
- private:
-  template <class Direction, class T>
-  MTA_DEVICE void transfer_singly(char* data, DType dtype, Raw<T, kCount>& raw) const {
-    constexpr int kWords = sizeof(T) / 4;
-    const int bits = 8 * byte_width(dtype);
-    MTA_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      uint32_t* words = raw.words + i * bits / 32;
-      const int shift = i * bits % 32;
-      Raw<T, 1> one;
-      if (!Direction::kLoads) {
-        one.words[kWords - 1] = words[bits / 64];
-        one.words[0] = words[0] >> shift;
-      }
-      if (holds(i)) ScalarLane{uint64_t{first} + i}.transfer<Direction>(data, dtype, one);
-      if (Direction::kLoads) {
-        words[0] |= one.words[0] << shift;
-        if (bits == 64) words[1] = one.words[kWords - 1];
       }
     }
   }

@@ -78,10 +78,12 @@ uint64_t elements_of(const Call& call) {
 
 // A leaf of a few elements takes a whole block, so calls of small leaves get narrower ones.
 int threads_for(const OpSpec& op, const Call& call) {
+  if (op.tiled) return gpu::kThreads;
   if (op.sums == 0) {
     const bool has_small_leaves = elements_of(call) < call.leaves.size() * op.chunk;
     return has_small_leaves ? gpu::kNarrowThreads : gpu::kPlainThreads;
   }
+  if (op.kind == Kind::kElementwise) return gpu::kSummingThreads;
   uint64_t largest = 0;
   for (const Leaf& leaf : call.leaves) largest = std::max(largest, leaf.size);
   // The workspace has a place for each full chunk, so here a block must still hold any leaf.
@@ -89,8 +91,7 @@ int threads_for(const OpSpec& op, const Call& call) {
     return largest * gpu::kThreads <= uint64_t(threads) * op.chunk;
   };
   int threads = gpu::kThreads;
-  while (op.kind == Kind::kReduction && threads > gpu::kNarrowThreads && holds_all(threads / 2))
-    threads /= 2;
+  while (threads > gpu::kNarrowThreads && holds_all(threads / 2)) threads /= 2;
   return threads;
 }
 
@@ -241,7 +242,8 @@ Failure run(const OpEntry& op, const Call& call, const Queue& queue) {
     chosen = {op.spec, {op.small.sweeping}, {op.large.sweeping}};
     if (threads != gpu::kNarrowThreads) threads = gpu::kThreads, sweeps = sweeps_for(call);
   }
-  const int chunk = op.spec.chunk / gpu::kThreads * threads * sweeps;
+  const bool is_fixed = op.spec.kind == Kind::kElementwise && (op.spec.sums || op.spec.tiled);
+  const int chunk = is_fixed ? op.spec.chunk : op.spec.chunk / gpu::kThreads * threads * sweeps;
   const auto launch_table = [&](const void* kernel, auto& table, uint32_t blocks, uint32_t rows) {
     if (!op.spec.generated) return launch(kernel, dim3(blocks, rows), threads, &table, stream);
     const auto function = static_cast<gpu::Function>(const_cast<void*>(kernel));

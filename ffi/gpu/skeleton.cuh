@@ -5,6 +5,7 @@
 #include "core/table.h"
 #include "gpu/access.cuh"
 #include "gpu/reduce.cuh"
+#include "gpu/tiles.cuh"
 
 namespace mta::gpu {
 
@@ -72,15 +73,29 @@ MTA_DEVICE void apply_to_lane(const Chunk& chunk, Codes codes, Lane lane, T* sum
   }
 }
 
+// An op with sums has longer chunks than its threads cover at once. Any other takes one sweep.
+template <class Op, class Sweep>
+MTA_DEVICE void for_each_sweep(int count, Sweep sweep) {
+  if constexpr (Op::kSums == 0) {
+    sweep(0);
+  } else {
+#pragma unroll 1
+    for (int done = 0; done < count; done += kSummingThreads * kVector) sweep(done);
+  }
+}
+
 template <class Op, class T, class Codes>
 MTA_DEVICE void apply_to_chunk(const Chunk& chunk, Codes codes, int threads, T* sums) {
-  if (const auto [head, count] = Vectors(chunk); has_vector_work(count)) {
+  const Vectors vectors(chunk);
+  for_each_sweep<Op>(vectors.count, [&](int done) {
+    const uint64_t begin = chunk.begin + (vectors.head + done);
+    if (!has_vector_work(vectors.count - done)) return;
     if (sizeof(T) == 4 && codes.all_half()) {
-      apply_to_lane<Op>(chunk, codes, HalfLane(chunk.begin + head, count), sums);
+      apply_to_lane<Op>(chunk, codes, HalfLane(begin, vectors.count - done), sums);
     } else {
-      apply_to_lane<Op>(chunk, codes, WideLane(chunk.begin + head, count), sums);
+      apply_to_lane<Op>(chunk, codes, WideLane(begin, vectors.count - done), sums);
     }
-  }
+  });
   for_each_scalar(chunk, threads,
                   [&](ScalarLane scalar) { apply_to_lane<Op>(chunk, codes, scalar, sums); });
 }
@@ -88,14 +103,16 @@ MTA_DEVICE void apply_to_chunk(const Chunk& chunk, Codes codes, int threads, T* 
 // Threads that shuffle with each other take the same branch.
 template <class Op, class T, class Codes>
 MTA_DEVICE void apply_by_position(const Chunk& chunk, Codes codes, T* sums) {
-  const int own = threadIdx.x * kVector, left = chunk.size - own;
-  const int left_for_group = chunk.size - (own & -(kShuffleWidth * kVector));
-  const uint32_t first = chunk.begin + own;
-  if (chunk.codes.aligned() && left_for_group >= kShuffleWidth * kVector) {
-    apply_to_lane<Op>(chunk, codes, RunLane<true>{first, left}, sums);
-  } else if (left_for_group > 0) {
-    apply_to_lane<Op>(chunk, codes, RunLane<false>{first, left}, sums);
-  }
+  for_each_sweep<Op>(chunk.size, [&](int done) {
+    const int own = done + threadIdx.x * kVector, left = chunk.size - own;
+    const int left_for_group = chunk.size - (own & -(kShuffleWidth * kVector));
+    const uint32_t first = chunk.begin + own;
+    if (chunk.codes.aligned() && left_for_group >= kShuffleWidth * kVector) {
+      apply_to_lane<Op>(chunk, codes, RunLane<true>{first, left}, sums);
+    } else if (left_for_group > 0) {
+      apply_to_lane<Op>(chunk, codes, RunLane<false>{first, left}, sums);
+    }
+  });
 }
 
 // Whether the op's calls with a kInPlace leaf go to `sweeping_kernel`. Even its test for skipping
@@ -109,11 +126,14 @@ MTA_DEVICE void run_elementwise(TableView table) {
   T sums[Op::kSums ? Op::kSums : 1];
   MTA_UNROLL
   for (int s = 0; s < Op::kSums; ++s) sums[s] = neutral<T>(fold_of(Op::kFold, s));
+  const int threads = Op::kSums ? kSummingThreads : table.header.chunk / kVector;
   const auto run = [&](auto op, auto codes) {
-    if constexpr (decltype(op)::kPositional) {
+    if constexpr (decltype(op)::kTiled) {
+      apply_to_tile<decltype(op)>(chunk, sums);
+    } else if constexpr (decltype(op)::kPositional) {
       apply_by_position<decltype(op)>(chunk, codes, sums);
     } else {
-      apply_to_chunk<decltype(op)>(chunk, codes, table.header.chunk / kVector, sums);
+      apply_to_chunk<decltype(op)>(chunk, codes, threads, sums);
     }
   };
   if constexpr (kHasSweepingKernel<Op, T>) {
@@ -122,7 +142,7 @@ MTA_DEVICE void run_elementwise(TableView table) {
     Op::template dispatch<Op, T>(chunk, run);
   }
   if constexpr (Op::kSums > 0) {
-    block_fold<kThreads>(Op::kFold, sums);
+    block_fold<Op::kTiled ? kThreads : kSummingThreads>(Op::kFold, sums);
     if (threadIdx.x == 0) chunk.write_partials<Op::kSums>(sums);
   }
 }

@@ -1,5 +1,6 @@
 """Numbers the buffers of a leaf, as ffi/core/op.h does: an input and an output for each array."""
 
+import enum
 from collections.abc import Iterable
 
 
@@ -22,3 +23,12 @@ def is_output(slot: int) -> bool:
 def slot_mask(slots: Iterable[int]) -> int:
     """One bit for each of these slots."""
     return sum(1 << slot for slot in slots)
+
+
+class Access(enum.IntEnum):
+    """Which of a leaf's axes the array in a slot has, as in ffi/core/tiles.h."""
+
+    COLUMN, ROW, MATRIX = 1, 2, 4
+    COLUMN_SUMS, ROW_SUMS, FULL = 5, 6, 7
+    RUN, KEPT, ROW_TOTAL = 8, 9, 10
+    MAXIMA = 16

@@ -1,4 +1,4 @@
-"""A *window* is a leaf's array inside a shared buffer, or one with a value for each run.
+"""A *window* is a leaf's array inside a shared buffer, or one with a value for each run or row.
 
 A *run* is 32 elements that are adjacent in row-major order. In int8 they share a scale.
 """
@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_mta._base import sharding
 from jax_mta._base.sharding import Shape, Spec
+from jax_mta._base.slots import Access
 
 RUN = 32  # As in ffi/core/dtype.h.
 
@@ -23,10 +24,14 @@ class Window(NamedTuple):
     dtype: np.dtype
     offset: int | None  # None if the array is all of the buffer, in the buffer's own shape.
     per_run: bool = False
+    access: int = Access.FULL  # If it lacks axes, the buffer has them with one element.
 
     def read(self, buffer: jax.Array, shape: Shape, spec: Spec) -> jax.Array:
         if self.offset is not None:
             buffer = cut_out(buffer, self.offset, runs_shape(shape) if self.per_run else shape)
+        if self.access != Access.FULL:
+            split = PartitionSpec(*spec) if any(spec) else None
+            return jnp.broadcast_to(buffer, shape, out_sharding=split)
         return spread(buffer, shape, spec) if self.per_run else buffer
 
     def write(self, buffer: jax.Array, array: jax.Array) -> jax.Array:
@@ -97,3 +102,8 @@ def _regrouped(function: Callable, array: jax.Array, spec: PartitionSpec) -> jax
         return function(array)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, out_sharding=NamedSharding(mesh, spec))(array)
+
+
+def broadcast_spec(shape: Shape, spec: Spec) -> PartitionSpec:
+    """A leaf's `spec` for an operand of this shape, which has one element along some axes."""
+    return PartitionSpec(*(x if size > 1 else None for x, size in zip(spec, shape, strict=False)))

@@ -5,6 +5,7 @@ import math
 import re
 from typing import NamedTuple
 
+from jax_mta._launch.custom_call import AUXILIARY
 from jax_mta._native.backends import TARGET_PREFIX
 
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)", re.MULTILINE)
@@ -30,7 +31,7 @@ class CompiledModule:
                 shape,
                 "copy" if is_copy else opcode,
                 re.findall(r"%([^\s,]+)", operands),
-                target[1] if target else None,
+                target[1] if target and f"{AUXILIARY} = 1" not in rest else None,
             )
 
     def call_counts(self) -> collections.Counter[str]:

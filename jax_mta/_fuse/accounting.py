@@ -70,9 +70,16 @@ def _report(record: Record, work: Work, regions: Collection[Region], whole: Work
     for region, passes in plan_passes([each for each in whole.regions if each.is_leaf]).items():
         # An array that only passes to or from work that XLA can fuse need not be in memory.
         has_barrier = any(is_barrier(node.eqn) for node in region.opaque_neighbours)
-        for node in (node for each in passes for node in (*each.reads, *each.writes)):
+        spilled = passes[0].region.outputs.keys() - region.outputs.keys()
+        moved = (node for each in passes for node in (*each.reads, *each.writes))
+        for node in (node for node in moved if node.op != "broadcast"):
             is_made = node.op == "result" and node.eqn.primitive.name in _MADE_IN_PASSING
-            if node.op == "input" or node in results or (has_barrier and not is_made):
+            if (
+                node.op == "input"
+                or node in results
+                or node in spilled
+                or (has_barrier and not is_made)
+            ):
                 window = getattr(
                     region.inputs.get(region.outputs.get(node) or node), "window", None
                 )

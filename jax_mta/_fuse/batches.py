@@ -28,17 +28,29 @@ def without_trailing_ones(shape: Shape) -> Shape:
 
 def find(jaxpr: Jaxpr) -> frozenset[Shape]:
     shapes = [x.shape for x in jaxprs.avals(jaxpr.outvars) if getattr(x, "size", 1) != 1]
-    found, numbered = set[Shape](), set[Shape]()
+    given = {getattr(x, "shape", ()) for x in jaxprs.avals(jaxpr.invars, jaxpr.outvars)}
+    found, guessed, numbered, crossed = (set[Shape]() for _ in range(4))
     for eqn in jaxprs.all_eqns(jaxpr):
         if eqn.primitive in INTRINSICS and eqn.primitive is not difference:
             numbered.add(jaxprs.avals(eqn.invars)[0].shape[: eqn.params.get("batch_rank", 0)])
         elif eqn.primitive is multi_tensor_p:
             found.add(jaxprs.avals(eqn.invars)[0].shape[: eqn.params["call"].batch_rank])
+        elif eqn.primitive.name.startswith("reduce_") and (axes := eqn.params.get("axes")):
+            # What is summed over, while later axes are kept, is no batch.
+            shape = jaxprs.avals(eqn.invars)[0].shape
+            kept = (axis for axis, size in enumerate(shape) if axis not in axes and size > 1)
+            crossed.update(shape[: rank + 1] for rank in range(min(axes), max(kept, default=0)))
         for shape, rank in _kept_axes(eqn):
-            batch = without_trailing_ones(shape[:rank])
-            is_a_stack = len(shape) - rank > 1 and math.prod(batch) <= _MAX_LAYERS
-            if batch not in found and (is_a_stack or all(x[:rank] == shape[:rank] for x in shapes)):
-                found.add(batch)
+            batch, has_matrices = without_trailing_ones(shape[:rank]), len(shape) - rank > 1
+            if batch not in guessed and (
+                (has_matrices and math.prod(batch) <= _MAX_LAYERS)
+                or (
+                    (has_matrices or batch in given)
+                    and all(x[:rank] == shape[:rank] for x in shapes)
+                )
+            ):
+                guessed.add(batch)
+    found |= guessed - crossed
     # A kernel numbers the elements of a row, so no row may be less than what an intrinsic numbers.
     if numbered:
         found = {batch[: rank + 1] for batch in numbered for rank in range(len(batch))}
@@ -60,7 +72,3 @@ def _kept_axes(eqn: JaxprEqn) -> Iterator[tuple[Shape, int]]:
         shape, rank = eqn.params["shape"], len(without_trailing_ones(operands[0].shape))
         if 0 < rank < len(shape) and eqn.params["broadcast_dimensions"][rank - 1] == rank - 1:
             yield shape, rank
-    elif name == "add" and len({x.shape[1:] for x in operands}) == 1 < len(
-        {x.shape for x in operands}
-    ):
-        yield jaxprs.avals(eqn.outvars)[0].shape, operands[0].ndim > 1

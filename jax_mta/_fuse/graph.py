@@ -19,8 +19,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_mta._base.dtypes import widens
 from jax_mta._base.sharding import Axes, Shape
+from jax_mta._base.slots import Access
 from jax_mta._fuse import batches
-from jax_mta._ir.operations import FOLDS, POSITIONAL
+from jax_mta._fuse.views import View
+from jax_mta._ir.operations import FOLDS, POSITIONAL, ROW_TOTALS
 
 Spec = tuple[str | tuple[str, ...] | None, ...]  # The entries of a PartitionSpec.
 
@@ -36,6 +38,8 @@ _EXACT_ON_INTEGERS = {
     "max": np.maximum,
     "min": np.minimum,
 }
+_NOT_ELEMENTWISE = {"input", "constant", "reduce", "broadcast", "total", "opaque", "result"}
+_PLACED = {*POSITIONAL, *ROW_TOTALS, "split"}  # They depend on where an element lies.
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
@@ -45,7 +49,9 @@ class Node:
 
     input     an operand of the program; `detail` is its index
     constant  `detail` is the NumPy scalar
-    reduce    a reduction over all axes after `batch`; `detail` is "add" or "max"
+    reduce    a reduction over all axes after `batch`, or with a `view` over its rows or its
+              columns; `detail` is "add" or "max"
+    broadcast an array in the shape of the `view`, of whose axes it has those of `access`
     total     a reduction of many scalars; `detail` is a key of `FOLDS`
     opaque    an equation that stays with XLA, and has no value itself; `detail` is the equation
     result    an output of an opaque node; `detail` is its index
@@ -61,6 +67,9 @@ class Node:
     batch: Shape = ()
     spec: Spec = ()  # Its sharding on an Explicit mesh, for `shape` or else for `batch`.
     varying: Axes = frozenset()  # Inside shard_map, the axes over which it varies.
+    view: View | None = None  # For work along axes, that of the larger array.
+    access: int = Access.FULL
+    has_row_total: bool = False  # Whether elementwise work leads from one to it.
     # The first stage in which a kernel can have it. A stage ends at each reduction, and at each
     # opaque node that reads an array.
     level: int = 0
@@ -69,12 +78,17 @@ class Node:
 
     @property
     def is_source(self) -> bool:
-        """Whether the value comes from XLA, so that a kernel has to load it."""
-        return self.op in ("input", "result")
+        """Whether a kernel has to load it, as it does not follow from arrays of its own shape."""
+        return self.op in ("input", "result") or self.access != Access.FULL
 
     @property
     def is_elementwise(self) -> bool:
-        return self.op not in ("input", "constant", "reduce", "total", "opaque", "result")
+        return self.op not in _NOT_ELEMENTWISE
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is the same operation in any shape."""
+        return self.is_elementwise and self.op not in _PLACED
 
     @property
     def size(self) -> int:
@@ -107,7 +121,7 @@ class Graph:
         for arg in node.args:
             if (arg.level, arg.depth + 1) > (node.level, node.depth):
                 node.level, node.depth = arg.level, arg.depth + 1
-            if arg.varying and not node.is_source:
+            if arg.varying and node.op != "result":
                 node.varying |= arg.varying
         if ends_stage:
             node.level, node.depth = node.level + 1, 0
@@ -148,6 +162,39 @@ class Graph:
             self._known[key].batch = batch
         return self._known[key]
 
+    def along(
+        self, fold: str, arg: Node, view: View, access: int, shape: Shape, spec: Spec
+    ) -> Node:
+        """Reduces each row or each column, into an array of this shape."""
+        if (key := ("reduce", fold, arg, access, shape)) not in self._known:
+            node = Node(
+                "reduce", (arg,), arg.dtype, fold, shape, spec=spec, view=view, access=access
+            )
+            self._known[key] = self._add(node, ends_stage=True)
+        return self._known[key]
+
+    def broadcast(self, arg: Node, view: View, access: int, spec: Spec) -> Node:
+        """What is computed has to be stored first, by a kernel of an earlier stage."""
+        if (key := ("broadcast", arg, view, access)) not in self._known:
+            node = Node(
+                "broadcast",
+                (arg,),
+                arg.dtype,
+                None,
+                view.shape,
+                spec=spec,
+                view=view,
+                access=access,
+            )
+            self._known[key] = self._add(node, ends_stage=arg.is_elementwise)
+        return self._known[key]
+
+    def row_total(self, fold: str, arg: Node, view: View) -> Node:
+        if (key := (f"row_{fold}", arg)) not in self._known:
+            node = self._known[key] = self._add_elementwise(key[0], (arg,), arg.dtype)
+            node.view, node.has_row_total = view, True
+        return self._known[key]
+
     def split(self, arg: Node, spec: Spec) -> Node | None:
         """Shards an array further. Returns None if that would move data between devices."""
         if any(had not in (None, new) for had, new in zip(arg.spec, spec, strict=True)):
@@ -162,6 +209,7 @@ class Graph:
         for arg in args:
             if arg.shape:
                 node.shape = arg.shape
+                node.has_row_total |= arg.has_row_total
             elif len(arg.batch) > len(node.batch):
                 node.batch = arg.batch
             if arg.spec and arg.spec != node.spec:
@@ -213,7 +261,7 @@ class Graph:
         path, inner = [], arg
         while inner.op != "select":
             arrays = {each for each in inner.args if each.shape}
-            if not inner.is_elementwise or inner.op in (*POSITIONAL, "split") or len(arrays) != 1:
+            if not inner.is_pointwise or len(arrays) != 1:
                 return None
             path.append(inner)
             inner = arrays.pop()

@@ -26,11 +26,13 @@ from jax_mta._fuse.kernels.values import Values, match_aval
 from jax_mta._fuse.plan import partition, policy
 from jax_mta._fuse.plan.partition import Work
 from jax_mta._fuse.reading.reader import Inlined, Reader
+from jax_mta._fuse.views import Views
 from jax_mta._ir import intrinsics
 from jax_mta._launch import primitive, producers
-from jax_mta._launch.custom_call import Operand, Target, emit_jax
+from jax_mta._launch.custom_call import Operand, Target, device_count, emit_jax
 from jax_mta._launch.dataflow import ownership
-from jax_mta._native.backends import GENERATED
+from jax_mta._launch.partitioning.call import peers
+from jax_mta._native.backends import GENERATED, PACK
 
 FlatFunction = Callable[..., list[jax.Array]]
 
@@ -62,6 +64,7 @@ class Program:
 
     def __post_init__(self) -> None:
         self._batch_shapes = self.first_reading.graph.batch_shapes if self.first_reading else ()
+        self._views: Views | None = None
 
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         """JAX's caches hold a parameter weakly only if it is callable, and a jaxpr is large."""
@@ -70,7 +73,7 @@ class Program:
     def work(self, inlined: Inlined) -> Work:
         reader = self.first_reading if inlined == {} else None
         self.first_reading = None
-        reader = reader or Reader.of_program(self.jaxpr, self._batch_shapes, inlined)
+        reader = reader or Reader.of_program(self.jaxpr, self._batch_shapes, inlined, self._views)
         return Work(reader, self.inputs, self.outputs)
 
     def lower(self, ctx: mlir.LoweringRuleContext, operands: Sequence[Operand]) -> list[ir.Value]:
@@ -79,6 +82,16 @@ class Program:
         declared = next(filter(None, (x.sharding for x in work.reader.labels.values())), None)
         target = primitive.target_of(ctx, declared)
         setting = self._setting(target, operands)
+        # XLA numbers the devices within a shard_map in its own way, which a sum would have to know.
+        if not (target.is_split_by_xla and peers(ctx)):
+            views = Views(
+                self.jaxpr,
+                self._batch_shapes,
+                knows_shards=not target.is_split_by_xla and not declared,
+            )
+            if views and not setting.no_generation():
+                self._views = views
+                work = self.work({})
         if has_calls := bool(work.reader.calls):
             has_windows = bool(work.reader.storage.windows)  # Built-in kernels cannot take those.
             calls, region_of = work.reader.calls, work.region_of
@@ -95,9 +108,11 @@ class Program:
         reader = work.reader
         schedule = Schedule(reader.graph, plan, work.results, in_a_step=self.is_a_step)
 
+        scalars = self._stored_scalars(target) if plan.passes else []
+
         def run_plan(*arrays: jax.Array) -> list[jax.Array]:
             values = Values(reader.inputs, arrays)
-            computed = schedule.run(values, reader.storage, len(reader.results))
+            computed = schedule.run(values, reader.storage, len(reader.results), scalars)
             # Where an input becomes new state unchanged, a kernel may have made the copy.
             for index, (node, output) in enumerate(zip(reader.results, self.outputs, strict=True)):
                 if output.alias is not None:
@@ -105,6 +120,18 @@ class Program:
             return list(map(match_aval, computed, jaxprs.avals(self.jaxpr.outvars)))
 
         return emit_jax(ctx, _on_mesh(run_plan, target.mesh), operands)
+
+    def _stored_scalars(self, target: Target) -> list[int]:
+        """The results that a plain custom call can write, which is only on a single device."""
+        if (
+            device_count(target.ctx) > 1
+            or self.manual_axes
+            or target.mesh
+            or target.backend.problem(PACK)
+        ):
+            return []
+        avals = enumerate(jaxprs.avals(self.jaxpr.outvars))
+        return [i for i, aval in avals if aval.size == 1 and not self.outputs[i].is_fusible]
 
     def _setting(self, target: Target, operands: Sequence[Operand]) -> policy.Setting:
         shards = {}

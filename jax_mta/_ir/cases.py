@@ -4,7 +4,7 @@ A skipped step, or one that only accumulates, leaves most arrays as they are. A 
 for all elements, so a kernel can look at it first, and then neither load nor store those.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from jax_mta._base.dtypes import widens
@@ -42,7 +42,7 @@ def slots(variant: Variant) -> set[int]:
 
 
 def does_nothing(variant: Variant) -> bool:
-    adds_zeros = all(_is_zero(variant.instructions[number]) for number in variant.sums)
+    adds_zeros = all(_is_zero(variant.instructions[n]) for n in variant.sums if n is not None)
     return adds_zeros and not variant.maxima and not slots(variant)
 
 
@@ -80,14 +80,20 @@ def _specialized(variant: Variant, flag: int, value: int, in_place: Collection[i
         is_unchanged = (source.op, source.detail) == ("array", array) and array in in_place
         return None if is_unchanged else renamed[number]
 
-    return _without_dead_code(
+    return without_dead_code(
         variant._replace(
             instructions=tuple(instructions),
             results=tuple(result(*each) for each in enumerate(variant.results)),
-            sums=tuple(renamed[number] for number in variant.sums),
-            maxima=tuple(renamed[number] for number in variant.maxima),
+            sums=_renamed(variant.sums, renamed),
+            maxima=_renamed(variant.maxima, renamed),
         )
     )
+
+
+def _renamed(
+    numbers: Sequence[int | None], new: Sequence[int] | Mapping[int, int]
+) -> tuple[int | None, ...]:
+    return tuple(None if old is None else new[old] for old in numbers)
 
 
 def _same_as(each: Instruction, earlier: list[Instruction]) -> int | None:
@@ -106,7 +112,7 @@ def _same_as(each: Instruction, earlier: list[Instruction]) -> int | None:
     return None
 
 
-def _without_dead_code(variant: Variant) -> Variant:
+def without_dead_code(variant: Variant) -> Variant:
     live = {n for n in (*variant.results, *variant.sums, *variant.maxima) if n is not None}
     for number in reversed(range(len(variant.instructions))):
         if number in live:
@@ -115,7 +121,7 @@ def _without_dead_code(variant: Variant) -> Variant:
     kept = (variant.instructions[old] for old in new)
     return variant._replace(
         instructions=tuple(x._replace(args=tuple(new[arg] for arg in x.args)) for x in kept),
-        results=tuple(None if old is None else new[old] for old in variant.results),
-        sums=tuple(new[old] for old in variant.sums),
-        maxima=tuple(new[old] for old in variant.maxima),
+        results=_renamed(variant.results, new),
+        sums=_renamed(variant.sums, new),
+        maxima=_renamed(variant.maxima, new),
     )

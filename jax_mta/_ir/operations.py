@@ -109,6 +109,9 @@ POSITIONAL: dict[str, Function] = {"position": row_major_index, "run_max": windo
 
 FOLDS: dict[str, Function] = {"add": jnp.sum, "max": jnp.max, "and": jnp.all, "or": jnp.any}
 
+# These give each element its row's total. phases.py splits a kernel at them.
+ROW_TOTALS = {"row_add": "add", "row_max": "max"}
+
 CONTROL_FLOW = ("cond", "scan", "while")
 _BARRIERS = {
     *("dot_general", "conv_general_dilated", "sort", "fft", "optimization_barrier", "ffi_call"),
@@ -132,6 +135,12 @@ def evaluate(op: str, dtype: np.dtype, operands: Sequence[ArrayLike]) -> jax.Arr
     if op == "bitcast":
         return lax.bitcast_convert_type(operands[0], dtype)
     return (POSITIONAL.get(op) or OPERATIONS[op].evaluate)(*operands)
+
+
+def row_total(op: str, array: jax.Array, axes: Sequence[int]) -> jax.Array:
+    total = FOLDS[ROW_TOTALS[op]](array, tuple(axes), keepdims=True)
+    placed = jax.typeof(array).sharding
+    return jnp.broadcast_to(total, array.shape, out_sharding=placed if any(placed.spec) else None)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_mta._base.dtypes import DTYPE_CODES, HALF_DTYPES
 from jax_mta._base.slots import input_slot, output_slot, slot_mask
-from jax_mta._ir import cases
+from jax_mta._ir import cases, phases
 from jax_mta._ir.expressions import cpp_type, expression, half_from_bits, half_to_bits
 from jax_mta._ir.kernel import Variant
 from jax_mta._ir.operations import BOOL
@@ -88,7 +88,7 @@ def _expression(
     if op == "constant":
         return str(detail)
     if op == "position":
-        return f"position<{arity.position_words}>(s.at + {arity.scalars}, span.first + i)"
+        return f"position<{arity.position_words}>(s.at + {arity.scalars}, span.index(i))"
     if op == "run_max":  # It is taken between two loops.
         return values[0]
     return expression(op, dtype, variant.instructions[args[-1]].dtype, values)
@@ -124,8 +124,12 @@ def _statements(variant: Variant, arity: Arity, raw: set[int]) -> list[str]:
                 code = f"holding<T>({code})"
             loops[last].append(f"tile[{array}][i] = {code};")
     terms = []
-    for numbers, count in ((variant.sums, arity.sums), (variant.maxima, arity.maxima)):
-        terms += [*map(value, numbers), *["0"] * (count - len(numbers))]
+    for numbers, count, neutral in (
+        (variant.sums, arity.sums, "0"),
+        (variant.maxima, arity.maxima, "-infinity()"),
+    ):
+        terms += [neutral if n is None else value(n) for n in numbers]
+        terms += ["0"] * (count - len(numbers))
     loops[last] += [f"tile[{arity.arrays + n}][i] = {term};" for n, term in enumerate(terms)]
 
     lines = loops.pop(None)
@@ -144,11 +148,12 @@ class FunctorSource:
         self._arity, self._math = arity, math
         self._functors: dict[str, int] = {}
         self._expressions: dict[str, int] = {}
-        self._is_positional = False
+        self._is_positional = self._is_tiled = False
 
     def add(self, variant: Variant, stored: Sequence[Stored], in_place: Collection[int]) -> int:
         """Returns the expression's number. `stored` has an entry for each slot."""
         self._is_positional |= variant.positional
+        self._is_tiled |= bool(variant.access)
         stored = [*stored, *[None] * (2 * self._arity.arrays - len(stored))]
         choice = self._choice(cases.split(variant, in_place), stored)
         return self._expressions.setdefault(choice, len(self._expressions))
@@ -159,18 +164,29 @@ class FunctorSource:
             return f"Branch<Base, {case.scalar}, {then}, {otherwise}>"
         if cases.does_nothing(case):
             return "Never"
-        body = _functor_body(case, stored, self._arity)
-        return f"Always<V{self._functors.setdefault(body, len(self._functors))}>"
+        if not case.takes_whole_rows:
+            return f"Always<{self._functor(case, stored)}>"
+        first, second = phases.split(case)
+        stored = [*stored[: len(case.access)], *[None] * (len(first.access) - len(case.access))]
+        after = f"  using Next = {self._functor(second, stored)};\n"
+        after += "  static constexpr bool kHasNext = true;\n"
+        return f"Always<{self._functor(first, stored, after)}>"
+
+    def _functor(self, variant: Variant, stored: Sequence[Stored], members: str = "") -> str:
+        body = members + _functor_body(variant, stored, self._arity)
+        return f"V{self._functors.setdefault(body, len(self._functors))}"
 
     def text(self) -> str:
         arity, bodies = self._arity, self._functors.items()
         functors = "".join(f"struct V{number} : Base {{\n{body}}};\n" for body, number in bodies)
-        expressions = ", ".join(self._expressions)
+        expressions = ", ".join(
+            [*(str(int(x)) for x in (self._is_positional, self._is_tiled)), *self._expressions]
+        )
         return f"""\
 namespace mta {{
 using Math = {cpp_type(self._math)};
 using Base = Generated<{arity.arrays}, {arity.columns}, {arity.terms}, Fold({arity.fold})>;
-{functors}using GeneratedOp = Combo<Base, {int(self._is_positional)}, {expressions}>;
+{functors}using GeneratedOp = Combo<Base, {expressions}>;
 }}
 """
 
@@ -179,12 +195,21 @@ def _functor_body(variant: Variant, stored: Sequence[Stored], arity: Arity) -> s
     slots, raw = slot_mask(cases.slots(variant)), _raw_slots(variant, stored)
     stored = [np.dtype(np.uint16) if slot in raw else each for slot, each in enumerate(stored)]
     all_half = all(dtype.itemsize <= 2 for dtype in stored if isinstance(dtype, np.dtype))
-    span, facts = (", class Span", "Span span") if variant.positional else ("", "Codes")
+    has_span = variant.positional or variant.access
+    span, facts = (", class Span", "Span span") if has_span else ("", "Codes")
+    tiled = ""
+    if variant.access:
+        arity = arity._replace(arrays=len(variant.results))
+        tiled = f"""\
+  using Access = Accesses<{", ".join(str(int(each)) for each in variant.access)}>;
+  static constexpr bool kTiled = true;
+  static constexpr int kArrays = {arity.arrays};
+"""
     statements = "".join(f"    {line}\n" for line in _statements(variant, arity, raw))
     return f"""\
   using Codes = FixedCodes<{slots}, {int(all_half)}, {", ".join(map(_storage, stored))}>;
   static constexpr bool kPositional = {int(variant.positional)};
-
+{tiled}
   template <class BF16, class F16, class T, int N{span}>
   static MTA_INLINE void apply(const Scalars<T>& s, {facts}, T (&tile)[kArrays + kSums][N]) {{
 {statements}  }}

@@ -17,6 +17,7 @@ from jax_mta._launch.sums import Grouping, Sums
 from jax_mta._native.backends import TARGET_PREFIX, Backend
 
 Attributes = dict[str, Any]  # Of a custom call: ints, lists of ints, strings and bytes.
+AUXILIARY = "auxiliary"  # An attribute of the calls that move no leaf, which `explain` leaves out.
 ArrayFunction = Callable[..., Sequence[jax.Array]]
 
 

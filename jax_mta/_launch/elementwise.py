@@ -56,12 +56,15 @@ class ElementwiseCall(CallSpec):
             if wanted
         ]
         results += itertools.compress(scalars[len(scalars) - len(self.buffers) :], self.buffers)
+        results += (
+            x for each in zip(self.leaves, firsts, strict=True) for x in self.axis_sum_avals(*each)
+        )
         if self.norms:
             results.append(self.norms_aval(firsts))
         return results
 
     def pruned(self, used_results: Sequence[bool]) -> tuple[Self, list[bool]] | None:
-        if self.buffers:
+        if self.buffers or self.leaves[0].matrices:
             return None
         norms = self.norms and used_results[-1]
         leaves = []

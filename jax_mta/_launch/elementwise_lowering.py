@@ -53,6 +53,7 @@ def lower(call: CallSpec, target: Target, operands: Sequence[Operand]) -> list[i
 
     results = [result for leaf in leaves for result in leaf.results]
     results += (written.value for written in itertools.compress(buffers, call.buffers))
+    results += (result for leaf in leaves for result in leaf.axis_sums)
     if call.norms:
         results += emit_jax(ctx, lambda *parts: [jnp.concatenate(parts, -2)], norms)
     return results

@@ -2,7 +2,8 @@
 
 An op has numbered *arrays*, such as a step's gradient, parameter and moments. Each leaf reads some
 of them and writes some. The call's operands are the scalars, and then what each leaf reads. Its
-results are what each leaf writes, the shared buffers that are written, and the norms if any.
+results are what each leaf writes, the shared buffers that are written, any sums along axes, and the
+norms if any.
 """
 
 import abc
@@ -22,6 +23,7 @@ from jax_mta._base.reporting import Name
 from jax_mta._base.windows import Window
 from jax_mta._launch.custom_call import Attributes, Operand, Target
 from jax_mta._launch.reduction import SUM_SQUARES
+from jax_mta._launch.tiles import Matrices
 
 T = TypeVar("T")
 # An entry for each of the op's arrays, with None for those that a leaf does not have. Which those
@@ -40,6 +42,7 @@ class LeafSpec(NamedTuple):
     sharding: NamedSharding | None = None  # Declared on Auto axes, where types do not have it.
     name: Name = Name()
     windows: tuple[tuple[int, Window], ...] = ()  # With their slots. They are not `given`.
+    matrices: Matrices | None = None  # In a tiled call. Its sums along axes are not `wanted`.
 
 
 class Op(abc.ABC):
@@ -70,6 +73,7 @@ class PlacedLeaf:
     result_avals: PerArray[ShapedArray]
     aliases: Sequence[int | None] = ()  # For each result, the array whose buffer it overwrites.
     results: list[ir.Value] = dataclasses.field(default_factory=list)
+    axis_sums: list[ir.Value] = dataclasses.field(default_factory=list)
     is_undonated: bool = False  # A result could be in place, if the caller donated an array.
 
     @property
@@ -145,6 +149,20 @@ class CallSpec(abc.ABC):
 
     def norms_aval(self, leaves: Sequence[ShapedArray]) -> ShapedArray:
         return sharding.reduced(leaves, self.batch_rank, self.math, (len(leaves), self.sums))
+
+    def axis_sum_avals(self, spec: LeafSpec, like: ShapedArray) -> list[ShapedArray]:
+        if not (own := spec.matrices):
+            return []
+        splits = (PartitionSpec(*own.kept(each, like.sharding.spec, None)) for each in own.sums)
+        return [
+            like.update(
+                shape=own.kept(each, like.shape),
+                dtype=np.dtype(each.dtype),
+                weak_type=False,
+                sharding=like.sharding.update(spec=split),
+            )
+            for each, split in zip(own.sums, splits, strict=True)
+        ]
 
     def is_numbered(self, spec: LeafSpec) -> bool:
         """Whether the kernel needs each element's index in the leaf. See positions.py."""

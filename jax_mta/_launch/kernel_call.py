@@ -1,5 +1,6 @@
 """One custom call of an elementwise op: its operands, results and aliases, and their shardings."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -11,13 +12,14 @@ from jax.sharding import PartitionSpec
 
 from jax_mta._base import sharding, windows
 from jax_mta._base.dtypes import DTYPE_CODES
-from jax_mta._base.slots import input_slot, is_output, output_slot, slot_mask
+from jax_mta._base.slots import Access, input_slot, is_output, output_slot, slot_mask
 from jax_mta._launch import positions
 from jax_mta._launch.custom_call import Attributes, Operand, Target, device_count, emit_jax, launch
 from jax_mta._launch.dataflow import bypass, ordering
 from jax_mta._launch.elementwise_types import CallSpec, PlacedLeaf
 from jax_mta._launch.partitioning.call import SplitCall, Totals
-from jax_mta._launch.sums import Grouping, Sums, over_mesh
+from jax_mta._launch.sums import Grouping, Sums, over_mesh, over_mesh_axes
+from jax_mta._launch.tiles import Tiled
 
 IN_PLACE = 1 << 4  # The flag kInPlace of ffi/core/op.h.
 
@@ -59,7 +61,10 @@ def built_in_attributes(call: CallSpec, leaves: Sequence[PlacedLeaf]) -> Attribu
 
 def pointers(leaves: Sequence[PlacedLeaf]) -> int:
     """How many pointers the planner will store for each leaf. An array in place needs only one."""
-    count, windows_of = 0, [dict(leaf.spec.windows) for leaf in leaves]
+    count, windows_of = (
+        2 * bool(leaves[0].spec.matrices),
+        [dict(leaf.spec.windows) for leaf in leaves],
+    )
     for array in range(len(leaves[0].operands)):
         is_read = is_written = is_apart = False
         for leaf, by_slot in zip(leaves, windows_of, strict=True):
@@ -67,6 +72,8 @@ def pointers(leaves: Sequence[PlacedLeaf]) -> int:
             is_read |= leaf.spec.given[array] or bool(source)
             is_written |= leaf.spec.wanted[array] or bool(sink)
             has_own = leaf.spec.given[array] or leaf.spec.wanted[array]
+            if leaf.spec.matrices and any(x.array == array for x in leaf.spec.matrices.sums):
+                is_written = is_apart = True
             is_apart |= source != sink or (has_own and leaf.aliases[array] != array)
         count += is_read + (is_written and is_apart)
     return count
@@ -76,6 +83,8 @@ def set_results(leaves: Sequence[PlacedLeaf], values: Sequence[ir.Value]) -> Non
     remaining = iter(values)
     for leaf in leaves:
         leaf.results = [next(remaining) for wanted in leaf.spec.wanted if wanted]
+    for leaf in leaves:
+        leaf.axis_sums = [next(remaining) for _ in getattr(leaf.spec.matrices, "sums", ())]
 
 
 class CustomCall:
@@ -114,7 +123,8 @@ class CustomCall:
                     self._in_specs.append(self._buffer_spec(leaf, window))
                     self._owners.append(index if window.offset is None else None)
                 written.update([window.buffer] if is_output(slot) else [])
-                rows += [index, slot, places[window.buffer], window.offset or 0, window.per_run]
+                access = Access.RUN if window.per_run else window.access
+                rows += [index, slot, places[window.buffer], window.offset or 0, access]
         numbers = [number for number in places if number in written]
         for number in numbers:
             self._add_result(1 + places[number], self._buffers[number].aval, in_place=True)
@@ -126,6 +136,8 @@ class CustomCall:
         mesh, rank, spec = self._target.mesh, self._call.batch_rank, leaf.partition
         if not mesh or window.offset is not None:
             return self._buffers[window.buffer].aval.sharding.spec
+        if window.access != Access.FULL:
+            return windows.broadcast_spec(self._buffers[window.buffer].aval.shape, spec)
         own = windows.runs_spec(leaf.first.aval.shape[rank:], spec[rank:], mesh.shape)
         return PartitionSpec(*spec[:rank], *own)
 
@@ -158,8 +170,14 @@ class CustomCall:
         """Sets the leaves' results, and returns the norms, if the call takes them."""
         call, leaves = self._call, self._leaves
         self._attributes |= attributes
+        self._tiled: Tiled | None = self._attributes.pop("tiled", None)
         norms = [call.norms_aval([leaf.first.aval for leaf in leaves])] if call.norms else []
         out_specs = [self._in_specs[like] for like, _ in self._results]
+        for index, own, each in self._tiled.sums() if self._tiled else ():
+            spec, rank = tuple(leaves[index].partition), leaves[index].first.aval.ndim
+            out_specs.append(
+                PartitionSpec(*own.kept(each, spec + (None,) * (rank - len(spec)), None))
+            )
         out_specs += (aval.sharding.spec for aval in norms)
         scalar = sharding.reduced([self._operands[0].aval], 0, np.float32)
         readers = ordering.earlier_readers(self._operands[index].value for index in self._aliases)
@@ -200,6 +218,7 @@ class CustomCall:
             packed=np.flatnonzero(is_packed).tolist(),
             numbered=np.flatnonzero(list(map(call.is_numbered, specs))).tolist(),
             position_words=call.position_words(self._attributes),
+            tiled=self._tiled,
         )
         return split.launch(self._target, operands[:count], operands[count:], self._replaced)
 
@@ -213,6 +232,11 @@ class CustomCall:
             leaves[leaf.spec.scalar_set] = leaf.first.aval.shape[rank:], list(splits)
         return positions.appended(table, leaves, words, jax.lax.axis_index)
 
+    def _holders(self, leaf: int, axes: range) -> sharding.Axes:
+        own = self._leaves[leaf]
+        entries = enumerate(own.partition, -own.first.aval.ndim)
+        return self._target.split_axes(PartitionSpec(*(x for axis, x in entries if axis in axes)))
+
     def _on_shard(self, table: jax.Array, *others: jax.Array) -> list[jax.Array]:
         call, target, count = self._call, self._target, len(self._operands) - 1
         last = len(others) - len(self._views)
@@ -225,12 +249,18 @@ class CustomCall:
         types = [jax.ShapeDtypeStruct(local[like].shape, x.dtype) for like, x in self._results]
         for number, whole in zip(self._views, wholes, strict=True):
             local[number] = whole
-        *values, done = launch(
+        # Without a mesh, an operand may be the array from before a reshape.
+        pairs = zip(self._firsts, self._leaves, strict=True)
+        shapes = [(local[first] if target.mesh else x.first.aval).shape for first, x in pairs]
+        *values, done = (functools.partial(self._tiled.launch, shapes) if self._tiled else launch)(
             call.name, local, types, self._attributes, call.batch_rank, sums, self._aliases, after
         )
         for index, (_, aval) in enumerate(() if target.mesh else self._results):
             if values[index].shape != aval.shape:  # Its operand's reshape was bypassed.
                 values[index] = values[index].reshape(aval.shape)
+        if self._tiled:
+            places = slice(len(self._results), len(values) - call.norms)
+            values[places] = self._tiled.over_devices(values[places], self._holders, over_mesh_axes)
         if call.norms:
             splits = [target.split_axes(leaf.partition, call.batch_rank) for leaf in self._leaves]
             values[-1] = over_mesh(values[-1], splits, call.maxima, total=False)

@@ -5,7 +5,8 @@ maxima, and `maxima` says how many.
 """
 
 import enum
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jax_mta._base.sharding import Axes
 
 
 class Grouping(enum.IntEnum):
-    """As in ffi/call_frame.h."""
+    """As in ffi/call/frame.h."""
 
     TOTAL = 0  # One array, with the sums over all leaves.
     PER_LEAF = 1  # One array, with the sums of each leaf.
@@ -29,7 +30,7 @@ class Sums(NamedTuple):
     math: np.dtype
     grouping: Grouping
     chunk: int  # How many elements go into each partial sum.
-    leaves: Sequence[jax.Array]
+    leaves: Sequence[jax.Array | jax.ShapeDtypeStruct]
 
     def chunks(self, rows: int) -> int:
         """How many there are in each of a batch's `rows`. The kernel sees sizes, not shapes."""
@@ -46,11 +47,11 @@ def over_mesh(sums: jax.Array, splits: Sequence[Axes], maxima: int, *, total: bo
         split = np.array([axis in own for own in splits])
         if not split.all():
             sums = masked(sums, split | (jax.lax.axis_index(axis) == 0), maxima)
+    return over_devices(sums, maxima, functools.partial(over_mesh_axes, axes), total=total)
 
-    def all_reduce(array: jax.Array, *, is_max: bool) -> jax.Array:
-        return (jax.lax.pmax if is_max else jax.lax.psum)(array, axes)
 
-    return over_devices(sums, maxima, all_reduce, total=total)
+def over_mesh_axes(axes: Iterable[Hashable], array: jax.Array, *, is_max: bool) -> jax.Array:
+    return (jax.lax.pmax if is_max else jax.lax.psum)(array, tuple(sorted(axes, key=str)))
 
 
 def masked(sums: jax.Array, is_counted: jax.Array, maxima: int) -> jax.Array:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from jax_mta._base.reporting import KernelCall, Record
+from jax_mta._base.slots import Access
 from jax_mta._base.windows import RUN
 from jax_mta._launch.custom_call import Target
 from jax_mta._launch.elementwise_types import CallSpec, PlacedLeaf
@@ -28,7 +29,7 @@ def _count_bytes(call: CallSpec, target: Target, leaves: Sequence[PlacedLeaf]) -
         read = [each.aval for each in leaf.operands if each and call.op.reads_inputs]
         moved += sum(target.shard_bytes(x, declared) for x in read + leaf.result_avals if x)
         updates += target.shard_bytes(update, declared) if call.is_step and update else 0
-        for _, window in leaf.spec.windows:
+        for _, window in (x for x in leaf.spec.windows if x[1].access == Access.FULL):
             whole = target.shard_bytes(leaf.first.aval.update(dtype=window.dtype), declared)
             moved += -(-whole // RUN) if window.per_run else whole
     return moved, moved - updates

@@ -16,6 +16,7 @@ TARGET_PREFIX = "jax_mta_"
 SPLIT_PREFIX = "jax_mta_split_"  # For a call that XLA has yet to split.
 GENERATED = "generated"  # The op that runs what a run-time compiler has made.
 ORTHOGONALIZE = "orthogonalize"  # Muon's products. It has no handler, and is only split.
+PACK = "pack"  # The op of ffi/ops/pack.h.
 _SMALL_TABLE = 4096
 _KERNEL_ARGS = os.environ.get("JAX_MTA_KERNEL_ARGS", "auto")
 

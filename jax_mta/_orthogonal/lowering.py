@@ -21,9 +21,9 @@ from jax_mta._launch.dataflow import ownership
 from jax_mta._launch.dataflow.bypass import before_upcast
 from jax_mta._launch.partitioning import tiling
 from jax_mta._native import hosts
-from jax_mta._native.backends import BACKENDS
+from jax_mta._native.backends import BACKENDS, PACK
 from jax_mta._orthogonal import iteration, split, stacks, symmetric, trial
-from jax_mta._orthogonal.stacks import PACK, Program
+from jax_mta._orthogonal.stacks import Program
 
 
 def reference_reason(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value]) -> str | None:

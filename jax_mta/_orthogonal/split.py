@@ -65,7 +65,7 @@ def emit(
     values = [*(each.value for each in operands), _numbers(ctx)]
     lasts = [each[-1].aval.shape for each in program.split(operands)]
     inputs = [Follower(tuple(value.type.shape)) for value in values]
-    results = [Follower(shape, leaf, len(shape)) for leaf, shape in enumerate(lasts)]
+    results = [Follower(shape, leaf, range(len(shape))) for leaf, shape in enumerate(lasts)]
     for numbers, result in zip(program.split(range(len(operands))), results, strict=True):
         inputs[numbers[-1]] = result
     types = [ShapedArray(shape, jnp.dtype(program.iteration.dtype)) for shape in lasts]

@@ -18,6 +18,7 @@ from jax_mta._launch.custom_call import launch
 from jax_mta._launch.kernel_call import IN_PLACE
 from jax_mta._launch.partitioning import tiling
 from jax_mta._launch.partitioning.tiling import Tiling
+from jax_mta._native.backends import PACK
 from jax_mta._orthogonal.iteration import orthogonalize
 from jax_mta._orthogonal.settings import WEIGHT_COUNT, Iteration, MatrixAxes
 from jax_mta._orthogonal.teams import Mosaic, Team
@@ -25,8 +26,6 @@ from jax_mta._orthogonal.teams import Mosaic, Team
 # A device holds at most this many elements of a stack, unless its one matrix is larger. The
 # iteration needs two such arrays. Smaller stacks would leave a GPU idle at the end of each product.
 MAX_STACK_ELEMENTS = 1 << 28
-
-PACK = "pack"  # The op of ffi/ops/pack.h.
 
 
 class Program(NamedTuple):

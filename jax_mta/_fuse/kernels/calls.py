@@ -11,12 +11,12 @@ from jax_mta._base import sharding
 from jax_mta._base.dtypes import ResultType
 from jax_mta._base.sharding import Axes
 from jax_mta._base.slots import array_of, input_slot, is_output, output_slot
-from jax_mta._base.windows import Window
+from jax_mta._base.windows import Window, broadcast_spec
 from jax_mta._fuse.graph import Graph, Node
 from jax_mta._fuse.kernels.buffers import Buffers
 from jax_mta._fuse.kernels.generated import GeneratedCall, GeneratedOp
-from jax_mta._fuse.kernels.values import Element, Values
-from jax_mta._fuse.plan.passes import Pass
+from jax_mta._fuse.kernels.values import Element, Values, before_broadcast
+from jax_mta._fuse.plan.passes import Pass, bytes_per_element
 from jax_mta._fuse.plan.regions import Region
 from jax_mta._fuse.plan.variants import GroupMember, PassGroup
 from jax_mta._fuse.reading.storage import Write
@@ -24,11 +24,26 @@ from jax_mta._ir import source
 from jax_mta._ir.operations import FOLDS
 from jax_mta._launch import elementwise, primitive
 from jax_mta._launch.elementwise import LeafSpec
+from jax_mta._launch.tiles import AxisSum, Matrices
 
 
 def _scalar_set(member: GroupMember) -> tuple[tuple[Node, ...], Region | None]:
     """Leaves with equal scalars share a row of the table, unless it also holds a shard's offset."""
     return member.scalars, member.pass_.region if member.variant.positional else None
+
+
+def _matrices(member: GroupMember) -> Matrices | None:
+    pass_, view = member.pass_, member.pass_.region.view
+    if not (view and member.variant.access):
+        return None
+    sums = tuple(
+        AxisSum(array, int(new.access), new.detail == "max", new.dtype.name)
+        for array, (_, new) in enumerate(pass_.arrays())
+        if new and new in pass_.reductions
+    )
+    starts = (start - len(view.shape) for start in (view.rows, view.columns))
+    facts = bytes_per_element([pass_]), member.variant.takes_whole_rows, pass_.region.has_runs
+    return Matrices(next(starts), next(starts), *facts, sums)
 
 
 class GroupCall:
@@ -56,7 +71,9 @@ class GroupCall:
         table = sharding.on_current_mesh(table.reshape(*group.batch, len(sets), arity.scalars))
         varying = sharding.varying_axes([table])
         specs = tuple(
-            self._add(m.pass_, variants[m.variant], sets[_scalar_set(m)], arity.arrays, varying)
+            self._add(
+                m.pass_, variants[m.variant], sets[_scalar_set(m)], arity.arrays, varying
+            )._replace(matrices=_matrices(m))
             for m in members
         )
 
@@ -85,10 +102,15 @@ class GroupCall:
         pairs, region = pass_.arrays(), pass_.region
         reads, writes = map(list, zip(*pairs, *[(None, None)] * (width - len(pairs)), strict=True))
         windows: dict[int, tuple[Node, Window]] = {}
+        vectors: dict[int, Node] = {}
         for array, (read, new) in enumerate(pairs):
-            if read and (window := self._buffers.readable.get(read)):
+            if read and read.op == "broadcast":
+                vectors[input_slot(array)], reads[array] = read, None
+            elif read and (window := self._buffers.readable.get(read)):
                 windows[input_slot(array)], reads[array] = (read, window), None
-            if new and (window := self._buffers.writable(new, region)):
+            if new in pass_.reductions:
+                writes[array] = None
+            elif new and (window := self._buffers.writable(new, region)):
                 windows[output_slot(array)], writes[array] = (new, window), None
         if not any(reads):  # The kernel takes the leaf's shape from an operand, so it needs one.
             slot = next(slot for slot in windows if not is_output(slot))
@@ -103,13 +125,17 @@ class GroupCall:
             name=region.name,
         )
         first, *others = (array for array in arrays if array is not None)
-        if pass_.writes and any(node.op == "split" for node in region.nodes):
-            entries = zip(jax.typeof(first).sharding.spec, pass_.writes[0].spec, strict=True)
-            first = jax.sharding.reshard(first, jax.P(*(a or b for a, b in entries)))
+        # A broadcast's operand may be split, or may vary, where the arrays do not.
+        splits = pass_.writes[:1] * any(node.op == "split" for node in region.nodes)
+        for node in (*splits, *vectors.values()):
+            varying |= node.varying
+            if any(node.spec):
+                entries = zip(jax.typeof(first).sharding.spec, node.spec, strict=True)
+                first = jax.sharding.reshard(first, jax.P(*(a or b for a, b in entries)))
         self._operands += map(self._split_as_the_batch, sharding.align([first, *others], varying))
         self._results += filter(None, writes)
 
-        numbered = []
+        numbered = [(slot, self._add_vector(node)) for slot, node in vectors.items()]
         for slot, (node, window) in windows.items():
             if window.buffer not in self._shared:
                 operand = self._buffers.operand(window, self._operands[-1], len(region.batch))
@@ -120,16 +146,33 @@ class GroupCall:
                 self._window_writes[Write(node, old)] = index
         return spec._replace(windows=tuple(numbered))
 
+    def _add_vector(self, node: Node) -> Window:
+        """Adds the operand of a broadcast, split as the last leaf is."""
+        vector, like = (
+            before_broadcast(node, self._values.get(node.args[0])),
+            jax.typeof(self._operands[-1]),
+        )
+        if like.sharding.mesh.explicit_axes:
+            vector = jax.sharding.reshard(vector, broadcast_spec(vector.shape, like.sharding.spec))
+        self._shared[node] = len(self._shared), sharding.vary(vector, like.manual_axis_type.varying)
+        return Window(self._shared[node][0], node.dtype, None, access=node.access)
+
     def _record(
         self, results: Sequence[jax.Array], written: list[int], arity: source.Arity
     ) -> None:
-        """The results are the leaves' arrays, then the `written` buffers, then any sums."""
+        """The results are the leaves' arrays, the `written` buffers, and then all kinds of sums."""
         values = self._values
         for node, value in zip(self._results, results, strict=False):
             (values.copies if node.is_source else values.known)[node] = value
         buffers = dict(zip(written, results[len(self._results) :], strict=False))
         for write, index in self._window_writes.items():
             self._buffers.record(write, buffers[index])
+
+        axis_sums = (node for member in self._group.members for node in member.pass_.axis_sums)
+        for node, value in zip(
+            axis_sums, results[len(self._results) + len(written) :], strict=False
+        ):
+            values.known[node] = value.reshape(node.shape)
 
         @functools.cache
         def sums(fold: str, dtype: np.dtype, rank: int) -> jax.Array:

@@ -2,21 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.mlir import ir
 
 from jax_mta._base import reporting
-from jax_mta._base.slots import array_of, input_slot, is_output, output_slot
+from jax_mta._base.slots import Access, array_of, input_slot, is_output, output_slot
 from jax_mta._ir import source
-from jax_mta._ir.kernel import Variant
+from jax_mta._ir.kernel import Instruction, Variant
 from jax_mta._launch import elementwise_lowering, positions, targets
 from jax_mta._launch.custom_call import Operand, Target, emit_reference
 from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec, Op
 from jax_mta._launch.kernel_call import PlacedLeaf
+from jax_mta._launch.tiles import AxisSum, Matrices, Tiled, adder_kind
 from jax_mta._native import building, hosts
 from jax_mta._native.backends import GENERATED
 from jax_mta._native.compilers import CompilerError
@@ -41,7 +43,8 @@ class GeneratedOp(Op):
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
         """Returns the results, the sums' terms and the maxima's terms, each padded with None."""
-        groups = self.variants[spec.flags].evaluate(scalars[0], arrays)
+        row = range(spec.matrices.columns if spec.matrices else 0, 0)
+        groups = self.variants[spec.flags].evaluate(scalars[0], arrays, row)
         counts = self.arity.arrays, self.arity.sums, self.arity.maxima
         padded = (own + [None] * (n - len(own)) for own, n in zip(groups, counts, strict=True))
         return [value for own in padded for value in own]
@@ -61,7 +64,7 @@ class GeneratedCall(ElementwiseCall):
 
     @property
     def is_positional(self) -> bool:
-        return bool(self.buffers) or any(variant.positional for variant in self.op.variants)
+        return bool(self.buffers) or any(x.positional or x.access for x in self.op.variants)
 
     @property
     def frees_gradients(self) -> bool:
@@ -72,10 +75,10 @@ class GeneratedCall(ElementwiseCall):
         return variant.replaced, variant.spare
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        if self.batch_rank or not self.buffers:
+        if self.batch_rank or not self.is_positional:
             return super().reference(*operands)
         (table, *buffers), leaves = self.split_operands(operands)
-        results, sums = [], []
+        results, axis_sums, sums = [], [], []
         for spec, arrays in zip(self.leaves, leaves, strict=True):
             like = jax.typeof(next(array for array in arrays if array is not None))
             for slot, window in (each for each in spec.windows if not is_output(each[0])):
@@ -86,9 +89,15 @@ class GeneratedCall(ElementwiseCall):
                 buffer = buffers[window.buffer]
                 buffers[window.buffer] = window.write(buffer, values[array_of(slot)])
             results += [value for value, wanted in zip(values, spec.wanted, strict=True) if wanted]
+            for each in spec.matrices.sums if spec.matrices else ():
+                fold, axes = (
+                    jnp.max if each.is_max else jnp.sum,
+                    cast(Matrices, spec.matrices).summed(each),
+                )
+                axis_sums.append(fold(values[each.array], tuple(axes), keepdims=True))
             sums.append(own)
         results += [each for each, written in zip(buffers, self.buffers, strict=True) if written]
-        return results + [jnp.array(sums, self.math)] * self.norms
+        return results + axis_sums + [jnp.array(sums, self.math)] * self.norms
 
     def _leaf_reference(
         self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]
@@ -132,15 +141,17 @@ class GeneratedCall(ElementwiseCall):
             targets.needs_large_kernel(machine, rows * len(x), elementwise_lowering.pointers(x))
             for x in batches
         )
-        common = {
-            "arrays": arity.arrays,
-            "scalars": arity.columns,
-            "terms": arity.terms,
-            "fold": arity.fold,
-            "positional": int(self.is_positional),
-            **building.build(targets.compiler_for(machine), code.text(), large=large),
-        }
-        return lambda leaves: {"flags": list(map(number_of, leaves)), **common}
+        common = _compiled(machine, arity, code, positional=self.is_positional, large=large)
+        sums = {adder_kind(x): x for own in self.leaves for x in getattr(own.matrices, "sums", ())}
+        adder = _adder(machine, self.math, sums, large=large) if sums else {}
+
+        def of_call(leaves: Sequence[PlacedLeaf]) -> dict[str, Any]:
+            own = {"flags": list(map(number_of, leaves)), **common}
+            matrices = [leaf.spec.matrices for leaf in leaves if leaf.spec.matrices]
+            return own | {"tiled": Tiled(matrices, on_host, adder)} if matrices else own
+
+        on_host = target.backend.platform == "cpu"
+        return of_call
 
     def lower(self, target: Target, operands: Sequence[Operand]) -> list[ir.Value]:
         try:
@@ -153,6 +164,38 @@ class GeneratedCall(ElementwiseCall):
             return emit_reference(target.ctx, self, operands, str(error))
 
 
+def _compiled(
+    machine: targets.Machine,
+    arity: source.Arity,
+    code: source.FunctorSource,
+    *,
+    positional: bool,
+    large: bool,
+) -> dict[str, Any]:
+    return {
+        "arrays": arity.arrays,
+        "scalars": arity.columns,
+        "terms": arity.terms,
+        "fold": arity.fold,
+        "positional": int(positional),
+        **building.build(targets.compiler_for(machine), code.text(), large=large),
+    }
+
+
+def _adder(
+    machine: targets.Machine, math: np.dtype, sums: Mapping[str, AxisSum], *, large: bool
+) -> dict[str, Any]:
+    """The kernel that adds up partial sums of these kinds, and its flags for each."""
+    arity, flags = source.Arity(arrays=1, scalars=1, sums=0, maxima=0), {}
+    code = source.FunctorSource(arity, math)
+    for kind, each in sorted(sums.items()):
+        dtype = np.dtype(each.dtype)
+        access = Access.FULL, Access.COLUMN_SUMS | Access.MAXIMA * each.is_max
+        variant = Variant((Instruction("array", (), dtype),), (0,), (), (), (), (), False, access)
+        flags[kind] = code.add(variant, [dtype, dtype], ())
+    return _compiled(machine, arity, code, positional=True, large=large) | {"flags": flags}
+
+
 def _stored_dtypes(leaf: PlacedLeaf) -> tuple[Any, ...]:
     """The dtype in memory of each slot, or None where the leaf does not use it."""
     pairs = zip(leaf.operands, leaf.result_avals, strict=True)
@@ -160,6 +203,8 @@ def _stored_dtypes(leaf: PlacedLeaf) -> tuple[Any, ...]:
     dtypes = [aval.dtype if aval else None for aval in avals]
     for slot, window in leaf.spec.windows:
         dtypes[slot] = source.PER_RUN if window.per_run else window.dtype
+    for each in getattr(leaf.spec.matrices, "sums", ()):
+        dtypes[output_slot(each.array)] = np.dtype(each.dtype)
     return tuple(dtypes)
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_mta._fuse.graph import Graph, Node, ancestors
 from jax_mta._fuse.kernels.buffers import Buffers
 from jax_mta._fuse.kernels.calls import GroupCall
+from jax_mta._fuse.kernels.scalars import written_together
 from jax_mta._fuse.kernels.values import Element, Values
 from jax_mta._fuse.plan import variants
 from jax_mta._fuse.plan.norms import NormTerm
@@ -34,8 +35,13 @@ class Schedule:
         self._graph, self._plan, self._results, self._in_a_step = graph, plan, results, in_a_step
         self._groups = list(variants.group_passes(graph, plan.passes))
 
-    def run(self, values: Values, storage: Storage, count: int) -> list[jax.Array]:
-        """Returns the first `count` results. The rest are written into their windows."""
+    def run(
+        self, values: Values, storage: Storage, count: int, stored: Collection[int]
+    ) -> list[jax.Array]:
+        """Returns the first `count` results. The rest are written into their windows.
+
+        A kernel may write those that are `stored`, if they are scalars.
+        """
         scalars = [node for group in self._groups for m in group.members for node in m.scalars]
         nodes = ancestors([*self._results, *scalars])
         buffers = Buffers(storage, values, set(nodes))
@@ -49,8 +55,10 @@ class Schedule:
         # In the step's own order, so that a call that overwrites an array follows its readers.
         for node in (node for node in nodes if node.op == "opaque" and is_our_call(node.eqn)):
             values.get(node)
+        known = dict(written_together(values, {i: self._results[i] for i in stored}))
+        known |= {index: buffers.finish(index) for index in storage.writes}
         return [
-            buffers.finish(index) if index in storage.writes else values.get(node)
+            known[index] if index in known else values.get(node)
             for index, node in enumerate(self._results[:count])
         ]
 

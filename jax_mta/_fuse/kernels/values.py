@@ -16,6 +16,7 @@ from jax_mta._base.sharding import Shape
 from jax_mta._fuse.graph import Node
 from jax_mta._fuse.jaxprs import avals
 from jax_mta._fuse.reading.concatenation import keeps_order
+from jax_mta._fuse.views import View
 from jax_mta._ir import operations
 from jax_mta._ir.intrinsics import over_batch
 
@@ -51,6 +52,20 @@ def _with_rank(value: jax.Array, rank: int) -> jax.Array:
     return (
         jax.lax.expand_dims(value, range(value.ndim, rank)) if 0 < np.ndim(value) < rank else value
     )
+
+
+def before_broadcast(node: Node, vector: jax.Array) -> jax.Array:
+    """The operand of a broadcast, with all of the result's axes."""
+    return vector.reshape(cast(View, node.view).shape_of(node.access))
+
+
+def _along_axes(node: Node, view: View, operand: jax.Array) -> jax.Array:
+    if node.op == "broadcast":
+        return jnp.broadcast_to(before_broadcast(node, operand), node.shape)
+    if node.op == "reduce":
+        axes = tuple(view.axes(node.access))
+        return operations.FOLDS[node.detail](operand, axes).reshape(node.shape)
+    return operations.row_total(node.op, operand, range(view.columns, operand.ndim))
 
 
 class Values:
@@ -98,6 +113,8 @@ class Values:
             return in_shape_of(node, args[0][node.detail])
         if node.op == "split":
             return jax.sharding.reshard(args[0], jax.P(*node.spec))
+        if node.view:
+            return _along_axes(node, node.view, args[0])
         if node.op == "reduce":
             axes = range(len(node.batch), args[0].ndim)
             return operations.FOLDS[node.detail](args[0], tuple(axes)).astype(node.dtype)

@@ -47,10 +47,12 @@ def partition(work: Work, setting: policy.Setting) -> Plan:
     """Plans the kernels. Where it postpones a reduction, it updates the levels in the graph."""
     nodes, regions = work.nodes, work.regions
     reasons = {region: policy.reason_to_leave(region, setting) for region in regions}
-    passes = []
-    for region, own in plan_passes([each for each in regions if not reasons[each]]).items():
-        reasons[region] = next(filter(None, map(_exceeded_limit, own)), None)
-        passes += [] if reasons[region] else own
+    plans = plan_passes([each for each in regions if not reasons[each]])
+    for region in sorted(plans, key=lambda region: -region.size):
+        reasons[region] = next(filter(None, map(_exceeded_limit, plans[region])), None)
+        if region.serves and all(reasons.get(each, True) for each in region.serves):
+            reasons[region] = "XLA has the leaf that it belongs to"
+    passes = [each for region, own in plans.items() if not reasons[region] for each in own]
     postpone(nodes, {node: each.stage for each in passes for node in each.reductions})
     _add_conditions(passes, nodes, work.results)
 
@@ -99,6 +101,8 @@ def _add_conditions(passes: Sequence[Pass], nodes: Sequence[Node], results: Sequ
 def _exceeded_limit(pass_: Pass) -> str | None:
     if len(pass_.arrays()) > MAX_ARRAYS:
         return f"a pass over the leaf has more than {MAX_ARRAYS} arrays"
+    if all(node.op == "broadcast" for node in pass_.reads):
+        return "a pass over the leaf reads only arrays that are broadcast"
     if any(len(pass_.folded_by(fold)) > MAX_SUMS for fold in ("add", "max")):
         return f"a pass over the leaf has more than {MAX_SUMS} sums or maxima"
     return PLACED_APART if len({(node.spec, node.varying) for node in pass_.writes}) > 1 else None

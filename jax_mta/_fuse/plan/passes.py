@@ -1,7 +1,8 @@
 """Divides a region's work into the passes over its arrays that move the fewest bytes."""
 
 import collections
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax_mta._fuse.graph import Node, ancestors
@@ -23,7 +24,11 @@ class Pass(NamedTuple):
     conditions: dict[Node, list[Condition]]  # For each reduction, all that its use depends on.
 
     def folded_by(self, fold: str) -> list[Node]:
-        return [node for node in self.reductions if node.detail == fold]
+        return [node for node in self.reductions if node.detail == fold and not node.shape]
+
+    @property
+    def axis_sums(self) -> list[Node]:
+        return [node for node in self.reductions if node.shape]
 
     def arrays(self) -> list[tuple[Node | None, Node | None]]:
         """The input and the output of each of the kernel's arrays, which may share a buffer."""
@@ -33,7 +38,7 @@ class Pass(NamedTuple):
             old = self.region.outputs[node]
             pairs.append((old if old in unpaired else None, node))
             unpaired.pop(old, None)
-        return [*pairs, *((node, None) for node in unpaired)]
+        return [*pairs, *((x, None) for x in unpaired), *((None, x) for x in self.axis_sums)]
 
 
 def plan_passes(regions: Sequence[Region]) -> dict[Region, list[Pass]]:
@@ -41,7 +46,29 @@ def plan_passes(regions: Sequence[Region]) -> dict[Region, list[Pass]]:
     terms = [node.args[0] for region in regions for node in region.reductions]
     awaited = set(ancestors([*outputs, *terms]))
     final_stage = max((node.level for node in outputs), default=0)
-    return {region: _cheapest_passes(region, awaited, final_stage) for region in regions}
+    plans = {}
+    for region in regions:
+        choices = (
+            _cheapest_passes(x, awaited, final_stage) for x in (region, *_with_a_spill(region))
+        )
+        plans[region] = min(choices, key=bytes_per_element)
+    return plans
+
+
+def _with_a_spill(region: Region) -> Iterator[Region]:
+    """Where an output is only an earlier array rescaled, that can wait in the output's buffer."""
+    for node, old in region.outputs.items():
+        if not node.level or old not in region.replaced or region.inputs[old].window:
+            continue
+        earlier = {x for x in region.nodes if x.level < node.level and x.op != "broadcast"}
+        spilled, *others = [x for x in _reads([node], earlier) if x.op != "broadcast"] or [node]
+        if others or spilled.is_source or spilled in region.outputs:
+            continue
+        if (spilled.dtype, spilled.spec, spilled.varying) == (node.dtype, node.spec, node.varying):
+            changed = copy.copy(region)
+            changed.outputs = region.outputs | {spilled: old, node: spilled}
+            changed.replaced = region.replaced | {spilled}
+            yield changed
 
 
 def _cheapest_passes(region: Region, awaited: Collection[Node], final_stage: int) -> list[Pass]:
@@ -49,9 +76,12 @@ def _cheapest_passes(region: Region, awaited: Collection[Node], final_stage: int
     early = {node: node.level for node in region.outputs}
     last = max([*early.values(), *(node.level - 1 for node in region.reductions)])
     late = {node: node.level if node in region.read_by_xla else last for node in region.outputs}
+    choices = [late] if late == early else [late, early]
+    # A spill is of use only before the output that overwrites it.
+    if any(not old.is_source for old in region.outputs.values() if old):
+        choices = [early]
     plans = (
-        _passes(region, writes, _reduction_stages(region, writes, awaited, final_stage))
-        for writes in ([late] if late == early else [late, early])
+        _passes(region, x, _reduction_stages(region, x, awaited, final_stage)) for x in choices
     )
     return min(plans, key=bytes_per_element)
 
@@ -86,7 +116,8 @@ def _passes(region: Region, write_stages: Stages, reduction_stages: Stages) -> l
 
     passes = []
     for (stage, *_), nodes in sorted(work.items()):
-        writes, reductions = [n for n in nodes if n.shape], [n for n in nodes if not n.shape]
+        reductions = [node for node in nodes if node in reduction_stages]
+        writes = [node for node in nodes if node not in reduction_stages]
         written = {node for node, when in write_stages.items() if when < stage}
         reads = _reads([*writes, *(node.args[0] for node in reductions)], written)
         passes.append(Pass(region, stage, reads, writes, reductions, spare=set(), conditions={}))
@@ -112,7 +143,7 @@ def _reads(targets: Iterable[Node], written: Collection[Node]) -> list[Node]:
 def bytes_per_element(passes: Sequence[Pass]) -> int:
     total = 0
     for each in passes:
-        total += sum(node.dtype.itemsize for node in (*each.reads, *each.writes))
+        total += sum(x.dtype.itemsize for x in (*each.reads, *each.writes) if x.op != "broadcast")
         # If a later pass reads an array that this one overwrites, XLA copies it first.
         olds = (each.region.outputs[node] for node in each.writes)
         later = {node for other in passes if other.stage > each.stage for node in other.reads}

@@ -17,6 +17,7 @@ from jax_mta._base.eligibility import EMPTY
 from jax_mta._fuse.graph import Node
 from jax_mta._fuse.plan.regions import Region, connected_components
 from jax_mta._fuse.reading.builtin_calls import BuiltinCall
+from jax_mta._fuse.views import View
 from jax_mta._ir import operations
 from jax_mta._ir.operations import is_barrier
 
@@ -38,6 +39,8 @@ CPU_LIBM_ELEMENTS = 1 << 10
 
 # Each row takes at least one block of threads. Beyond this many, short rows leave a GPU idle.
 _MAX_SHORT_ROWS, _SHORT_ROW = 1 << 12, 1 << 8
+
+_CPU_LEAST_COLUMNS = 16
 
 _MAX_POSITIONS = 2**32 - 2**11  # An element's index is 32 bits, with room for one more chunk.
 
@@ -64,6 +67,11 @@ def reason_to_leave(region: Region, setting: Setting) -> str | None:
         if obstacle := operations.obstacle(node.op, node.dtype, last.dtype):
             return obstacle
         calls_libm |= getattr(operations.OPERATIONS.get(node.op), "calls_libm", False)
+    if region.view and (reason := _tile_reason(region, region.view, setting)):
+        return reason
+    # The statistics of a larger leaf are few, and would each be a kernel of XLA's.
+    if region.serves and not region.is_positional:
+        return setting.no_generation()
     if calls_libm and (reason := _libm_reason(region.size, setting)):
         return reason
     if not region.is_leaf and not any(map(_is_a_leafs_array, region.nodes)):
@@ -213,6 +221,19 @@ def _row_reason(region: Region) -> str | None:
     rows = math.prod(region.batch)
     is_slow = rows > _MAX_SHORT_ROWS and region.size // rows < _SHORT_ROW
     return "the leaf has very many short rows, each with scalars of its own" if is_slow else None
+
+
+def _tile_reason(region: Region, view: View, setting: Setting) -> str | None:
+    count, columns = math.prod(view.shape[: view.rows]), math.prod(view.shape[view.columns :])
+    if region.size > _MAX_POSITIONS:
+        return "the leaf has more elements than a kernel can number"
+    if count > _MAX_SHORT_ROWS and region.size // count < _SHORT_ROW:
+        return "the leaf has very many small matrices"
+    if setting.on_cpu and columns < _CPU_LEAST_COLUMNS and region.size // columns > _MAX_SHORT_ROWS:
+        return "the leaf has very many rows that are shorter than the CPU's vectors"
+    if columns % windows.RUN and region.has_runs:
+        return f"the leaf's rows cut through its blocks of {windows.RUN} elements"
+    return None
 
 
 def _positional_obstacle(region: Region, setting: Setting) -> str | None:

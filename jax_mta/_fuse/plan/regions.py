@@ -10,6 +10,7 @@ from jax_mta._base.reporting import Name
 from jax_mta._base.sharding import Shape
 from jax_mta._fuse.graph import Node, ancestors
 from jax_mta._fuse.interface import Input, Label, Output
+from jax_mta._fuse.views import View
 from jax_mta._ir import operations
 from jax_mta._launch.dataflow.ownership import Owner
 
@@ -22,11 +23,15 @@ class Region:
         self.outputs: dict[Node, Node | None] = {}
         self.reductions: list[Node] = []
         self.replaced: set[Node] = set()  # Inputs that an output is the new value of.
-        self.read_by_xla: set[Node] = set()  # Outputs that an opaque node reads.
+        self.read_by_xla: set[Node] = set()  # Outputs that an opaque node or a broadcast reads.
         self.opaque_neighbours: list[Node] = []  # Those for which an array has to be stored.
         self.has_fusible_output = False
         self.is_positional = False  # Its kernel has to know each element's index.
         self.batch: Shape = ()  # The leading axes that its kernel takes as rows.
+        self.view: View | None = None  # If it has work along axes.
+        self.serves: list[
+            Region
+        ] = []  # Those whose sums it reads, or that its arrays are broadcast in.
         self.label: Label | None = None
 
     @property
@@ -38,6 +43,11 @@ class Region:
         """Otherwise it is a side calculation, which reports leave out."""
         has_results = self.reductions or self.replaced or self.outputs.keys() - self.read_by_xla
         return bool(self.label or (self.inputs and has_results))
+
+    @property
+    def has_runs(self) -> bool:
+        windows = (given.window for given in self.inputs.values())
+        return any(x and x.per_run for x in windows) or any(x.op == "run_max" for x in self.nodes)
 
     @property
     def preserved(self) -> set[Node]:
@@ -113,7 +123,7 @@ def connected_components(
 
     for node in parents:
         for arg in node.args:
-            if arg.shape:
+            if arg.shape and not node.is_source:
                 parents[root(arg)] = root(node)
     for linked in links:
         for node in linked[1:]:
@@ -132,6 +142,10 @@ def _regions(
             region = region_of[node.args[0]]
             region.reductions.append(node)
             region.batch = max(region.batch, node.batch, key=len)
+            if node.view:
+                region.view = node.view
+                region_of[node].nodes.append(node)
+                region_of[node].serves.append(region)
         elif node.op == "opaque":
             for arg in (arg for arg in node.args if arg.shape and arg.is_elementwise):
                 region = region_of[arg]
@@ -143,7 +157,14 @@ def _regions(
             region.nodes.append(node)
             region.batch = max(region.batch, node.batch, key=len)
             region.is_positional |= node.op in operations.POSITIONAL
-            if node.op == "result":
+            region.view = region.view or node.view
+            if node.op == "broadcast":
+                (vector,) = node.args
+                region_of[vector].serves.append(region)
+                if vector.is_elementwise:
+                    region_of[vector].outputs.setdefault(vector, None)
+                    region_of[vector].read_by_xla.add(vector)
+            elif node.op == "result":
                 region.opaque_neighbours.append(node.args[0])
             elif node in inputs:
                 given = region.inputs[node] = inputs[node]

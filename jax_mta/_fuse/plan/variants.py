@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_mta._base.dtypes import math_dtype
 from jax_mta._base.sharding import Shape
+from jax_mta._base.slots import Access
 from jax_mta._fuse.graph import Graph, Node, Spec
 from jax_mta._fuse.plan.passes import Pass
 from jax_mta._ir import operations
@@ -17,8 +18,8 @@ from jax_mta._ir.kernel import Instruction, Variant
 MAX_VARIANTS_PER_KERNEL = 16
 
 _WORD = np.dtype(np.uint32)
-# The fields of a `PassGroup`, and the mesh and the varying axes.
-_GroupKey = tuple[int, np.dtype, Shape, Spec, object, object]
+# The fields of a `PassGroup`, the mesh, the varying axes, and whether it is tiled.
+_GroupKey = tuple[int, np.dtype, Shape, Spec, object, object, bool]
 
 
 class GroupMember(NamedTuple):
@@ -46,7 +47,8 @@ def group_passes(graph: Graph, passes: Sequence[Pass]) -> Iterator[PassGroup]:
         member = _Builder(graph, each, math).member()
         mesh = each.region.sharding.mesh if each.region.sharding else None
         varying = (each.writes or each.reductions)[0].varying
-        variants = alike[each.stage, math, each.region.batch, _batch_spec(each), mesh, varying]
+        rows = each.region.batch, _batch_spec(each)
+        variants = alike[each.stage, math, *rows, mesh, varying, bool(member.variant.access)]
         variants.setdefault(member.variant, []).append(member)
     for (stage, math, batch, spec, *_), variants in alike.items():
         by_variant = list(variants.values())
@@ -77,13 +79,24 @@ class _Builder:
         for index, (read, written) in enumerate(arrays):
             if read:
                 self._number_of[read] = self._emit("array", (), read.dtype, index)
-            if read in pass_.spare:
+            if read in pass_.spare and read.op != "broadcast":
                 (replaced if written and read in pass_.region.replaced else spare).append(index)
-        results = tuple(self._visit(written) if written else None for _, written in arrays)
+        results = tuple(
+            (self._term if new in pass_.reductions else self._visit)(new) if new else None
+            for _, new in arrays
+        )
         sums, maxima = (tuple(map(self._term, pass_.folded_by(fold))) for fold in ("add", "max"))
         code, roles = tuple(self._instructions), (tuple(replaced), tuple(spare))
         variant = Variant(code, results, sums, maxima, *roles, pass_.region.is_positional)
+        access = tuple(self._access(node) for pair in arrays for node in pair)
+        if variant.takes_whole_rows or set(access) != {Access.FULL}:
+            variant = variant._replace(access=access)
         return GroupMember(pass_, variant, tuple(self._scalars))
+
+    def _access(self, node: Node | None) -> int:
+        if node in self._pass.reductions:
+            return node.access | Access.MAXIMA * (node.detail == "max")
+        return node.access if node and node.op == "broadcast" else Access.FULL
 
     def _term(self, reduction: Node) -> int:
         """The term is zero while the reduction is unused, so that the kernel can skip its work."""

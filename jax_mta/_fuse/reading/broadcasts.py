@@ -7,7 +7,6 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jax_mta._fuse.graph import Graph, Node
-from jax_mta._ir.operations import POSITIONAL
 
 
 class Broadcasts:
@@ -39,7 +38,7 @@ class Broadcasts:
         if is_broadcast and (source := node.args[0].args[0]).shape:
             inner = node.eqn.params["broadcast_dimensions"]
             new = self._repeated(source, like, tuple(axes[axis] for axis in inner))
-        elif node.is_elementwise and not node.batch and node.op not in (*POSITIONAL, "split"):
+        elif node.is_pointwise and not node.batch:
             args = [self._repeated(arg, like, axes) for arg in node.args]
             new = self._graph.apply(node.op, *args, dtype=node.dtype)
         else:

@@ -14,17 +14,20 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
 from jax_mta._base import eligibility, reporting
+from jax_mta._base.dtypes import DTYPE_CODES
 from jax_mta._base.sharding import Shape
 from jax_mta._fuse import jaxprs, marks
 from jax_mta._fuse.graph import Graph, Node, ancestors
 from jax_mta._fuse.interface import Label
 from jax_mta._fuse.reading.additions import Additions, before_upcast
+from jax_mta._fuse.reading.axes import Axes, only_moves_ones
 from jax_mta._fuse.reading.broadcasts import Broadcasts
 from jax_mta._fuse.reading.builtin_calls import BuiltinCall
 from jax_mta._fuse.reading.concatenation import Concatenations
 from jax_mta._fuse.reading.reductions import Reductions
 from jax_mta._fuse.reading.simplification import as_in_xla
 from jax_mta._fuse.reading.storage import Storage, batch_rank
+from jax_mta._fuse.views import Views
 from jax_mta._ir import intrinsics
 from jax_mta._ir.operations import BOOL, OPERATIONS, POSITIONAL
 from jax_mta._launch import primitive
@@ -49,13 +52,14 @@ def _is_numeric_array(aval: object) -> bool:
 
 
 class Reader:
-    """Builds one graph, whose inputs have these types."""
+    """Builds one graph, whose inputs have these types. Without `views`, XLA works along axes."""
 
     def __init__(
         self,
         avals: Sequence[ShapedArray],
         batch_shapes: Collection[Shape] = (),
         inlined: Inlined = None,
+        views: Views | None = None,
     ) -> None:
         self.graph, self._inlined = Graph(batch_shapes), inlined
         self.inputs = [self.graph.source(aval, i) for i, aval in enumerate(avals)]
@@ -64,15 +68,22 @@ class Reader:
         self._concatenations = functools.cache(functools.partial(Concatenations, self.graph))
         self._reductions = Reductions(self.graph, self._concatenations)
         self._broadcasts = Broadcasts(self.graph, self.opaque)
+        self._axes = Axes(self.graph, views, self.opaque) if views else None
         self.calls: list[BuiltinCall] = []  # The built-in ones that stay kernels of their own.
         self.labels: dict[Node, Label] = {}
         self.equations: dict[Node, JaxprEqn] = {}  # Where each node is from, for `explain`.
         self._is_recording = bool(reporting.record())
 
     @classmethod
-    def of_program(cls, jaxpr: Jaxpr, batch_shapes: Collection[Shape], inlined: Inlined) -> Self:
+    def of_program(
+        cls,
+        jaxpr: Jaxpr,
+        batch_shapes: Collection[Shape],
+        inlined: Inlined,
+        views: Views | None = None,
+    ) -> Self:
         """Its `results` are the nodes of the jaxpr's outputs."""
-        self = cls(jaxprs.avals(jaxpr.invars), batch_shapes, inlined)
+        self = cls(jaxprs.avals(jaxpr.invars), batch_shapes, inlined, views)
         self.results = self.read(jaxpr, list(self.inputs))
         for call in self.calls:
             call.node.args = tuple(each.node for each in call.operands())
@@ -160,14 +171,18 @@ class Reader:
         if name in _LAYOUTS and not args[0].shape:
             return args[0] if _keeps_batch(eqn, args[0]) else None
         if (name.startswith("reduce_") and "axes" in eqn.params) or name == "dot_general":
-            return None if batch is None else self._reductions.read(eqn, args, batch)
+            if batch is not None:
+                return self._reductions.read(eqn, args, batch)
+            return self._axes.reduction(eqn, args, aval) if self._axes else None
+        if self._axes and only_moves_ones(eqn) and (sums := self._axes.reshaped(args[0], aval)):
+            return sums
         if name == "slice" and batch is not None:
             parts = self._concatenations(len(batch)).slice_or_pad(eqn, args)
             return parts[0].node if parts else None
         if name in ELEMENTWISE or name == "broadcast_in_dim":
             axes = eqn.params.get("broadcast_dimensions", range(aval.ndim))
             with eqn.ctx.manager:
-                args = [self._broadcasts.over_batch(arg, aval, axes) or arg for arg in args]
+                args = [self._broadcast(arg, aval, axes) or arg for arg in args]
         for arg in args:
             if arg.shape != aval.shape if arg.shape else arg.batch != aval.shape[: len(arg.batch)]:
                 return None
@@ -181,6 +196,10 @@ class Reader:
                 return self.graph.split(node, tuple(aval.sharding.spec.partitions))
             return node if _keeps_batch(eqn, node) else None
         return node
+
+    def _broadcast(self, node: Node, like: ShapedArray, axes: Sequence[int]) -> Node | None:
+        in_kernel = self._axes and self._axes.broadcast(node, like, axes)
+        return in_kernel or self._broadcasts.over_batch(node, like, axes)
 
     def _elementwise(
         self, eqn: JaxprEqn, op: str, args: list[Node], dtype: np.dtype
@@ -214,6 +233,12 @@ class Reader:
             return apply("round_even" if is_even else "round_away", *args)
         if op == "pow":
             args = [args[0], apply("convert", args[1], dtype=dtype)]
+            if (
+                args[0].shape
+                and dtype in DTYPE_CODES
+                and (args[1].equals(0.5) or args[1].equals(-0.5))
+            ):
+                return self._root(args[0], "sqrt" if args[1].equals(0.5) else "rsqrt")
         if op not in OPERATIONS or params.get("accuracy"):
             return None
         if params.get("out_dtype") not in (None, args[0].dtype) or args[0].dtype != args[-1].dtype:
@@ -232,6 +257,14 @@ class Reader:
             result = apply("mul", result, base) if bit == "1" else result
             base = apply("mul", base, base)
         return apply("div", one, result) if exponent < 0 else result
+
+    def _root(self, base: Node, op: str) -> Node:
+        """A power takes ten times as long. It differs only in taking -0 and -inf as positive."""
+        apply, constant = self.graph.apply, self.graph.constant
+        zero, infinite = (
+            apply("eq", base, constant(x, base.dtype), dtype=BOOL) for x in (0, -np.inf)
+        )
+        return apply(op, apply("select", apply("or", zero, infinite), apply("abs", base), base))
 
     def _cond(self, eqn: JaxprEqn, index: Node, *args: Node) -> list[Node] | None:
         """Turns a `cond` into selects, unless a branch has array work that stays with XLA.

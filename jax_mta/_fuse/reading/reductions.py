@@ -13,6 +13,7 @@ from jax_mta._base.sharding import Shape
 from jax_mta._fuse.graph import Graph, Node
 from jax_mta._fuse.jaxprs import avals
 from jax_mta._fuse.reading.concatenation import Concatenations
+from jax_mta._fuse.views import summed_axes
 from jax_mta._ir.operations import BOOL
 
 _EXACT_COUNT = 1 << 24  # The most that an f32 can count.
@@ -86,10 +87,8 @@ class Reductions:
         self, eqn: JaxprEqn, args: Sequence[Node], size: int, batch: Shape
     ) -> Node | None:
         """Reads a product that contracts all axes. That includes jnp.vdot, which flattens."""
-        left, right, result = avals(eqn.invars, eqn.outvars)
-        contracted, batched = ([tuple(x) for x in pair] for pair in eqn.params["dimension_numbers"])
-        is_aligned = contracted[0] == contracted[1] and batched == [(*range(result.ndim),)] * 2
-        if not is_aligned or left.shape != right.shape:
+        left, _, result = avals(eqn.invars, eqn.outvars)
+        if (axes := summed_axes(eqn)) is None or sorted(axes) != [*range(result.ndim, left.ndim)]:
             return None
         if not jnp.issubdtype(result.dtype, jnp.floating):
             return None

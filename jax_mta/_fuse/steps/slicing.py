@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from jax_mta._base.dtypes import DTYPE_CODES
 from jax_mta._fuse.jaxprs import avals, variables
+from jax_mta._fuse.kernels import scalars
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import Kind, shape_of, size_of
@@ -150,7 +151,12 @@ class OptimizerSlice:
                     for var in eqn.outvars
                 )
             wanted += [eqn] * is_wanted
-        self._add(wanted)
+        # Adafactor returns a zero for each leaf, and XLA would take a kernel for each of them.
+        constants = [x for x in self._kinds if not any(variables(x.invars)) and x.outvars]
+        zeros = [
+            x for x in constants if x.outvars[0] in self._results and size_of(x.outvars[0]) == 1
+        ]
+        self._add(wanted + zeros * (len(zeros) >= scalars.MANY))
 
     def _spread(self, *, with_others: bool = False) -> None:
         """Finds what is computed from leaves, and from nothing but further state or gradients.

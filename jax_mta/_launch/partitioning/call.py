@@ -27,6 +27,7 @@ from jax_mta._launch.custom_call import Attributes, Target, device_count
 from jax_mta._launch.dataflow.values import IN_PLACE_MARK
 from jax_mta._launch.partitioning import propagation
 from jax_mta._launch.partitioning.propagation import Follower
+from jax_mta._launch.tiles import AxisSum, Matrices, Tiled
 from jax_mta._native.backends import SPLIT_PREFIX
 
 
@@ -57,7 +58,8 @@ class Totals(NamedTuple):
 
 class SplitCall(NamedTuple):
     """Its operands are the kernel's, the scalars to wait for, each leaf's tie (see propagation.py),
-    and the devices' numbers. Its results are the kernel's, any totals, and a scalar to wait for.
+    and the devices' numbers. Its results are the kernel's, any sums along axes, any totals, and a
+    scalar to wait for.
     """
 
     op: str
@@ -76,6 +78,7 @@ class SplitCall(NamedTuple):
     position_words: int = 0
     # Inside a shard_map, the groups of devices that have the same place on its manual axes.
     peers: Sequence[Sequence[int]] | None = None
+    tiled: Tiled | None = None
     platform: str = ""
     version: str = ""
 
@@ -91,10 +94,14 @@ class SplitCall(NamedTuple):
     def decode(cls, text: bytes) -> Self:
         fields = json.loads(text, object_hook=_bytes_if_encoded)
         check_version(fields["version"])
-        return cls(**fields | {"totals": Totals(*fields["totals"]) if fields["totals"] else None})
+        fields["totals"] = fields["totals"] and Totals(*fields["totals"])
+        return cls(**fields | {"tiled": fields["tiled"] and Tiled.from_json(fields["tiled"])})
+
+    def axis_sums(self) -> list[tuple[int, Matrices, AxisSum]]:
+        return self.tiled.sums() if self.tiled else []
 
     def whole_owners(self, shapes: Sequence[Shape]) -> list[int | None]:
-        """As `owners`, but without the arrays that have an element for each run of a leaf."""
+        """As `owners`, but without the arrays that have an element for each run or row."""
         pairs = zip(self.owners, shapes, strict=False)
         return [
             x if x is not None and shape == shapes[self.firsts[x]] else None for x, shape in pairs
@@ -109,6 +116,9 @@ class SplitCall(NamedTuple):
     ) -> list[jax.Array]:
         """`replaced` are the operands whose shardings the results should keep."""
         types = [ShapedArray(operands[like].shape, jnp.dtype(name)) for like, name in self.results]
+        for leaf, own, each in self.axis_sums():
+            shape = own.kept(each, operands[self.firsts[leaf]].shape)
+            types.append(ShapedArray(shape, np.dtype(each.dtype)))
         if totals := self.totals:
             rows = len(self.firsts) if totals.per_leaf else 1
             shape = (*operands[0].shape[: self.batch_rank], rows, totals.terms)
@@ -145,18 +155,21 @@ def _sharding_rule(call: SplitCall, operands: list[Shape], results: list[Shape])
 
     def following(leaf: int | None, shape: Shape) -> Follower:
         if leaf is None or leaf in packed:
-            return Follower(shape, largest, call.batch_rank)
+            return Follower(shape, largest, range(call.batch_rank))
+        if all(size in (1, whole) for size, whole in zip(shape, shapes[leaf], strict=True)):
+            return Follower(shape, leaf, [axis for axis, size in enumerate(shape) if size > 1])
         # The scales of int8 moments have the leaf's first axes, and then a shorter one.
         shorter = (axis for axis, size in enumerate(shape) if size != shapes[leaf][axis])
-        return Follower(shape, leaf, next(shorter, len(shape) - 1) + 1)
+        return Follower(shape, leaf, range(next(shorter) + 1))
 
     inputs = list(map(Follower, operands))
     whole_owners = call.whole_owners(operands)
     for number, leaf in enumerate(call.owners):
         if leaf != whole_owners[number]:
             inputs[number] = following(leaf, operands[number])
-    inputs[call.ties] = (Follower(x, leaf, len(x)) for leaf, x in enumerate(shapes))
-    owners = [call.owners[like] for like, _ in call.results] + [None] * bool(call.totals)
+    inputs[call.ties] = (Follower(x, leaf, range(len(x))) for leaf, x in enumerate(shapes))
+    owners = [call.owners[like] for like, _ in call.results]
+    owners += [leaf for leaf, *_ in call.axis_sums()] + [None] * bool(call.totals)
     return propagation.sharding_rule(inputs, [*map(following, owners, results), Follower(())])
 
 

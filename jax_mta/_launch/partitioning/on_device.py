@@ -45,10 +45,10 @@ class OnDevice:
         corners, rows = self._rows_that_count(groups)
         *values, sums, done = self._launch(operands, after, corners, per_leaf=True)
         peers = call.peers or [np.flatnonzero(groups == x).tolist() for x in np.unique(groups)]
-        all_reduce = functools.partial(collectives.all_reduce, groups=tuple(map(tuple, peers)))
+        all_reduce = functools.partial(_all_reduce, tuple(map(tuple, peers)))
         own = _selected(sums, rows, device, totals)
         sums = over_devices(own, totals.maxima, all_reduce, total=not totals.per_leaf)
-        return [*values[: len(call.results)], sums, done]
+        return [*values[: len(call.results) + len(call.axis_sums())], sums, done]
 
     def _with_positions(self, table: jax.Array, device: jax.Array) -> jax.Array:
         call, rank = self._call, self._call.batch_rank
@@ -104,7 +104,28 @@ class OnDevice:
             grouping = Grouping.PER_LEAF if per_leaf else Grouping.TOTAL
             sums = Sums(totals.terms, np.dtype(totals.math), grouping, totals.chunk, leaves)
         arrays, aliases = [*operands, *further], dict(call.aliases)
-        return launch(call.op, arrays, results, attributes, call.batch_rank, sums, aliases, after)
+        arguments = call.op, arrays, results, attributes, call.batch_rank, sums, aliases, after
+        if not call.tiled:
+            return launch(*arguments)
+        values = call.tiled.launch([leaf.shape for leaf in leaves], *arguments)
+        places = slice(len(results), len(results) + len(call.axis_sums()))
+        values[places] = call.tiled.over_devices(values[places], self._holders, _all_reduce)
+        return values
+
+    def _holders(self, leaf: int, axes: range) -> collectives.Groups:
+        """Groups of devices that each have all tiles along these axes, and one of the others."""
+        cuts = self._tilings[leaf]
+        summed = tuple(cuts[axis] for axis in axes)
+        if tiling.tile_count(summed) == 1:
+            return ()
+        others = (cut for axis, cut in enumerate(cuts, -len(cuts)) if axis not in axes)
+        grid = tiling.to_grid((*others, *summed), self._devices)
+        by_group = grid.reshape(-1, tiling.tile_count(summed), grid.shape[-1]).swapaxes(1, 2)
+        return tuple(sorted(map(tuple, np.sort(by_group.reshape(-1, by_group.shape[-1])).tolist())))
+
+
+def _all_reduce(groups: collectives.Groups, array: jax.Array, *, is_max: bool) -> jax.Array:
+    return collectives.all_reduce(array, groups, is_max=is_max)
 
 
 def _selected(sums: jax.Array, rows: np.ndarray, device: jax.Array, totals: Totals) -> jax.Array:
@@ -128,5 +149,7 @@ def split(
     operands[:count] = placement.place(call, shapes[:count], given[call.ties], wanted)
     operands[-1] = (tiling.Cut(devices, tuple(range(devices))),)
     results = [operands[like] for like, _ in call.results]
+    for leaf, own, each in call.axis_sums():
+        results.append(own.kept(each, operands[call.firsts[leaf]], tiling.Cut()))
     results += [operands[0][: call.batch_rank] + tiling.whole(2)] * bool(call.totals) + [()]
     return Split(OnDevice(call, shapes, operands, devices), call.platform, operands, results)

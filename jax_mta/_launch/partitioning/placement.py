@@ -32,20 +32,28 @@ def place(
         batch = tiling.whole(rank)
 
     with_runs = {leaf for leaf, own in zip(call.owners, owners, strict=True) if own is None}
+    if call.tiled:
+        with_runs = {leaf for leaf, own in enumerate(call.tiled.leaves) if own.has_runs}
     leaves = []
     for leaf, own in enumerate(wanted):
         shape, cuts = shapes[call.firsts[leaf]][rank:], own[rank:]
         if leaf in packed or (own[:rank] != batch and tiling.tile_count(batch) > 1):
             cuts = tiling.whole(len(cuts))
         elif call.attributes.get("positional"):
-            cuts = _usable_cuts(shape, cuts, has_runs=leaf in with_runs, has_sums=bool(call.totals))
+            has_sums = bool(call.totals or call.tiled)
+            cuts = _usable_cuts(shape, cuts, has_runs=leaf in with_runs, has_sums=has_sums)
         leaves.append(batch + cuts)
         if tiling.tile_count(leaves[-1]) < tiling.tile_count(own):
             _warn_of_a_gather(shapes[call.firsts[leaf]], is_packed=leaf in packed)
     return [
-        batch + tiling.whole(len(shape) - rank) if leaf is None else leaves[leaf]
+        batch + tiling.whole(len(shape) - rank) if leaf is None else _for(shape, leaves[leaf])
         for leaf, shape in zip(call.owners, shapes, strict=True)
     ]
+
+
+def _for(shape: Shape, cuts: Tiling) -> Tiling:
+    """An operand that is broadcast along an axis is whole there."""
+    return tuple(cut if size > 1 else Cut() for size, cut in zip(shape, cuts, strict=True))
 
 
 def _usable_cuts(shape: Shape, cuts: Tiling, *, has_runs: bool, has_sums: bool) -> Tiling:

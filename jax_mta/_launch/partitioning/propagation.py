@@ -21,11 +21,11 @@ from jax_mta._base.sharding import Shape
 
 
 class Follower(NamedTuple):
-    """An operand or a result, whose first `shared` axes are split like those of a leaf's tie."""
+    """An operand or a result, whose `shared` axes are split like those of a leaf's tie."""
 
     shape: Shape
     leaf: int = 0
-    shared: int = 0
+    shared: Collection[int] = ()
 
 
 def ties(
@@ -61,7 +61,7 @@ def sharding_rule(operands: Sequence[Follower], results: Sequence[Follower]) -> 
     def mapping(name: Hashable, array: Follower) -> ir.Attribute:
         numbers = []
         for axis, size in enumerate(array.shape):
-            key = array.leaf if axis < array.shared else name, axis
+            key = array.leaf if axis in array.shared else name, axis
             if key not in factors:
                 factors[key] = len(sizes)
                 sizes.append(size)
