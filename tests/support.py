@@ -281,13 +281,15 @@ def assert_same_types(actual, expected):
         assert (a.shape, a.dtype) == (e.shape, e.dtype), jax.tree_util.keystr(path)
 
 
-def with_f16_squares_widened(expected, actual):
+def with_wide_moments(expected, actual):
     """Optax's result, but for the moments that we keep in f32 where it has a half type."""
 
     def widen(path, e, a):
         is_wider = e.dtype.itemsize == 2 and a.dtype == jnp.float32
         name = jax.tree_util.keystr(path)
-        may_be = e.dtype == jnp.float16 and re.search(r"\.(nu|sum_of_squares)", name)
+        may_be = re.search(r"\.(mu|nu|sum_of_squares|trace)", name) and (
+            e.dtype == jnp.float16 or "RStdDev" in str(jax.tree.structure(expected))
+        )
         return jax.ShapeDtypeStruct(e.shape, a.dtype) if is_wider and may_be else e
 
     return jax.tree.map_with_path(widen, expected, actual)
@@ -322,7 +324,8 @@ def assert_same_values(actual, expected, rtol, atol=0):
 
 def our_calls(text):
     """The ops that lowered or compiled code calls, in order."""
-    return re.findall(r'(?:custom_call @|custom_call_target=")jax_mta_(\w+)', text)
+    calls = re.findall(r'(?:custom_call @|custom_call_target=")jax_mta_(\w+)(.*)', text)
+    return [op for op, rest in calls if "auxiliary = 1" not in rest]
 
 
 def array_work(compiled, beyond=128):

@@ -34,6 +34,7 @@ struct Step : Elementwise {
   template <class T>
   struct Scalars {
     T grad_scale, skip, coupled_decay;
+    T limit;                     // Of a finite gradient, so that its square does not overflow.
     T thresholds[kMomentSlots];  // For `round_at`.
     typename Rule::template Scalars<T> rule;
   };
@@ -94,7 +95,9 @@ struct Step : Elementwise {
       T moments[kMomentSlots];
       MTA_UNROLL
       for (int m = 0; m < Rule::kMoments; ++m) moments[m] = tile[kFirstMoment + m][i];
-      tile[kGrad][i] = Rule::update(s.rule, flags, tile[kGrad][i], tile[kParam][i], moments);
+      const T size = magnitude(tile[kGrad][i]), limit = tile[kGrad][i] < 0 ? -s.limit : s.limit;
+      const T grad = (size > s.limit) & (size < infinity()) ? limit : tile[kGrad][i];
+      tile[kGrad][i] = Rule::update(s.rule, flags, grad, tile[kParam][i], moments);
       MTA_UNROLL
       for (int m = 0; m < Rule::kMoments; ++m) tile[kFirstMoment + m][i] = moments[m];
     }

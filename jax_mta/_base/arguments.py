@@ -12,10 +12,11 @@ from jax_mta._base.dtypes import HALF_DTYPES, dtype_of
 from jax_mta._base.trees import PyTree
 
 # Hyperparameters go by Optax's names, which mean the same in all of its optimizers.
-_DECAYS = r"(adam_)?(b\d|beta\d?|shampoo_beta|decay|rho)"
-_RUINED = {"bfloat16": _DECAYS, "float16": _DECAYS + r"|(adam_)?eps(_root)?"}
+_DECAYS = r"(adam_)?(b\d|beta\d?|decay|rho)"
+_RUINED = {"bfloat16": _DECAYS + "|momentum", "float16": _DECAYS + r"|momentum|(adam_)?eps(_root)?"}
 _AT_LEAST_ZERO = (
-    r"(adam_)?(eps|eps_root|weight_decay)|initial_\w+|trust_coefficient|consistent_rms|threshold"
+    r"(adam_|coupled_)?(eps|eps_root|weight_decay)"
+    r"|initial_\w+|trust_coefficient|consistent_rms|threshold"
 )
 # Each with the words for it. Optax's users do climb by a negative rate.
 _DOMAINS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
@@ -53,7 +54,8 @@ def check_hyperparameter(caller: str, name: str, value: object) -> None:
 def _known_values(value: object) -> np.ndarray:
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
         value = value.addressable_data(0)
-    return np.asarray(value, np.float64)
+    with np.errstate(over="ignore"):  # As a step will see them, for which 1 - 1e-9 is 1.
+        return np.asarray(value, jax.dtypes.canonicalize_dtype(float))
 
 
 def is_ruined(name: str, value: object) -> bool:

@@ -23,9 +23,8 @@ def build(compiler: Compiler, functor: str, *, large: bool) -> dict[str, str | b
     digest = hashlib.sha256(os.fsencode(f"{compiler.identity}\0{source}")).hexdigest()
 
     def load_problem(code: bytes) -> str:
-        is_for_the_host = compiler.skeleton.startswith("cpu/")
         cpu = BACKENDS["cpu"].native
-        return cpu.code_problem(digest, compiler.target, code) if is_for_the_host else ""
+        return cpu.code_problem(digest, compiler.target, code) if compiler.is_for_the_host else ""
 
     def compile_source() -> bytes:
         start = time.perf_counter()

@@ -27,6 +27,10 @@ class Compiler(NamedTuple):
     skeleton: str  # The header with the kernel around a functor.
     compile: Callable[[str], bytes]
 
+    @property
+    def is_for_the_host(self) -> bool:
+        return self.skeleton.startswith("cpu/")
+
 
 # As in cmake/cpu.cmake, so that generated code rounds as the built-in ops do.
 _HOST_FLAGS = (

@@ -20,7 +20,7 @@ from support import (
     oracle_step,
     random_tree,
     warm_state,
-    with_f16_squares_widened,
+    with_wide_moments,
 )
 
 import jax_mta
@@ -53,7 +53,7 @@ def test_one_pass_has_the_bits_of_two_passes_for_any_dtypes(tree, make, data):
     updates, state = jax.jit(lambda p, g: tx.update(g, warm_state(tx, p), p))(params, grads)
     assert_same_bits(ours, (optax.apply_updates(params, updates), state))
     stock = jax.eval_shape(lambda: first_step(make(optax), params, grads))
-    assert_same_types(ours, with_f16_squares_widened(stock, ours))
+    assert_same_types(ours, with_wide_moments(stock, ours))
     exact, _ = oracle_step(make, *optax.tree.cast((params, grads), jnp.float32))
     assert distance(ours[0], exact) < 0.005
 

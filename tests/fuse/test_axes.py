@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -314,3 +315,39 @@ def test_inside_a_shard_map():
         return jax.jit(mapped)(*jax.device_get(random_tree(0, [(20, 40), (80, 40)])))
 
     assert_close(by_kernel(lambda: run(fuse(tx))), run(tx), 1e-5)
+
+
+def test_every_form_of_tile():
+    """It is small, as the emulator and the sanitizers run it too."""
+
+    def summed(x):
+        return x - x.max(-2, keepdims=True), x.sum(-1), x.sum()
+
+    def scaled(x):
+        return 2 * x, x / abs(x).sum(-1, keepdims=True)
+
+    shapes = [(70, 3), (300, 20), (2, 37, 258), (2, 2100), (70, 300)]
+    for function in summed, scaled:
+        trees = random_tree(0, shapes)
+        for ours, x in zip(
+            by_kernel(lambda: jax_mta.tree_map(function, trees)), trees, strict=True
+        ):  # noqa: B023
+            assert_close(ours, function(x), 1e-5)
+
+    tx = fuse(STOCK["adaptive clip"], master_weights="24bit", moments="int8")
+    params = random_tree(0, [(130, 32), (16, 288)], "bfloat16")
+    wide = optax.tree.cast(params, "f4")
+    ours = by_kernel(lambda: jax.jit(make_step(tx))(params, tx.init(params), params))
+    stock = make_step(STOCK["adaptive clip"])(wide, STOCK["adaptive clip"].init(wide), wide)
+    assert_close(jax_mta.decompress_state(*ours), stock, 0.05)
+
+
+@pytest.mark.long
+@pytest.mark.build
+def test_tiles_under_the_sanitizers():
+    library = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True).strip()
+    environment = {"CXX": "c++ -fsanitize=address,undefined -fno-sanitize-recover=all"}
+    environment |= {"LD_PRELOAD": f"{library} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
+    test = f"{__file__}::test_every_form_of_tile"
+    done = run_python("-m", "pytest", "-qs", test, JAX_PLATFORMS="cpu", **environment)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -28,7 +28,9 @@ PASSES = {
     **dict.fromkeys(["dog", "dowg", "prodigy", "sam"], 2),
     "galore": 3,
     "mechanize": 4,
-    **dict.fromkeys(["adafactor", "sm3", "muon", "lbfgs", "noisy_sgd"], None),
+    "sm3": 3,
+    "adafactor": 7,  # Four of them are on the bias and on the vectors of statistics.
+    **dict.fromkeys(["muon", "lbfgs", "noisy_sgd"], None),
 }
 NEED_MORE_THAN_GRADIENTS = {
     *("polyak_sgd", "momo", "momo_adam", "reduce_on_plateau"),  # The loss.

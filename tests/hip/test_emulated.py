@@ -15,12 +15,14 @@ pytestmark = [
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator is for x86-64"),
 ]
 
-# Between them they have generated kernels with sums, runs and bits, the totals, and Muon's views.
+# Between them they have generated kernels with sums, runs and bits, the totals, tiles, and
+# Muon's views.
 PYTHON_TESTS = [
     "tests/optax_api/test_numerical_faults.py::test_a_norm_whose_square_overflows",
     "tests/optax_api/test_numerical_faults.py::test_a_bitcast_keeps_every_bit_of_a_half_type",
     "tests/optax_api/formats/test_stored_state.py::test_a_saved_state_opens_and_training_goes_on",
     "tests/orthogonal/test_stacks.py::test_logged_norms_under_the_decorator",
+    "tests/fuse/test_axes.py::test_every_form_of_tile",
     "tests/orthogonal/test_stacks.py::test_among_other_transformations",
 ]
 

@@ -67,6 +67,7 @@ def test_generated_code_compiles_for_gpus(make, large, marker, functors, monkeyp
         compiler = make()
     except compilers.CompilerError as error:
         skip(str(error))
+    lower(jax_mta.fuse(optax.chain(optax.centralize(), optax.sgd(0.1))), [jnp.ones((3, 4))] * 2)
     lower(jax_mta.fuse(optax.lamb(0.1)), [jnp.ones(4), jnp.ones(4, jnp.bfloat16)])
     precise = jax_mta.adam(0.1, master_weights=True, moments="int8", packed=True)
     lower(precise, [jnp.ones(4096, jnp.bfloat16)])
@@ -74,7 +75,7 @@ def test_generated_code_compiles_for_gpus(make, large, marker, functors, monkeyp
     jax.jit(lambda *xs: jax_mta.tree_map(all_operations, *xs)).lower(*operands)
     monkeypatch.undo()
     assert len(functors) >= 3
-    for functor in functors[0], *functors[-2:]:
+    for functor in *functors[:2], *functors[-2:]:
         code = building.build(compiler, functor, large=large)["code"]
         assert marker in code and b"jax_mta_generated_4k" in code
         assert (b"jax_mta_generated_32k" in code) == large

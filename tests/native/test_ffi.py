@@ -44,7 +44,7 @@ def expected_launches(leaves, pointers, mode):
     return 0, -(-leaves // large)
 
 
-STEP, ADAM = [1, 0, 0], [-1, 0, 1, 0, 1, 0, 0, 1, 0, 1, 0]
+STEP, ADAM = [1, 0, 0, np.inf], [-1, 0, 1, 0, 1, 0, 0, 1, 0, 1, 0]
 # For the list operations: scalars, flags, and how much they take off the leaves below.
 LIST_OPS = {
     "arithmetic": ([1, 0, 1], 3 | 32, 1),  # Subtracts the first scalar.
@@ -193,8 +193,8 @@ BAD_CALLS = [
     (GOOD | {"results": [like(4)] * 2}, "too many results"),
     (GOOD | {"operands": [SCALARS, ones(4), ones(5)]}, "leaf 0 has arrays of different sizes"),
     (GOOD | {"results": [like(3)]}, "leaf 0 has arrays of different sizes"),
-    (GOOD | {"operands": [ones(2), ones(4), ones(4)]}, "scalars must have 7 elements"),
-    (GOOD | {"operands": [ones(7, np.float16), ones(4), ones(4)]}, "scalars must have dtype"),
+    (GOOD | {"operands": [ones(2), ones(4), ones(4)]}, "scalars must have 8 elements"),
+    (GOOD | {"operands": [ones(8, np.float16), ones(4), ones(4)]}, "scalars must have dtype"),
     (GOOD | {"operands": [SCALARS, ones(4, np.int32), ones(4)]}, "operand 1 has a dtype"),
     (GOOD | {"results": [like(4, np.complex64)]}, "result 0 has a dtype"),
     (GOOD | {"operands": [SCALARS, ones(4, np.float64), ones(4)]}, "computes in f32"),
@@ -208,10 +208,10 @@ BAD_CALLS = [
     (GOOD | {"scalar_sets": [1]}, "set of scalars that is not there"),
     (GOOD | {"scalar_sets": [-1]}, "set of scalars that is not there"),
     (GOOD | {"rows": 0}, "rows must be an int64 from 1"),
-    (GOOD | {"rows": 2}, "scalars must have 14 elements"),
-    (GOOD | {"rows": 3, "operands": [ones(21), ones(4), ones(4)]}, "does not divide into 3 rows"),
+    (GOOD | {"rows": 2}, "scalars must have 16 elements"),
+    (GOOD | {"rows": 3, "operands": [ones(24), ones(4), ones(4)]}, "does not divide into 3 rows"),
     ({name: value for name, value in GOOD.items() if name != "flags"}, "attribute flags"),
-    (GOOD | {"op": "adam", "operands": [ones(16), ones(4), ones(4)]}, "lacks a required input"),
+    (GOOD | {"op": "adam", "operands": [ones(17), ones(4), ones(4)]}, "lacks a required input"),
     (
         GOOD | {"op": "arithmetic", "operands": [ones(3), ones(4), ones(4)]},
         "an output that the op does not have",
@@ -266,13 +266,14 @@ def test_the_calls_that_those_vary_are_good():
 @pytest.mark.parametrize(
     ("window", "message"),
     [
-        ([0, 2, 0, 1, 0], "does not lie within its buffer"),
-        ([0, 2, 0, -1, 0], "does not lie within its buffer"),
-        ([0, 2, 0, 8, 1], "does not lie within its buffer"),
-        ([0, 3, 0, 0, 0], "does not lie within its buffer"),  # The buffer is not written.
-        ([1, 2, 0, 0, 0], "is not there"),
-        ([0, 4, 0, 0, 0], "is not there"),
-        ([0, 2, 1, 0, 0], "is not there"),
+        ([0, 2, 0, 1, 7], "does not lie within its buffer"),
+        ([0, 2, 0, -1, 7], "does not lie within its buffer"),
+        ([0, 2, 0, 8, 8], "does not lie within its buffer"),
+        ([0, 3, 0, 0, 7], "does not lie within its buffer"),  # The buffer is not written.
+        ([1, 2, 0, 0, 7], "is not there"),
+        ([0, 4, 0, 0, 7], "is not there"),
+        ([0, 2, 1, 0, 7], "is not there"),
+        ([0, 2, 0, 0, 6], "an access that it cannot have"),  # The call has no tiles.
         ([0, 2, 0, 0], "five entries"),
     ],
 )
@@ -282,3 +283,23 @@ def test_a_bad_window_is_refused(window, message):
     on_cpu = jax.default_device(jax.devices("cpu")[0])  # A GPU would first load the missing code.
     with on_cpu, pytest.raises(jax.errors.JaxRuntimeError, match=message):
         call("generated", [like(8)], [ones(1), ones(8), ones(8)], **op, **leaf)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "sums", "message"),
+    [
+        ([2, 4, 1, 12], [], "a power of two"),
+        ([2, 4, 0, 8], [], "positive sides"),
+        ([3, 4, 1, 8], [], "does not divide into its matrices"),
+        ([2, 4, 1], [], "one entry per leaf"),
+        ([2, 4, 1, 8], [0, 2, 6], "is not there"),
+        ([2, 4, 1, 8], [0, 1, 7], "is not there"),
+        ([2, 4, 1, 8], [0, 1, 5], "partial sums must have 8 elements"),
+    ],
+)
+def test_bad_tiles_are_refused(tiles, sums, message):
+    op = {"arrays": 2, "scalars": 1, "terms": 0, "fold": 0, "positional": 1, "rows": 1}
+    leaf = {"flags": [0], "slots": [1], "scalar_sets": [0], "tiles": tiles, "axis_sums": sums}
+    on_cpu = jax.default_device(jax.devices("cpu")[0])
+    with on_cpu, pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call("generated", [like(4)], [ones(1), ones(8)], **op, **leaf)

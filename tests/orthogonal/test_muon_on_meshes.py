@@ -321,7 +321,11 @@ def test_a_shard_is_found_through_an_inner_shard_map_and_a_scattered_sum():
         return direction(jax_mta)(jax.lax.psum_scatter(grad, "data", tiled=True))
 
     nested, grad = manual(["model"])(direction(jax_mta)), np.ones((32, 16), "f4")
-    for update, spec in (nested, P("data")), (scattered, P()):
+
+    def flattened(grad):
+        return direction(jax_mta)(grad.reshape(-1, 4))
+
+    for update, spec in (nested, P("data")), (scattered, P()), (flattened, P("data")):
         with pytest.raises(ValueError, match="only shards"):
             jax.jit(on_blocks(update, spec, axis_names={"data"}, check_vma=False)).lower(grad)
     with pytest.raises(ValueError, match=r"only jax\.jit shows"):

@@ -150,7 +150,7 @@ class GeneratedCall(ElementwiseCall):
             matrices = [leaf.spec.matrices for leaf in leaves if leaf.spec.matrices]
             return own | {"tiled": Tiled(matrices, on_host, adder)} if matrices else own
 
-        on_host = target.backend.platform == "cpu"
+        on_host = targets.compiler_for(machine).is_for_the_host
         return of_call
 
     def lower(self, target: Target, operands: Sequence[Operand]) -> list[ir.Value]:

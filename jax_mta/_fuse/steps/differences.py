@@ -33,7 +33,10 @@ class _Value:
     difference: JaxprEqn | None = None  # The update that it is computed from.
     change: JaxprEqn | None = None  # The first equation that has changed that update.
     is_applied: bool = False  # That update has been added to its parameter.
-    is_param: bool = False
+    mixed: JaxprEqn | None = None  # The one that has then blended it with the old parameter.
+    decayed: JaxprEqn | None = None  # The one that has added it to a multiple of that.
+    is_param: bool = False  # It is the old parameter, or a multiple of it.
+    is_scaled: bool = False
     is_flag: bool = False  # All of its elements are 0 or 1.
     is_zero: bool = False
     is_one: bool = False
@@ -51,6 +54,15 @@ def problem(jaxpr: Jaxpr, consts: Sequence[object]) -> str | None:
         for x, aval in zip(results, jaxprs.avals(jaxpr.outvars), strict=True)
         if x.change and (x.is_applied if aval.dtype.itemsize == 2 else x.difference not in intact)
     ]
+    # In f32, an update with a decay is still an update, and no new parameter.
+    pairs = zip(results, jaxprs.avals(jaxpr.outvars), strict=True)
+    doubts = [
+        (x, x.mixed or (x.decayed if aval.dtype.itemsize > 2 else None))
+        for x, aval in pairs
+        if x.difference
+    ]
+    stepped = {x.difference for x, doubt in doubts if x.is_applied and not (x.change or doubt)}
+    changes += (doubt for x, doubt in doubts if doubt and x.difference not in stepped)
     if not changes:
         return None
     return (
@@ -74,7 +86,13 @@ class _Search(Walk[_Value]):
     def one_of(self, cases: Sequence[_Value]) -> _Value:
         """The one that is the most of a danger."""
         return max(
-            cases, key=lambda x: (bool(x.change), bool(x.difference), not x.is_zero, not x.is_flag)
+            cases,
+            key=lambda x: (
+                bool(x.change or x.mixed),
+                bool(x.difference),
+                not x.is_zero,
+                not x.is_flag,
+            ),
         )
 
     def equation(self, eqn: JaxprEqn, args: list[_Value]) -> Sequence[_Value]:
@@ -104,12 +122,19 @@ class _Search(Walk[_Value]):
                 return [self.one_of(cases)]
         if name == "mul" and any(each.is_flag for each in args) and updates:
             return updates
-        if not updates or equations.gives_sums(eqn) or equations.kind_of(eqn) is Kind.REDUCTION:
+        if equations.gives_sums(eqn) or equations.kind_of(eqn) is Kind.REDUCTION:
             return []
+        if not updates:
+            is_scaled = name in ("mul", "div", "sub") and any(each.is_param for each in args)
+            return [_Value(is_param=True, is_scaled=True)] * is_scaled
         update = self.one_of(updates)
-        if name in ("add", "sub") and any(each.is_param for each in args):
+        if name in ("add", "sub", "scatter-add") and any(each.is_param for each in args):
             change = update.change or (eqn if name == "sub" and not update.is_applied else None)
-            return [_Value(update.difference, change, is_applied=True)]
+            mixed = eqn if update.is_applied else None
+            decayed = eqn if any(each.is_scaled for each in args) else None
+            return [_Value(update.difference, change, True, mixed, decayed)]
         # Other code is free to change a new parameter.
         change = update.change or (None if all(x.is_applied for x in updates) else eqn)
-        return [_Value(update.difference, change, update.is_applied)] * len(eqn.outvars)
+        return [_Value(update.difference, change, update.is_applied, update.mixed)] * len(
+            eqn.outvars
+        )

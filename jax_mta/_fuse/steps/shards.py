@@ -4,6 +4,8 @@ Without `check_vma`, types do not say which blocks differ between devices, but t
 call that needs whole matrices lists them in `whole_matrices`, each with its operands.
 """
 
+import bisect
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -68,7 +70,10 @@ class _Search(Walk[_Block]):
                 for a, x in args[0].cuts
                 if -a <= len(order)
             )
-            return [args[0]._replace(cuts=frozenset(moved))]
+            kept = (x for x in args[0].matrices if min(order[-x[1] :]) == len(order) - x[1])
+            return [_Block(frozenset(moved), frozenset(kept))]
+        if name == "reshape":
+            return [_reshaped(args[0], shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]))]
         if equations.kind_of(eqn) is not Kind.FUSABLE and name not in ("slice", "dynamic_slice"):
             return []
         shape = shape_of(eqn.outvars[0])
@@ -102,6 +107,15 @@ def _entered(eqn: JaxprEqn, args: list[_Block]) -> Iterator[_Block]:
             (axis, str(x)) for axis, of in entries for x in sharding.axes_of([of]) if sizes[x] > 1
         }
         yield _Block(block.cuts | cuts)
+
+
+def _reshaped(block: _Block, old: sharding.Shape, new: sharding.Shape) -> _Block:
+    """A cut goes to the axis that its own begins in. One of a single element may be a pmap's."""
+    kept = _kept(block, old, new)
+    long = ((axis, x) for axis, x in block.cuts if -axis <= len(old) and old[axis] > 1)
+    ends = [math.prod(new[: axis + 1]) for axis in range(len(new))]
+    moved = {(bisect.bisect(ends, math.prod(old[:axis])) - len(new), x) for axis, x in long}
+    return kept._replace(cuts=kept.cuts | moved)
 
 
 def _kept(block: _Block, old: sharding.Shape, new: sharding.Shape) -> _Block:

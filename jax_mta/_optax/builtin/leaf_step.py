@@ -41,6 +41,7 @@ class _StepOp(Op):
     may_skip: bool
     mostly_skips: bool = False
     unbiased: tuple[bool, ...] = ()  # For each moment, whether it has a threshold to be rounded at.
+    limits_spikes: bool = False
 
     is_step, gradient = True, 0
 
@@ -48,7 +49,7 @@ class _StepOp(Op):
         return array != _PARAM or spec.wanted[_PARAM] or reads_param(self.rule, spec.flags)
 
     def evaluate(self, scalars: Sequence[Any], spec: LeafSpec, arrays: list[Any]) -> list[Any]:
-        grad_scale, skip, coupled_decay, *own = scalars
+        grad_scale, skip, coupled_decay, limit, *own = scalars
         thresholds, own = own[: len(self.unbiased)], own[len(self.unbiased) :]
         grad, param, *old = arrays
         if self.may_skip and grad is not None:
@@ -57,6 +58,8 @@ class _StepOp(Op):
         grad = 0 if grad is None else grad * grad_scale
         if spec.flags & COUPLED_DECAY:
             grad += coupled_decay * param
+        if self.limits_spikes and isinstance(grad, jax.Array) and not jnp.iscomplexobj(grad):
+            grad = _limited(grad, limit)
         flags = spec.flags & FLAG_MASK
         update, *new = self.rule.update(self.rule.scalars(*own), flags, grad, param, *old)
         for number, stored in enumerate(spec.types[2:]):
@@ -71,6 +74,13 @@ class _StepOp(Op):
         return [update, param + spec.types[0].cast(update), *new]
 
 
+@jax.jit
+def _limited(grad: jax.Array, limit: jax.Array) -> jax.Array:
+    """A second moment that had overflowed would stop its element for good."""
+    is_a_spike = jnp.isfinite(grad) & (jnp.abs(grad) > limit)
+    return sharding.where(is_a_spike, jnp.where(grad < 0, -limit, limit), grad)
+
+
 class Step(NamedTuple):
     rule: Rule
     scalars: Any  # Of the class `rule.scalars`.
@@ -79,6 +89,7 @@ class Step(NamedTuple):
     trust: trust_ratio.TrustRatio | None = None
     count: jax.Array | None = None  # type: ignore[assignment]
     decays: Mapping[str, object] = {}  # As in `Recipe`.
+    limits_spikes: bool = False
 
 
 class StepLeaf(NamedTuple):
@@ -128,13 +139,16 @@ def runner(step: Step, group: LeafGroup) -> Callable[..., trust_ratio.Results]:
     """Returns a function that makes one call, from the rule's scalars and members of the group."""
     grad_scale, skip = group.grad_scale(-1.0 if step.maximize else 1.0), group.skip()
     mostly_skips = any(map(deferred.is_mostly_set, group.skips))
+    limit = 2.0 ** (jnp.finfo(group.math).maxexp // 2 - 2) if step.limits_spikes else jnp.inf
 
     def run(own: tuple, members: Sequence[Member], *, norms: bool = False) -> trust_ratio.Results:
         unbiased = _unbiased(step, members)
-        op = _StepOp(step.rule.name, step.rule, bool(group.skips), mostly_skips, unbiased)
+        op = _StepOp(
+            step.rule.name, step.rule, bool(group.skips), mostly_skips, unbiased, step.limits_spikes
+        )
         threshold = rounding.threshold(step.count) if any(unbiased) else -1.0  # type: ignore[arg-type]
         thresholds = [threshold if is_so else -1.0 for is_so in unbiased]
-        scalars = [grad_scale, skip, step.coupled_decay, *thresholds, *own]
+        scalars = [grad_scale, skip, step.coupled_decay, limit, *thresholds, *own]
         return elementwise.run(
             op, group.math, scalars, members, group.reference_reason, norms=norms
         )

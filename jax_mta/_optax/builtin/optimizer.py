@@ -73,6 +73,8 @@ class Optimizer:
         asked = {name: dtype for name, dtype in dtypes.items() if dtype is not None}
         self._storage = Storage(caller, recipe, has_count or self.format.is_precise, asked)
         self._storage.check()
+        # An 8-bit moment starts again when it overflows, as a limited spike would spoil its block.
+        self._limits_spikes = recipe.squares_gradients and not arguments.get("moments")
 
     def init(self, params: optax.Params) -> optax.OptState:
         state = self._stock_init(params)
@@ -109,7 +111,9 @@ class Optimizer:
         coupled = decay if recipe.decay_flag == COUPLED_DECAY else now["coupled_weight_decay"]
         step = Step(recipe.rule, scalars, now.get("maximize", False), trust=recipe.trust)
         any_count: Any = next(iter(new.values()), None)
-        step = step._replace(count=any_count, decays=recipe.decays)
+        step = step._replace(
+            count=any_count, decays=recipe.decays, limits_spikes=self._limits_spikes
+        )
         step = step if coupled is None else step._replace(coupled_decay=coupled)
 
         grads = FlatTree(caller, "updates", updates)

@@ -36,8 +36,11 @@ class Recipe(NamedTuple):
     keeps_nu_dtype: bool = False
     # How much of each moment a step keeps. One that is left out is rounded with the most care.
     decays: Mapping[str, ArrayLike | None] = {}
-    # The moments that hold squares of gradients, for which f16 has no range.
-    squares: tuple[str, ...] = ("nu", "nu_max", "sum_of_squares")
+    # Moments that are taken from each other, so that any rounding to a half type would swamp them.
+    cancelling: tuple[str, ...] = ()
+    # Nothing is divided by its moments, so their tiny values, which f16 loses, do not matter.
+    fits_f16: bool = False
+    squares_gradients: bool = True  # Then it takes a spike whose square would overflow as less.
 
 
 @functools.partial(jax.jit, inline=True)

@@ -23,20 +23,18 @@ class Storage(NamedTuple):
     has_count: bool
     asked: Mapping[str, np.dtype]  # The moments whose dtype the user has named.
 
-    def _lacks_range(self, name: str, dtype: np.dtype) -> bool:
-        return dtype == np.float16 and name in self.recipe.squares
-
     def _stalls(self, name: str, dtype: np.dtype) -> bool:
         return not self.has_count and rounding.stalls(self.recipe.decays.get(name), dtype)
 
     def needs_f32(self, name: str, dtype: np.dtype) -> bool:
-        is_unfit = self._lacks_range(name, dtype) or self._stalls(name, dtype)
+        lacks_range = dtype == np.float16 and not self.recipe.fits_f16
+        is_unfit = lacks_range or name in self.recipe.cancelling or self._stalls(name, dtype)
         return is_unfit and name not in self.asked
 
     def check(self) -> None:
         for name, dtype in self.asked.items():
             start = f"jax_mta.{self.caller}: {DTYPE_OPTIONS[name]} cannot be {dtype}"
-            if self._lacks_range(name, dtype):
+            if dtype == np.float16 and DTYPE_OPTIONS[name] == "nu_dtype":
                 raise ValueError(
                     f"{start}, in which the square of a small gradient is zero. Use bfloat16."
                 )

@@ -11,7 +11,7 @@ from jax_mta._optax.formats.packed import PackedState, is_packed, pack_state, un
 from jax_mta._optax.formats.precision import VERSION_1, PrecisionState, check_stamp
 
 
-def restore_version_1(restore: Callable[[PyTree], PyTree], like: PyTree) -> PyTree:
+def restore_version_1(restore: Callable[[PyTree], PyTree], like: PyTree, only: str = "") -> PyTree:
     """Restores a checkpoint whose `PrecisionState` has format version 1, as version 2.
 
     Only the stamp changes. Version 1 does not record the parameters' dtypes, so make `like` for
@@ -20,6 +20,8 @@ def restore_version_1(restore: Callable[[PyTree], PyTree], like: PyTree) -> PyTr
     Args:
         restore: Gets a target like `like`, but in version 1, and returns the checkpoint.
         like: The result of `tx.init` or its `jax.eval_shape`, or any tree that holds it.
+        only: For a checkpoint that has both versions: text that is in the paths of those in version
+            1, such as their label in `optax.partition`.
 
     Returns:
         The checkpoint, with the structure of `like`.
@@ -35,15 +37,17 @@ def restore_version_1(restore: Callable[[PyTree], PyTree], like: PyTree) -> PyTr
     >>> state = restore_version_1(restore, like)
     precision_v1
     """
-    return jax.tree.map(_upgraded, like, restore(_in_version_1(like)), is_leaf=_is_ours)
+    return jax.tree.map(_upgraded, like, restore(_in_version_1(like, only)), is_leaf=_is_ours)
 
 
 def _is_ours(node: object) -> bool:
     return isinstance(node, PrecisionState | PackedState)
 
 
-def _in_version_1(like: PyTree) -> PyTree:
-    def convert(node: PyTree) -> PyTree:
+def _in_version_1(like: PyTree, only: str = "") -> PyTree:
+    def convert(path: tuple, node: PyTree) -> PyTree:
+        if only not in jax.tree_util.keystr(path):
+            return node
         if is_packed(node):
             return _repacked(node) if nodes_of(node, PrecisionState) else node
         if not _is_ours(node):
@@ -51,7 +55,7 @@ def _in_version_1(like: PyTree) -> PyTree:
         stamp = VERSION_1.type_of(stamps.digest_of(node.format))
         return node._replace(format=_placed_like(next(iter(node.format.values())), stamp))
 
-    return jax.tree.map(convert, like, is_leaf=_is_ours)
+    return jax.tree.map_with_path(convert, like, is_leaf=_is_ours)
 
 
 def _repacked(like: PackedState) -> PackedState:

@@ -180,7 +180,8 @@ def _check_kept(old: FlatTree, new: Sequence[Any], grads: FlatTree, updates: opt
         if before != after:
             raise ValueError(
                 f"{old.describe(index)} of the packed state is {before}, and this step would make "
-                f"it {after}. Make the state from parameters of the gradients' shapes and dtypes."
+                f"it {after}. Make the state from parameters of the gradients' shapes and dtypes, "
+                "or unpack it, cast it to the dtypes that init gives, and pack it again."
             )
     flat = FlatTree(grads.caller, "updates", updates)
     pairs = zip(grads.leaves, flat.leaves, strict=True) if flat.structure == grads.structure else ()

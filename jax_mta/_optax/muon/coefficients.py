@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -45,6 +46,13 @@ def resolved(caller: str, coefficients: Coefficients, steps: ArrayLike) -> Coeff
             raise TypeError(f"jax_mta.{caller}: ns_coeffs cannot hold the text {text[0]!r}")
         for number in jax.tree.leaves(coefficients):
             check_hyperparameter(caller, "ns_coeffs", number)
+        shape = jax.eval_shape(jnp.asarray, coefficients).shape
+        # As in Optax, a short table needs no ns_steps in the place of the default.
+        is_open = isinstance(steps, jax.core.Tracer) or len(shape) != 2
+        if not is_open and steps not in (shape[0], max(shape[0], 5)):
+            raise ValueError(
+                f"jax_mta.{caller}: ns_coeffs has {shape[0]} rows, and ns_steps is {steps}"
+            )
         return coefficients
     if coefficients == "standard":
         return STANDARD

@@ -55,4 +55,4 @@ def adamax(
     def of_step(step: StepInfo) -> Scalars:
         return Scalars(step.size, b1, 1 - b1, b2, eps, bias_correction(b1, step.count))
 
-    return Recipe(_rule, of_step, decays={"mu": b1, "nu": b2}, squares=())
+    return Recipe(_rule, of_step, decays={"mu": b1, "nu": b2}, squares_gradients=False)

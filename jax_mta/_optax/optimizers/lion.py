@@ -64,4 +64,6 @@ def lion(
     def of_step(step: StepInfo) -> Scalars:
         return Scalars(step.size, b1, 1 - b1, b2, 1 - b2, step.weight_decay)
 
-    return Recipe(_rule, of_step, decay_flag=DECAY, decays={"mu": b2})
+    return Recipe(
+        _rule, of_step, decay_flag=DECAY, decays={"mu": b2}, fits_f16=True, squares_gradients=False
+    )

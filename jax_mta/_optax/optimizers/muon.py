@@ -116,7 +116,8 @@ def _descent(
     learning_rate: optax.ScalarOrSchedule, weight_decay: ArrayLike, mask: PyTree
 ) -> Recipe:
     """The last pass: the decay, the learning rate, and the addition to the parameter."""
-    return Recipe(sgd.SGD, lambda step: sgd.Scalars(step.size, 0.0, 1.0), decay_flag=COUPLED_DECAY)
+    plain = Recipe(sgd.SGD, lambda step: sgd.Scalars(step.size, 0.0, 1.0), decay_flag=COUPLED_DECAY)
+    return plain._replace(squares_gradients=False)
 
 
 def _shape_factor(consistent_rms: ArrayLike | None, fan_in: int, fan_out: int) -> jax.Array:

@@ -83,7 +83,6 @@ def rmsprop(
         trace_decay = 0.0 if momentum is None else momentum
         return Scalars(step.size, decay, 1 - decay, weight, inside, outside, trace_decay)
 
-    # Centered moments are taken from each other, which would magnify even a small stall.
-    decays = {"trace": momentum} | ({} if centered else {"nu": decay})
+    decays = {"nu": decay, "trace": momentum}
     flags = momentum_flags(momentum, nesterov=nesterov) | CENTERED * centered
-    return Recipe(_rule, of_step, flags, decays=decays)
+    return Recipe(_rule, of_step, flags, decays=decays, cancelling=("mu", "nu") * centered)

@@ -95,6 +95,7 @@ def sgd(
     flags = momentum_flags(momentum, nesterov=nesterov)
     decay = 0.0 if momentum is None else momentum
     plain = Recipe(_rule, lambda x: Scalars(x.size, decay, 1.0), flags, decays={"trace": decay})
+    plain = plain._replace(fits_f16=True, squares_gradients=False)
     if momentum is None or (damping := extra_option("sgd", "dampening", dampening)) is None:
         return plain
     if nesterov:
@@ -145,4 +146,4 @@ def lars(
     measuring = {"momentum": 0.0, "grad_weight": 1.0}
     trust = TrustRatio(trust_coefficient, eps, measuring, "grad_weight", later_flags=flags)
     plain = Recipe(_rule, lambda x: Scalars(1.0, momentum, x.size), flags, COUPLED_DECAY, trust)
-    return plain._replace(decays={"trace": momentum})
+    return plain._replace(decays={"trace": momentum}, squares_gradients=False)

@@ -18,6 +18,8 @@ from jax_mta._optax.wrappers import skipping
 
 # The scale's inverse is multiplied by a clip's factor in f32, and the product must not underflow.
 _MAX_SCALE = 2.0**64
+# A scale below 1 may come from a run of NaNs, and then makes sound gradients underflow to zero.
+_RECOVERY_INTERVAL = 25
 
 
 class LossScaleState(NamedTuple):
@@ -52,7 +54,7 @@ def with_loss_scaling(
         initial_scale: The scale of the first step.
         growth_factor: Multiplies the scale, up to 2**64, after each `growth_interval`.
         backoff_factor: Multiplies the scale if a gradient is NaN or infinite. That step is skipped.
-        growth_interval: How many finite steps in a row make the scale grow.
+        growth_interval: How many finite steps in a row make the scale grow. Below 1, at most 25.
         min_scale: The least that the scale backs off to. The default is the least normal f16.
 
     Returns:
@@ -103,7 +105,7 @@ def with_loss_scaling(
             updates = grads.structure.unflatten(narrowed)
 
         steps = jnp.where(finite, optax.safe_increment(steps), 0)
-        grows = steps >= growth_interval
+        grows = (steps >= growth_interval) | ((scale < 1) & (steps >= _RECOVERY_INTERVAL))
         grown = jnp.where(grows, jnp.minimum(scale * growth_factor, _MAX_SCALE), scale)
         scale = jnp.where(finite, grown, jnp.maximum(scale * backoff_factor, min_scale))
         steps = jnp.where(grows, 0, steps)
@@ -141,7 +143,7 @@ def _check(name: str, value: ArrayLike, least: float | numbers.Real, most: float
     check_hyperparameter("with_loss_scaling", name, value)
     if callable(value) or jnp.ndim(value) != 0:
         raise TypeError(f"jax_mta.with_loss_scaling: {name} must be a scalar")
-    if isinstance(value, numbers.Real) and not least <= value <= most:
+    if not isinstance(value, jax.core.Tracer) and not float(least) <= np.asarray(value) <= most:
         raise ValueError(
             f"jax_mta.with_loss_scaling: {name} must be from {least:g} to {most:g}, not {value}"
         )

@@ -206,3 +206,10 @@ def test_a_state_in_version_1_still_steps_and_decompresses(packed):
     states = map(jax_mta.pack_state, states) if packed else states
     results = [jax.jit(make_step(tx))(params, state, params) for state in states]
     assert_same_bits(*(jax_mta.decompress_state(*each) for each in results))
+
+
+def test_a_checkpoint_with_both_versions_opens():
+    _, old, new = in_version_1()
+    data, like = serialization.to_bytes({"adam": old, "other": new}), {"adam": new, "other": new}
+    opened = jax_mta.restore_version_1(lambda x: serialization.from_bytes(x, data), like, "adam")
+    assert_same_bits(opened, like)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 from support import assert_same_bits, assert_same_types, by_kernel, make_step, random_tree
 
 import jax_mta
@@ -124,3 +125,33 @@ def test_a_restored_f16_nu_is_widened_and_the_updates_are_not():
 def test_a_dtype_that_cannot_hold_a_moment_is_refused(make, cure):
     with pytest.raises(ValueError, match=cure):
         make()
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_centered_rmsprop_on_gradients_with_little_noise(dtype):
+    def gradient(step):
+        return (1 + 0.05 * jnp.sin(step)).astype(BF16)
+
+    ours, exact = (
+        last_step(library.rmsprop(COUNTED, centered=True), own, gradient, 300)[0]
+        for library, own in ((jax_mta, dtype), (optax, F32))
+    )
+    np.testing.assert_allclose(ours, exact, 0.02)
+
+
+def test_adam_on_gradients_that_are_subnormal_in_f16():
+    np.testing.assert_allclose(
+        last_step(jax_mta.adam(1.0), F16, lambda _: 2.0**-22)[0], -0.96, 0.02
+    )
+
+
+def test_a_packed_state_in_half_types_opens_by_the_documented_steps():
+    tx, stock, params = jax_mta.adagrad(0.1, packed=True), optax.adagrad(0.1), jnp.ones(9, BF16)
+    state = stock.update(params, stock.init(params))[1]
+    data = serialization.to_bytes(jax_mta.pack_state(state))
+    saved = serialization.from_bytes(jax_mta.pack_state(stock.init(params)), data)
+    with pytest.raises(ValueError, match="unpack it, cast it"):
+        tx.update(params, saved)
+    wide = optax.tree.cast_like(*map(jax_mta.unpack_state, (saved, tx.init(params))))
+    np.testing.assert_array_equal(wide[0].sum_of_squares, np.float32(state[0].sum_of_squares))
+    assert_same_types(tx.update(params, jax_mta.pack_state(wide))[1], tx.init(params))

@@ -27,7 +27,7 @@ from support import (
     random_tree,
     reference_reasons,
     warm_state,
-    with_f16_squares_widened,
+    with_wide_moments,
 )
 
 import jax_mta
@@ -157,11 +157,13 @@ def test_dtypes(make, x64):
             return jax.eval_shape(lambda p, g: tx.update(g, tx.init(p), p), params, grads)
 
         ours = types(make(jax_mta))
-        assert_same_types(ours, with_f16_squares_widened(types(make(optax)), ours))
+        assert_same_types(ours, with_wide_moments(types(make(optax)), ours))
 
 
-@pytest.mark.parametrize("make", DTYPE_ROWS.values(), ids=DTYPE_ROWS)
-def test_weak_types(make):
+@pytest.mark.parametrize("name", [name for name in DTYPE_ROWS if name != "rmsprop full"])
+def test_weak_types(name):
+    """Centered RMSprop keeps its moments in f32."""
+    make = DTYPE_ROWS[name]
     weak, strong, narrow = jnp.asarray(1.0), F32(1), BF16(1)
     params, grads = [weak, weak, strong, narrow, weak], [weak, strong, weak, weak, narrow]
 
