@@ -327,12 +327,10 @@ def test_every_form_of_tile():
         return 2 * x, x / abs(x).sum(-1, keepdims=True)
 
     shapes = [(70, 3), (300, 20), (2, 37, 258), (2, 2100), (70, 300)]
+    tree = random_tree(0, shapes)
     for function in summed, scaled:
-        trees = random_tree(0, shapes)
-        for ours, x in zip(
-            by_kernel(lambda: jax_mta.tree_map(function, trees)), trees, strict=True
-        ):  # noqa: B023
-            assert_close(ours, function(x), 1e-5)
+        ours = by_kernel(functools.partial(jax_mta.tree_map, function, tree))
+        assert_close(ours, jax.tree.map(function, tree), 1e-5)
 
     tx = fuse(STOCK["adaptive clip"], master_weights="24bit", moments="int8")
     params = random_tree(0, [(130, 32), (16, 288)], "bfloat16")

@@ -28,8 +28,8 @@ PASSES = {
     **dict.fromkeys(["dog", "dowg", "prodigy", "sam"], 2),
     "galore": 3,
     "mechanize": 4,
-    "sm3": 3,
-    "adafactor": 7,  # Four of them are on the bias and on the vectors of statistics.
+    "sm3": 2,
+    "adafactor": 6,  # Three of them are on the bias and on the vectors of statistics.
     **dict.fromkeys(["muon", "lbfgs", "noisy_sgd"], None),
 }
 NEED_MORE_THAN_GRADIENTS = {
