@@ -82,6 +82,19 @@ struct Step : Elementwise {
 
  private:
   template <class T, int N>
+  static MTA_INLINE void limit_spikes(T limit, T (&grads)[N]) {
+    bool may_have_one = !MTA_ON_DEVICE;  // A host's loop is vectorized only without the branch.
+    MTA_UNROLL
+    for (const T grad : grads) may_have_one |= magnitude(grad) > limit;
+    if (__builtin_expect(!may_have_one, true)) return;
+    MTA_UNROLL
+    for (T& grad : grads) {
+      const T size = magnitude(grad), limited = grad < 0 ? -limit : limit;
+      grad = (size > limit) & (size < infinity()) ? limited : grad;
+    }
+  }
+
+  template <class T, int N>
   static MTA_INLINE void advance(const Scalars<T>& s, uint32_t flags,
                                  T (&tile)[kArrays + kSums][N]) {
     MTA_UNROLL
@@ -90,14 +103,13 @@ struct Step : Elementwise {
       MTA_UNROLL
       for (int i = 0; i < N; ++i) tile[kGrad][i] += s.coupled_decay * tile[kParam][i];
     }
+    limit_spikes(s.limit, tile[kGrad]);
     MTA_UNROLL
     for (int i = 0; i < N; ++i) {
       T moments[kMomentSlots];
       MTA_UNROLL
       for (int m = 0; m < Rule::kMoments; ++m) moments[m] = tile[kFirstMoment + m][i];
-      const T size = magnitude(tile[kGrad][i]), limit = tile[kGrad][i] < 0 ? -s.limit : s.limit;
-      const T grad = (size > s.limit) & (size < infinity()) ? limit : tile[kGrad][i];
-      tile[kGrad][i] = Rule::update(s.rule, flags, grad, tile[kParam][i], moments);
+      tile[kGrad][i] = Rule::update(s.rule, flags, tile[kGrad][i], tile[kParam][i], moments);
       MTA_UNROLL
       for (int m = 0; m < Rule::kMoments; ++m) tile[kFirstMoment + m][i] = moments[m];
     }

@@ -36,6 +36,22 @@ struct Codes {
   MTA_INLINE uint32_t flags() const { return bits >> kFlagShift; }
 };
 
+// For a leaf whose arrays all have one dtype. Its code has no branches on them.
+template <DType Stored>
+struct UniformCodes : Codes {
+  static_assert(Stored == DType::kF32 || Stored == DType::kBF16);
+
+  // An unused slot has the code of f32, but for the first output's, which may say how to round.
+  static MTA_INLINE bool fit(Codes codes) {
+    constexpr uint32_t kAll = kAligned - 1, kNeither = kAll / 3 * 2;
+    if (Stored == DType::kF32) return !(codes.bits & kAll);
+    return codes.all_half() && !(codes.bits & kNeither) && codes.dtype(output_slot(0)) == Stored;
+  }
+
+  MTA_INLINE constexpr DType dtype(int /*slot*/) const { return Stored; }
+  MTA_INLINE constexpr bool all_half() const { return Stored == DType::kBF16; }
+};
+
 // Where a slot's pointer stands in a leaf's record. Column 0 is the size, so 0 means "unused". An
 // output that is written in place shares its input's column.
 struct Columns {

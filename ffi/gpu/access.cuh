@@ -240,10 +240,15 @@ MTA_DEVICE void decode(const Raw<T, N>& raw, DType dtype, T (&values)[N]) {
   }
 }
 
+template <class Codec>
+MTA_DEVICE uint32_t pair(Codec, float low, float high) {
+  return Codec::encode(low) | Codec::encode(high) << 16;
+}
+
 template <class Codec, class T, int N>
 MTA_DEVICE void encode_halves(const T (&values)[N], Raw<T, N>& raw) {
   MTA_UNROLL
-  for (int i = 0; i < N; ++i) raw.words[i / 2] |= Codec::encode(values[i]) << (i % 2 * 16);
+  for (int i = 0; i < N; i += 2) raw.words[i / 2] = pair(Codec{}, values[i], values[i + (N > 1)]);
 }
 
 template <class T, int N>

@@ -83,7 +83,7 @@ int threads_for(const OpSpec& op, const Call& call) {
     const bool has_small_leaves = elements_of(call) < call.leaves.size() * op.chunk;
     return has_small_leaves ? gpu::kNarrowThreads : gpu::kPlainThreads;
   }
-  if (op.kind == Kind::kElementwise) return gpu::kSummingThreads;
+  if (op.kind == Kind::kElementwise) return gpu::kPlainThreads;
   uint64_t largest = 0;
   for (const Leaf& leaf : call.leaves) largest = std::max(largest, leaf.size);
   // The workspace has a place for each full chunk, so here a block must still hold any leaf.

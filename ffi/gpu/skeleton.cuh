@@ -80,7 +80,7 @@ MTA_DEVICE void for_each_sweep(int count, Sweep sweep) {
     sweep(0);
   } else {
 #pragma unroll 1
-    for (int done = 0; done < count; done += kSummingThreads * kVector) sweep(done);
+    for (int done = 0; done < count; done += kPlainThreads * kVector) sweep(done);
   }
 }
 
@@ -90,11 +90,18 @@ MTA_DEVICE void apply_to_chunk(const Chunk& chunk, Codes codes, int threads, T* 
   for_each_sweep<Op>(vectors.count, [&](int done) {
     const uint64_t begin = chunk.begin + (vectors.head + done);
     if (!has_vector_work(vectors.count - done)) return;
-    if (sizeof(T) == 4 && codes.all_half()) {
-      apply_to_lane<Op>(chunk, codes, HalfLane(begin, vectors.count - done), sums);
-    } else {
-      apply_to_lane<Op>(chunk, codes, WideLane(begin, vectors.count - done), sums);
+    const HalfLane half(begin, vectors.count - done);
+    const WideLane wide(begin, vectors.count - done);
+    if constexpr (sizeof(T) == 4 && !Codes::kKnowsSlots && (Op::kMaySkip || Op::kSums > 0)) {
+      // Steps and sums have so many instructions that fast memory would wait for them.
+      using Halves = UniformCodes<DType::kBF16>;
+      using Words = UniformCodes<DType::kF32>;
+      if (Halves::fit(codes)) return apply_to_lane<Op>(chunk, Halves{codes}, half, sums);
+      if (Words::fit(codes)) return apply_to_lane<Op>(chunk, Words{codes}, wide, sums);
+    } else if (sizeof(T) == 4 && codes.all_half()) {
+      return apply_to_lane<Op>(chunk, codes, half, sums);
     }
+    apply_to_lane<Op>(chunk, codes, wide, sums);
   });
   for_each_scalar(chunk, threads,
                   [&](ScalarLane scalar) { apply_to_lane<Op>(chunk, codes, scalar, sums); });
@@ -126,7 +133,7 @@ MTA_DEVICE void run_elementwise(TableView table) {
   T sums[Op::kSums ? Op::kSums : 1];
   MTA_UNROLL
   for (int s = 0; s < Op::kSums; ++s) sums[s] = neutral<T>(fold_of(Op::kFold, s));
-  const int threads = Op::kSums ? kSummingThreads : table.header.chunk / kVector;
+  const int threads = Op::kSums ? kPlainThreads : table.header.chunk / kVector;
   const auto run = [&](auto op, auto codes) {
     if constexpr (decltype(op)::kTiled) {
       apply_to_tile<decltype(op)>(chunk, sums);
@@ -142,20 +149,23 @@ MTA_DEVICE void run_elementwise(TableView table) {
     Op::template dispatch<Op, T>(chunk, run);
   }
   if constexpr (Op::kSums > 0) {
-    block_fold<Op::kTiled ? kThreads : kSummingThreads>(Op::kFold, sums);
+    block_fold<kMostThreads<Op>>(Op::kFold, sums);
     if (threadIdx.x == 0) chunk.write_partials<Op::kSums>(sums);
   }
 }
 
+#define MTA_BOUNDS(Op, T, threads) \
+  __launch_bounds__(threads, (mta::gpu::resident_threads<T, Op>() / threads))
+
 template <class Op, class T, size_t Bytes>
-__global__ void __launch_bounds__(kThreads, (resident_blocks<T, Op>()))
+__global__ void MTA_BOUNDS(Op, T, kMostThreads<Op>)
     elementwise_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
   run_elementwise<Op, T>(in_place(argument));
 }
 
 // For a call that is mostly skipped: its chunks may be several sweeps long.
 template <class Op, size_t Bytes>
-__global__ void __launch_bounds__(kThreads, (resident_blocks<float, Op>()))
+__global__ void MTA_BOUNDS(Op, float, kThreads)
     sweeping_kernel(const MTA_GRID_CONSTANT Table<Bytes> argument) {
   const Chunk chunk(in_place(argument), blockIdx.x, blockIdx.y);
   Op::template dispatch<Op, float>(chunk, [&](Op, Codes codes) {
@@ -231,11 +241,10 @@ __global__ void __launch_bounds__(kThreads, resident_reduction_blocks<T>())
 }
 
 #if defined(MTA_GENERATED)
-#define MTA_ENTRY_POINT(name, Op, T, Bytes)                                          \
-  extern "C" __global__ void __launch_bounds__(mta::gpu::kThreads,                   \
-                                               (mta::gpu::resident_blocks<T, Op>())) \
-      name(const MTA_GRID_CONSTANT mta::Table<Bytes> argument) {                     \
-    mta::gpu::run_elementwise<Op, T>(mta::gpu::in_place(argument));                  \
+#define MTA_ENTRY_POINT(name, Op, T, Bytes)                                \
+  extern "C" __global__ void MTA_BOUNDS(Op, T, mta::gpu::kMostThreads<Op>) \
+      name(const MTA_GRID_CONSTANT mta::Table<Bytes> argument) {           \
+    mta::gpu::run_elementwise<Op, T>(mta::gpu::in_place(argument));        \
   }
 #else
 template <class Op, size_t Bytes>

@@ -13,11 +13,11 @@ static_assert(kRowPart == kShuffleWidth * kVector && kLeastTileWidth == kVector)
 
 // Where a thread stands in its tile. All three counts are powers of two.
 struct Place {
-  MTA_DEVICE explicit Place(const Tile& at)
+  MTA_DEVICE Place(const Tile& at, int thread)
       : across(min(static_cast<int>(at.width) / kVector, kThreads)),
         group(min(across, kShuffleWidth)),
-        x(threadIdx.x & (across - 1)),
-        y(threadIdx.x / across),
+        x(thread & (across - 1)),
+        y(thread / across),
         down(kThreads / across) {}
 
   int across;  // The threads in a row.
@@ -184,7 +184,22 @@ struct Kept {
     return array ? before(array - 1) + (Op::Access::of(output_slot(array - 1)) == kKept) : 0;
   }
 
-  alignas(16) T values[kMaxRowSweeps][before(Op::kArrays) ? before(Op::kArrays) : 1][kVector];
+  struct alignas(16) Values {
+    T at[kVector];
+  };
+  static constexpr int kCount = before(Op::kArrays) ? before(Op::kArrays) : 1;
+
+  // A thread's own memory would be pushed out of the cache by the arrays that stream through it.
+  MTA_DEVICE Values& of(int sweep, int number) {
+    if constexpr (kCount * kMaxTileWidth * sizeof(T) <= kMaxSharedRowBytes) {
+      __shared__ Values shared[kMaxRowSweeps][kThreads];
+      return shared[sweep][threadIdx.x];
+    } else {
+      return own[sweep][number];
+    }
+  }
+
+  Values own[kMaxRowSweeps][kCount];
 };
 
 template <class Op, class T>
@@ -221,7 +236,7 @@ struct RowOfTile {
       } else if constexpr (in == kKept) {
         constexpr int place_kept = Kept<First, T>::before(a);
         MTA_UNROLL
-        for (int i = 0; i < kVector; ++i) tile[a][i] = kept.values[sweep][place_kept][i];
+        for (int i = 0; i < kVector; ++i) tile[a][i] = kept.of(sweep, place_kept).at[i];
       } else if constexpr (in == kRowTotal) {
         fill(tile[a], held.totals[a]);
       } else if constexpr (in & kByColumn) {
@@ -250,7 +265,7 @@ struct RowOfTile {
       } else if constexpr (out == kKept) {
         constexpr int place_kept = Kept<First, T>::before(a);
         MTA_UNROLL
-        for (int i = 0; i < kVector; ++i) kept.values[sweep][place_kept][i] = tile[a][i];
+        for (int i = 0; i < kVector; ++i) kept.of(sweep, place_kept).at[i] = tile[a][i];
       } else if constexpr (out == kRowTotal) {
         held.totals[a] = combine(fold, held.totals[a], lane_fold(fold, lane, tile[a]));
       } else if constexpr (out == kColumnSums) {
@@ -272,16 +287,25 @@ struct RowOfTile {
   Raw<T, 1> single[Op::kArrays];
 };
 
-// With few bytes in a row, a thread loads several before it waits for any.
+// The slot of the one whole array that the op loads, or else a negative number.
 template <class Op>
-MTA_DEVICE constexpr int rows_in_flight() {
+MTA_DEVICE constexpr int only_load() {
   constexpr typename Op::Codes codes;
-  int bytes = 0;
+  int found = -1, count = 0;
   for (int slot = 0; slot < 2 * Op::kArrays; slot += 2) {
-    const bool is_full = codes.may_use(slot) && Op::Access::of(slot) == kFull;
-    bytes += is_full ? byte_width(codes.dtype(slot)) : 0;
+    if (codes.may_use(slot) && Op::Access::of(slot) == kFull) found = slot, ++count;
   }
-  return bytes <= kLightRowBytes ? 2 : 1;
+  return count == 1 ? found : -1;
+}
+
+template <class Op>
+MTA_DEVICE void prefetch_row(const Chunk& chunk, const Tile& at, Place place, uint32_t row) {
+  if constexpr (constexpr int slot = only_load<Op>(); slot >= 0) {
+    const uint32_t column = at.first_column + place.x * kVector;
+    if (row >= at.end_row || column >= at.columns) return;
+    const int width = byte_width(typename Op::Codes{}.dtype(slot));
+    prefetch(chunk.array<true>(slot) + width * (at.offset(kFull, row) + column));
+  }
 }
 
 // Every thread of the block takes the same turns, as they shuffle and wait for each other.
@@ -289,7 +313,7 @@ template <class Op, class T>
 MTA_DEVICE void apply_to_tile(const Chunk& chunk, T* sums) {
   using Access = typename Op::Access;
   const Tile at(chunk);
-  const Place place(at);
+  const Place place(at, threadIdx.x), lead(at, threadIdx.x & -kShuffleWidth);
   const auto lane_in = [&](uint32_t row, int sweep) {
     TileLane lane(at, place, sweep, chunk.codes.aligned());
     lane.end = row < at.end_row ? lane.end : 0;
@@ -300,21 +324,21 @@ MTA_DEVICE void apply_to_tile(const Chunk& chunk, T* sums) {
   MTA_UNROLL
   for (int a = 0; a < Op::kArrays; ++a) fill(held.columns[a], neutral<T>(Access::fold(a)));
 
-  constexpr int kDepth = Op::kHasNext ? 1 : rows_in_flight<Op>();
+  MTA_UNROLL
+  for (int turn = 1; turn < kTurnsAhead; ++turn)
+    prefetch_row<Op>(chunk, at, place, at.first_row + turn * place.down + place.y);
 #pragma unroll 1
-  for (uint32_t top = at.first_row; top < at.end_row; top += kDepth * place.down) {
+  for (uint32_t top = at.first_row; top < at.end_row; top += place.down) {
+    prefetch_row<Op>(chunk, at, place, top + kTurnsAhead * place.down + place.y);
     const auto sweep_with = [&](auto op, int sweep) {
-      RowOfTile<decltype(op), T> rows[kDepth];
-      MTA_UNROLL
-      for (int i = 0; i < kDepth; ++i) {
-        const uint32_t row = top + i * place.down + place.y;
-        rows[i].load(chunk, at, lane_in(row, sweep), row);
-      }
-      MTA_UNROLL
-      for (int i = 0; i < kDepth; ++i) {
-        const uint32_t row = top + i * place.down + place.y;
-        rows[i].finish(chunk, at, place, lane_in(row, sweep), row, sweep, held, kept, sums);
-      }
+      // Threads that shuffle with each other rest together. Dividing their zeros would be slow.
+      const uint32_t column = at.first_column + sweep * kSweep + lead.x * kVector;
+      if (top + lead.y >= at.end_row || column >= at.columns) return;
+      const uint32_t row = top + place.y;
+      const TileLane lane = lane_in(row, sweep);
+      RowOfTile<decltype(op), T> own;
+      own.load(chunk, at, lane, row);
+      own.finish(chunk, at, place, lane, row, sweep, held, kept, sums);
     };
     if constexpr (!Op::kHasNext) {
       sweep_with(Op{}, 0);

@@ -49,6 +49,8 @@ MTA_DEVICE void assume_global(T*& pointer) {
   pointer = (T*)(__attribute__((address_space(1))) T*)reinterpret_cast<uintptr_t>(pointer);
 }
 
+MTA_DEVICE void prefetch(const void*) {}  // Not all of AMD's GPUs have an instruction for it.
+
 // A kernel's first argument where it lies. Indexed by name, clang copies it to each thread's stack.
 template <class T>
 MTA_DEVICE const T& in_place(const T&) {
@@ -83,21 +85,26 @@ MTA_DEVICE void sync_block() { __syncthreads(); }
 // Pointers come out of the table as integers, which hides their address space.
 MTA_DEVICE void assume_global(const void* pointer) { __builtin_assume(__isGlobal(pointer)); }
 
+MTA_DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"(at)); }
+
 template <class T>
 MTA_DEVICE const T& in_place(const T& argument) {
   return argument;
 }
 
 // Plain PTX, because cuda_bf16.h and cuda_fp16.h need headers that the pip toolkit may lack.
-struct BF16 : SoftwareBF16 {
 #if __CUDA_ARCH__ >= 800
-  static MTA_DEVICE uint32_t encode(float value) {
+struct BF16 : SoftwareBF16 {
+  friend MTA_DEVICE uint32_t pair(BF16, float low, float high) {
     uint32_t bits;
-    asm("cvt.rn.bf16x2.f32 %0, 0f00000000, %1;" : "=r"(bits) : "f"(value));
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
     return bits;
   }
-#endif
+  static MTA_DEVICE uint32_t encode(float value) { return pair(BF16{}, value, 0); }
 };
+#else
+using BF16 = SoftwareBF16;
+#endif
 
 struct F16 {
   static MTA_DEVICE float decode(uint32_t bits) {

@@ -25,9 +25,8 @@ MAX_WHOLE_ROW = 8192  # As kMaxTileWidth.
 _ROW_PART = BACKENDS["cpu"].native.ROW_PART
 _SWEEP = BACKENDS["cpu"].native.ELEMENTWISE_CHUNK  # What a GPU's block covers at once.
 _LEAST_WIDTH, _LEAST_WIDTH_OF_RUNS = 8, 64
-# A block should move about this much. Less does not pay for finding its tile, and more leaves the
-# GPU idle at the end.
-_BLOCK_BYTES = 1 << 16
+# Fewer do not pay for finding the tile, and more leave a GPU idle at the end of a launch.
+_GPU_ELEMENTS = 1 << 14
 _ROWS_OF_COLUMN_SUMS = 32  # With fewer, the partial sums would be much of the traffic.
 _HOST_WIDTH, _HOST_ELEMENTS = 4096, 1 << 15
 
@@ -44,7 +43,6 @@ class Matrices(NamedTuple):
 
     rows: int  # The first axis of a matrix's rows, and that of its columns.
     columns: int
-    bytes_per_element: int
     takes_whole_rows: bool
     has_runs: bool
     sums: Sequence[AxisSum]
@@ -82,9 +80,9 @@ def _tile(leaf: Matrices, rows: int, columns: int, *, on_host: bool) -> tuple[in
     if not leaf.takes_whole_rows:  # A GPU's block is as wide as it takes to keep its threads busy.
         most = _HOST_WIDTH if on_host else max(_ROW_PART, _SWEEP // _power_of_two(rows))
         width = min(width, most)
-    wanted = _HOST_ELEMENTS if on_host else _power_of_two(_BLOCK_BYTES // leaf.bytes_per_element)
+    wanted = _HOST_ELEMENTS if on_host else _GPU_ELEMENTS
     has_columns = any(each.access == Access.COLUMN_SUMS for each in leaf.sums)
-    return max(max(wanted, _SWEEP) // width, _ROWS_OF_COLUMN_SUMS * has_columns, 1), width
+    return max(wanted // width, _ROWS_OF_COLUMN_SUMS * has_columns, 1), width
 
 
 class Tiled(NamedTuple):

@@ -16,7 +16,7 @@ from jax_mta._fuse.graph import Graph, Node
 from jax_mta._fuse.kernels.buffers import Buffers
 from jax_mta._fuse.kernels.generated import GeneratedCall, GeneratedOp
 from jax_mta._fuse.kernels.values import Element, Values, before_broadcast
-from jax_mta._fuse.plan.passes import Pass, bytes_per_element
+from jax_mta._fuse.plan.passes import Pass
 from jax_mta._fuse.plan.regions import Region
 from jax_mta._fuse.plan.variants import GroupMember, PassGroup
 from jax_mta._fuse.reading.storage import Write
@@ -42,7 +42,7 @@ def _matrices(member: GroupMember) -> Matrices | None:
         if new and new in pass_.reductions
     )
     starts = (start - len(view.shape) for start in (view.rows, view.columns))
-    facts = bytes_per_element([pass_]), member.variant.takes_whole_rows, pass_.region.has_runs
+    facts = member.variant.takes_whole_rows, pass_.region.has_runs
     return Matrices(next(starts), next(starts), *facts, sums)
 
 
