@@ -55,6 +55,10 @@ def llama1b() -> Shapes:
     return _llama_projections(16, 2048, 512, 8192) | norms | ends
 
 
+def width960() -> Shapes:
+    return _llama_projections(16, 960, 320, 2560)
+
+
 def stacked1b() -> Shapes:
     """llama1b as in trainers that scan over the layers: each weight is stacked over all of them."""
     layers = collections.defaultdict(list)

@@ -11,6 +11,8 @@ from jax_mta._optax.formats.conversion import compress_state, decompress_state
 from jax_mta._optax.formats.migration import restore_version_1
 from jax_mta._optax.formats.packed import PackedState, pack_state, unpack_state
 from jax_mta._optax.formats.precision import PrecisionState
+from jax_mta._optax.matrices.mapping import map_matrices
+from jax_mta._optax.muon.stateless import orthogonalize
 from jax_mta._optax.optimizers.adabelief import adabelief
 from jax_mta._optax.optimizers.adagrad import adagrad
 from jax_mta._optax.optimizers.adam import adam, adamw, nadam, nadamw, scale_by_adam
@@ -65,9 +67,11 @@ __all__ = [
     "launch_counts",
     "lion",
     "loss_scale",
+    "map_matrices",
     "muon",
     "nadam",
     "nadamw",
+    "orthogonalize",
     "pack_state",
     "radam",
     "restore_version_1",

@@ -4,7 +4,7 @@
 
 namespace mta::ops {
 
-// A weighted sum of two arrays, which writes a matrix of Muon's into its place in a stack.
+// A weighted sum of two arrays, which writes a matrix into its place in a stack.
 struct Pack : Elementwise {
   static constexpr int kArrays = 2;
   static constexpr uint32_t kRequiredArrays = 1, kWrittenArrays = 1;

@@ -71,15 +71,15 @@ class ReferenceCall(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MatrixStack:
-    """Matrices of one shape, which Muon orthogonalizes together. A part of an `Explanation`.
+    """Matrices of one shape, which are worked on together. A part of an `Explanation`.
 
     Attributes:
         leaves: The paths of the leaves that the matrices come from.
         matrices: How many matrices there are.
         shape: The shape of each.
-        dtype: The dtype of the Newton-Schulz steps.
-        form: The form of those steps, "Gram" or "standard".
-        reason: Why symmetric products are computed in full. None if only half of each is.
+        dtype: The dtype of Muon's Newton-Schulz steps, or else of the matrices.
+        form: The form of those steps, "Gram" or "standard". None for any other function.
+        reason: Why their symmetric products are computed in full. None if only half of each is.
         devices: How many devices share the matrices. On a mesh, XLA may still divide the stack by
             its leaves' shardings.
     """
@@ -88,7 +88,7 @@ class MatrixStack:
     matrices: int
     shape: Shape
     dtype: str
-    form: str
+    form: str | None
     reason: str | None
     devices: int
 

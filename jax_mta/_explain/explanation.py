@@ -18,10 +18,6 @@ from jax_mta._optax.wrappers.fuse import JIT_GOES_ABOVE
 
 # XLA copies some small arrays in any case. Copies get advice only above this share of the bytes.
 _NOTABLE_COPIES = 0.05
-_SWAP_MUON = (
-    "Optax's Muon orthogonalizes leaf by leaf, which no decorator can change. Swap it for "
-    "jax_mta.muon or jax_mta.scale_by_muon."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +70,7 @@ class Explanation:
         fused_bytes: What the update would move if that part were fused too. 0 if there is none.
         least_bytes: The least that the update could move.
         remarks: With Muon, which leaves it orthogonalizes and which it leaves to AdamW.
-        stacks: With Muon, a `MatrixStack` for each stack.
+        stacks: A `MatrixStack` for each stack of matrices.
         state: With precision options, a `StatePart` for each kind of state.
     """
 
@@ -192,8 +188,6 @@ def explain(step: Callable[..., object], /, *args: object, **kwargs: object) -> 
 def _advice(found: Explanation, record: Record, *, is_donated: bool) -> Iterator[str]:
     copies = f"XLA copies {_size(found.copied_bytes // 2)} around the kernels"
     has_copies = found.copied_bytes > _NOTABLE_COPIES * found.least_bytes
-    if any("Optax's" in place and "muon" in place for place in found.xla_work):
-        yield _SWAP_MUON
     if record.has_unmarked_optimizer:
         yield (
             "the optimizer is not one of jax_mta's, so XLA runs it leaf by leaf. Swap it, wrap it "
@@ -278,6 +272,9 @@ def _table(routes: Sequence[Route]) -> list[str]:
 
 def _describe(stack: MatrixStack) -> str:
     shared = f", shared by {stack.devices} devices" * (stack.devices > 1)
+    if not stack.form:
+        leaves = reporting.in_brief(stack.leaves)
+        return f"A stack of {stack.matrices} x {stack.shape} in {stack.dtype}{shared}: {leaves}."
     products = f"in full, as {stack.reason}" if stack.reason else "by halves"
     return (
         f"A stack of {stack.matrices} x {stack.shape}{shared}: {stack.form} iteration in "

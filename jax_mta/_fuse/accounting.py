@@ -13,11 +13,11 @@ from jax.extend.core import JaxprEqn
 
 from jax_mta._base.reporting import Record
 from jax_mta._base.windows import RUN
-from jax_mta._fuse import jaxprs
 from jax_mta._fuse.graph import Node
 from jax_mta._fuse.plan.partition import Plan, Work
 from jax_mta._fuse.plan.passes import bytes_per_element, plan_passes
 from jax_mta._fuse.plan.regions import Region
+from jax_mta._ir import jaxprs
 from jax_mta._ir.intrinsics import INTRINSICS
 from jax_mta._ir.operations import is_barrier
 from jax_mta._launch.primitive import is_our_call

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jax_mta._base.sharding import Shape
-from jax_mta._fuse import jaxprs
+from jax_mta._ir import jaxprs
 from jax_mta._ir.intrinsics import INTRINSICS, difference
 from jax_mta._launch.primitive import multi_tensor_p
 

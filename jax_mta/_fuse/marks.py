@@ -17,8 +17,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_mta._base import reporting
 from jax_mta._base.trees import FlatTree, PyTree
-from jax_mta._fuse import jaxprs
 from jax_mta._fuse.interface import Label
+from jax_mta._ir import jaxprs
 from jax_mta._launch import primitive
 from jax_mta._native.backends import GENERATED
 

@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh
 
 from jax_mta._base import reporting, sharding
 from jax_mta._base.sharding import Axes
-from jax_mta._fuse import accounting, jaxprs
+from jax_mta._fuse import accounting
 from jax_mta._fuse.interface import Input, Output
 from jax_mta._fuse.kernels.generated import ORIGINAL_RUNS
 from jax_mta._fuse.kernels.schedule import Schedule
@@ -27,7 +27,7 @@ from jax_mta._fuse.plan import partition, policy
 from jax_mta._fuse.plan.partition import Work
 from jax_mta._fuse.reading.reader import Inlined, Reader
 from jax_mta._fuse.views import Views
-from jax_mta._ir import intrinsics
+from jax_mta._ir import intrinsics, jaxprs
 from jax_mta._launch import primitive, producers
 from jax_mta._launch.custom_call import Operand, Target, device_count, emit_jax
 from jax_mta._launch.dataflow import ownership

@@ -14,8 +14,8 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from jax_mta._base.sharding import Shape
 from jax_mta._base.slots import Access
-from jax_mta._fuse import jaxprs
 from jax_mta._fuse.batches import without_trailing_ones
+from jax_mta._ir import jaxprs
 from jax_mta._ir.operations import OPERATIONS
 
 AxisSet = frozenset[int]  # Only axes with more than one element count.

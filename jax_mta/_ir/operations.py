@@ -113,10 +113,11 @@ FOLDS: dict[str, Function] = {"add": jnp.sum, "max": jnp.max, "and": jnp.all, "o
 ROW_TOTALS = {"row_add": "add", "row_max": "max"}
 
 CONTROL_FLOW = ("cond", "scan", "while")
+FACTORIZATIONS = "qr", "eigh", "eig", "svd", "cholesky", "lu", "triangular_solve"
 _BARRIERS = {
     *("dot_general", "conv_general_dilated", "sort", "fft", "optimization_barrier", "ffi_call"),
-    "reshard",
-    *("jax_mta", "jax_mta_orthogonalize", *CONTROL_FLOW),
+    *("reshard", *FACTORIZATIONS, *CONTROL_FLOW),
+    *("jax_mta", "jax_mta_orthogonalize", "jax_mta_map_matrices"),
 }
 
 

@@ -15,7 +15,8 @@ from jax_mta._native import hip_runtime
 TARGET_PREFIX = "jax_mta_"
 SPLIT_PREFIX = "jax_mta_split_"  # For a call that XLA has yet to split.
 GENERATED = "generated"  # The op that runs what a run-time compiler has made.
-ORTHOGONALIZE = "orthogonalize"  # Muon's products. It has no handler, and is only split.
+# Work on stacks of matrices. It has no handler, and is only split.
+ORTHOGONALIZE, MAP_MATRICES = "orthogonalize", "map_matrices"
 PACK = "pack"  # The op of ffi/ops/pack.h.
 _SMALL_TABLE = 4096
 _KERNEL_ARGS = os.environ.get("JAX_MTA_KERNEL_ARGS", "auto")

@@ -6,11 +6,14 @@ as `R = Z R Z`, and then multiplies `X` by the product of their `Z`s.
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_mta._base.dtypes import HALF_DTYPES
 from jax_mta._base.sharding import Shape
@@ -53,19 +56,31 @@ def full_products_reason(iteration: Iteration, shape: Shape) -> str | None:
     return iteration.full_products_reason or symmetric.reason_against(shape, iteration.dtype)
 
 
-def orthogonalize(iteration: Iteration, stack: jax.Array, scalars: jax.Array) -> jax.Array:
-    """Returns the stack in the iteration's dtype. `scalars` has a row for each matrix."""
+def orthogonalize(
+    iteration: Iteration, stacks: Sequence[jax.Array], scalars: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """Returns the stacks in the iteration's dtype. Each has a row of scalars for each matrix.
+
+    Several stacks must take the Gram form, and have one short side.
+    """
     with jax.numpy_dtype_promotion("standard"):
         if iteration.preconditioning != "frobenius":
             with jax.default_matmul_precision(iteration.precision):
-                stack = _preconditioned(iteration.preconditioning, stack, scalars)
-        stack = stack.astype(iteration.dtype)
+                scale = functools.partial(_preconditioned, iteration.preconditioning)
+                stacks = list(map(scale, stacks, scalars))
+        xs, shape = [stack.astype(iteration.dtype) for stack in stacks], stacks[0].shape
+        if not full_products_reason(iteration, (sum(x.shape[0] for x in xs), *shape[1:])):
+            xs = list(map(symmetric.padded, xs))
         with _precision(iteration):
             if iteration.steps is None:
-                return _traced_steps(iteration, stack, scalars)
-            for steps in _stages(iteration, iteration.steps, stack.shape):
-                stack = _stage(iteration, stack, scalars, steps)
-            return stack
+                xs = [_traced_steps(iteration, xs[0], scalars[0])]
+            for steps in _stages(iteration, iteration.steps or 0, shape):
+                xs = _stage(iteration, xs, scalars, steps)
+    # After a barrier, the last pass can read its leaves in the stack.
+    return [
+        x if x.shape == old.shape else lax.optimization_barrier(x[tuple(map(slice, old.shape))])
+        for x, old in zip(xs, stacks, strict=True)
+    ]
 
 
 def _precision(iteration: Iteration) -> contextlib.AbstractContextManager:
@@ -87,15 +102,37 @@ def _traced_steps(iteration: Iteration, stack: jax.Array, scalars: jax.Array) ->
     steps = scalars[..., STEPS, None, None].astype(np.int32)
 
     def step(number: jax.Array, stack: jax.Array) -> jax.Array:
-        return jnp.where(number < steps, _stage(iteration, stack, scalars, range(1)), stack)
+        return jnp.where(number < steps, _stage(iteration, [stack], [scalars], range(1))[0], stack)
 
-    return jax.lax.fori_loop(np.int32(0), steps.max(), step, stack)
+    return lax.fori_loop(np.int32(0), steps.max(), step, stack)
 
 
-def _stage(iteration: Iteration, x: jax.Array, scalars: jax.Array, steps: range) -> jax.Array:
-    is_tall = x.shape[-2] > x.shape[-1]
-    product = symmetric.in_full if full_products_reason(iteration, x.shape) else symmetric.by_halves
-    r, q = product(Product(is_tall), scalars, x), None
+def _multiplier(iteration: Iteration, stack: jax.Array) -> Callable[..., jax.Array]:
+    is_full = full_products_reason(iteration, stack.shape) or not symmetric.is_padded(stack)
+    return symmetric.in_full if is_full else symmetric.by_halves
+
+
+def _stage(
+    iteration: Iteration, xs: Sequence[jax.Array], rows: Sequence[jax.Array], steps: range
+) -> list[jax.Array]:
+    are_tall = [x.shape[-2] > x.shape[-1] for x in xs]
+    triples = zip(xs, rows, are_tall, strict=True)
+    r = jnp.concatenate(
+        [_multiplier(iteration, x)(Product(tall), own, x) for x, own, tall in triples]
+    )
+    q = _factor(_multiplier(iteration, r), r, jnp.concatenate(rows), steps)
+    qs = jnp.split(q, np.cumsum([len(x) for x in xs[:-1]])) if xs[1:] else [q]
+    return [
+        jnp.einsum("...ij,...kj->...ik", x, q) if is_tall else jnp.matmul(q, x)
+        for x, q, is_tall in zip(xs, qs, are_tall, strict=True)
+    ]
+
+
+def _factor(
+    product: Callable[..., jax.Array], r: jax.Array, scalars: jax.Array, steps: range
+) -> jax.Array:
+    """The product of the steps' `Z`s."""
+    q: Any = None
     for step in steps:
         first = COEFFICIENTS + 3 * step % (scalars.shape[-1] - COEFFICIENTS)
         a, b, c = range(first, first + 3)  # The columns of the scalars that hold them.
@@ -112,7 +149,7 @@ def _stage(iteration: Iteration, x: jax.Array, scalars: jax.Array, steps: range)
             q = symmetric.plus_diagonal(z, scalars, a).astype(z.dtype) if omits_diagonal else z
         if step != steps[-1]:
             r = product(times_z, scalars, z, product(times_z, scalars, z, r))
-    return jnp.einsum("...ij,...kj->...ik", x, q) if is_tall else jnp.matmul(q, x)  # type: ignore[arg-type]
+    return q
 
 
 def _preconditioned(preconditioning: str, x: jax.Array, scalars: jax.Array) -> jax.Array:
@@ -120,7 +157,7 @@ def _preconditioned(preconditioning: str, x: jax.Array, scalars: jax.Array) -> j
     if x.shape[-2] > x.shape[-1]:
         return _preconditioned(preconditioning, x.mT, scalars).mT
     # This changes no result, but the products of a huge matrix would overflow.
-    largest = jax.lax.stop_gradient(jnp.abs(x).max((-2, -1), keepdims=True).clip(1, _MAX_DIVISOR))
+    largest = lax.stop_gradient(jnp.abs(x).max((-2, -1), keepdims=True).clip(1, _MAX_DIVISOR))
     small = x / largest
     if preconditioning == "spectral":
         norm = jnp.linalg.matrix_norm(small, ord=2, keepdims=True)
@@ -132,6 +169,4 @@ def _preconditioned(preconditioning: str, x: jax.Array, scalars: jax.Array) -> j
         bound = jnp.linalg.matrix_norm(gram, keepdims=True)
     least = (_LEAST_SCALE / largest / largest).clip(jnp.finfo(bound.dtype).tiny)
     # In Optax, these two are a part of the first step.
-    return jnp.where(
-        scalars[..., STEPS, None, None] > 0, small * jax.lax.rsqrt(bound.clip(least)), x
-    )
+    return jnp.where(scalars[..., STEPS, None, None] > 0, small * lax.rsqrt(bound.clip(least)), x)

@@ -1,9 +1,9 @@
-"""The primitive that orthogonalizes leaves whose matrices have one shape, and its rules."""
+"""The primitive that orthogonalizes leaves whose matrices have one short side, and its rules."""
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jax.sharding import PartitionSpec
 
 from jax_mta._base.eligibility import reference_reason
 from jax_mta._base.reporting import Name
@@ -19,16 +18,21 @@ from jax_mta._base.sharding import Axes
 from jax_mta._launch import primitive
 from jax_mta._launch.custom_call import Operand, emit_reference
 from jax_mta._native.backends import ORTHOGONALIZE
-from jax_mta._orthogonal import iteration, lowering, stacks
-from jax_mta._orthogonal.settings import Iteration, MatrixAxes
-from jax_mta._orthogonal.stacks import Program
+from jax_mta._orthogonal import iteration, lowering
+from jax_mta._orthogonal.settings import Iteration
+from jax_mta._orthogonal.work import NewtonSchulz, weighted_sum
+from jax_mta._stacks.layout import Form, Item, Layout
+from jax_mta._stacks.lowering import reference_reason as reason_not_to_stack
+
+T = TypeVar("T")
 
 # The precisions at which f32 matrices are multiplied no more exactly than f16 ones.
 _LOW_PRECISIONS = None, "default", "fastest", "bfloat16", "BF16_BF16_F32", "F16_F16_F32"
 
 
 class MatrixLeaf(NamedTuple):
-    axes: MatrixAxes
+    batch_rank: int
+    form: Form
     name: Name
     # How an error names it, if it is a block of a shard_map that the user has not vouched for.
     unchecked: str
@@ -36,7 +40,7 @@ class MatrixLeaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Orthogonalization:
-    """Its operands are those of a `Program`. See `primitive.Call` for what its methods do."""
+    """Its operands are those of `NewtonSchulz`. See `primitive.Call` for what its methods do."""
 
     leaves: tuple[MatrixLeaf, ...]
     terms: int
@@ -56,20 +60,31 @@ class Orthogonalization:
     def needs_x64(self) -> bool:
         return self.wide in (np.float64, np.complex128) or self.iteration.dtype == "float64"
 
-    def program(self, *, on_gpu: bool = False, flushes_f16: bool = False) -> Program:
-        own, axes = self.iteration, [leaf.axes for leaf in self.leaves]
+    def split(self, operands: Sequence[T]) -> list[Sequence[T]]:
+        """Each leaf's operands."""
+        size = 1 + self.terms
+        return [operands[1 + size * leaf :][:size] for leaf in range(len(self.leaves))]
+
+    def work(self, *, on_gpu: bool, flushes_f16: bool) -> NewtonSchulz:
+        own = self.iteration
         may_be_f16 = self.wide == np.float32 and own.precision in _LOW_PRECISIONS
         if flushes_f16 and not self.has_named_dtype:
             own = own._replace(dtype="float32") if own.dtype == "float16" else own
         elif on_gpu and may_be_f16 and not self.has_named_dtype:
             own = own._replace(dtype="float16")
-        return Program(own, axes, self.terms, packs_by_kernel=False, mostly_skips=self.mostly_skips)
+        return NewtonSchulz(own, self.terms, packs_by_kernel=False, mostly_skips=self.mostly_skips)
+
+    def kind(self, avals: Sequence[ShapedArray]) -> Hashable:
+        """Calls of one kind can be merged."""
+        varying = frozenset().union(*(each.manual_axis_type.varying for each in avals))
+        row, side = (avals[1].shape[-1], avals[1].dtype), min(self.leaves[0].form.shape)
+        return dataclasses.replace(self, leaves=()), varying, row, side
 
     def whole_matrices(self) -> list[tuple[str, Sequence[int], int]]:
         """For each result: its leaf, its arrays, and how many last axes must not be cut."""
-        operands = self.program().split(range(1 + len(self.leaves) * (1 + self.terms)))
+        operands = self.split(range(1 + len(self.leaves) * (1 + self.terms)))
         return [
-            (x.unchecked, own[1:], len((*x.axes.rows, *x.axes.columns)) if x.unchecked else 0)
+            (x.unchecked, own[1:], len(x.form.sizes) if x.unchecked else 0)
             for x, own in zip(self.leaves, operands, strict=True)
         ]
 
@@ -79,7 +94,7 @@ class Orthogonalization:
             manual = own[-1].manual_axis_type.update(varying=varying)
             return own[-1].update(dtype=self.wide, weak_type=False, manual_axis_type=manual)
 
-        return list(map(result, self.program().split(avals)))
+        return list(map(result, self.split(avals)))
 
     def pruned(self, used_results: Sequence[bool]) -> tuple[Self, list[bool]]:
         leaves = tuple(itertools.compress(self.leaves, used_results))
@@ -88,38 +103,31 @@ class Orthogonalization:
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         """Leaf by leaf. XLA splits the products as it likes."""
-        pairs = zip(self.leaves, self.program().split(operands), strict=True)
-        return [self._leaf_reference(leaf.axes, operands[0], *own) for leaf, own in pairs]
+        pairs = zip(self.leaves, self.split(operands), strict=True)
+        return [self._leaf_reference(leaf.form, operands[0], *own) for leaf, own in pairs]
 
     def _leaf_reference(
-        self, axes: MatrixAxes, skip: jax.Array, scalars: jax.Array, *arrays: jax.Array
+        self, form: Form, skip: jax.Array, scalars: jax.Array, *arrays: jax.Array
     ) -> jax.Array:
         # The result of a skipped step is dropped, but a NaN would still spoil a derivative.
-        x = stacks.weighted_sum(scalars, [jnp.where(skip, 1, array) for array in arrays])
+        x = weighted_sum(scalars, [jnp.where(skip, 1, array) for array in arrays])
         if x.size == 0:
             return x.astype(self.wide)
-        rank, placed = axes.batch_rank, jax.typeof(x).sharding
-        if is_split := any(placed.spec[rank:]):
-            x = jax.sharding.reshard(x, placed.update(spec=PartitionSpec(*placed.spec[:rank])))
-        order = [*range(rank), *(rank + axis for axis in (*axes.rows, *axes.columns))]
-        stack = x.transpose(order).reshape(*x.shape[:rank], *axes.matrix_shape(x.shape))
-        stack = iteration.orthogonalize(self.iteration, stack, scalars).astype(self.wide)
-        x = stack.reshape([x.shape[axis] for axis in order]).transpose(np.argsort(order))
-        return jax.sharding.reshard(x, placed) if is_split else x
+        (stack,) = iteration.orthogonalize(self.iteration, [form.arranged(x)], [scalars])
+        return form.restored(stack.astype(self.wide), jax.typeof(x))
 
 
 def _batch(
     operands: Sequence[jax.Array], axes: primitive.BatchAxes, *, call: Orthogonalization
 ) -> tuple[list[jax.Array], primitive.BatchAxes]:
     """The members of a vmap are just further matrices."""
-    split, leaves, out_axes = call.program().split, [], []
+    split, leaves, out_axes = call.split, [], []
     batched = [operands[0].all()]
     for leaf, own, own_axes in zip(call.leaves, split(operands), split(axes), strict=True):
         if is_mapped := any(axis is not None for axis in own_axes):
             own = jax.vmap(lambda *xs: xs, tuple(own_axes))(*own)
         batched += own
-        rank = leaf.axes.batch_rank + is_mapped
-        leaves.append(leaf._replace(axes=leaf.axes._replace(batch_rank=rank)))
+        leaves.append(leaf._replace(batch_rank=leaf.batch_rank + is_mapped))
         out_axes.append(0 if is_mapped else None)
     call = dataclasses.replace(call, leaves=tuple(leaves))
     return run(call, batched), out_axes
@@ -130,18 +138,22 @@ def _lower(
 ) -> list[ir.Value]:
     avals: Sequence[Any] = ctx.avals_in
     operands = list(map(Operand, values, avals))
-    if reason := lowering.reference_reason(ctx, values):
+    if reason := reason_not_to_stack(ctx, values):
         return emit_reference(ctx, call, operands, reason)
     platform = primitive.platforms(ctx)[0]
     flushes = platform == "rocm" and lowering.flushes_f16(ctx)
-    program = call.program(on_gpu=platform in ("cuda", "rocm"), flushes_f16=flushes)
+    work = call.work(on_gpu=platform in ("cuda", "rocm"), flushes_f16=flushes)
     names = [leaf.name for leaf in call.leaves]
-    return lowering.lower(ctx, program, names, call.tracked, operands)
+    row = Form.plain(avals[1].shape[-1:])
+    items = (
+        Item(x.batch_rank, (row, *[x.form] * call.terms), (x.form,), call.terms)
+        for x in call.leaves
+    )
+    return lowering.lower(ctx, work, Layout(1, tuple(items)), names, call.tracked, operands)
 
 
 def run(call: Orthogonalization, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """`operands` are those of a `Program`."""
-    leaves = call.program().split([jax.typeof(operand) for operand in operands])
+    leaves = call.split([jax.typeof(operand) for operand in operands])
     reasons = (reference_reason(own[1:]) for own in leaves)
     if reason := next(filter(None, reasons), None):
         return primitive.run(call, operands, reason)

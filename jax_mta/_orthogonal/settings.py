@@ -1,14 +1,11 @@
 """How matrices are orthogonalized, as plain data, and the row of scalars that each of them has."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
-
-from jax_mta._base.sharding import Shape
 
 # The columns of a matrix's scalars. The matrix is a weighted sum of at most two arrays, whose
 # weights come first. Last come three coefficients for each step, or three for all of them.
@@ -45,18 +42,3 @@ class Iteration(NamedTuple):
     precision: str | None  # The user's `jax.default_matmul_precision`.
     # Why XLA computes symmetric products in full. None if a kernel may compute half of each.
     full_products_reason: str | None
-
-
-class MatrixAxes(NamedTuple):
-    """Where an array has its matrices. Its first `batch_rank` axes number them."""
-
-    batch_rank: int
-    rows: Sequence[int]  # These count from the first axis after the batch.
-    columns: Sequence[int]
-
-    def matrix_shape(self, shape: Shape) -> tuple[int, int]:
-        sizes = shape[self.batch_rank :]
-        rows, columns = (
-            math.prod(sizes[axis] for axis in axes) for axes in (self.rows, self.columns)
-        )
-        return rows, columns

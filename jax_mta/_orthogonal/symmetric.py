@@ -17,6 +17,7 @@ from jax_mta._base.sharding import Shape
 
 _TILE, _DEPTH = 128, 64
 _STAGES = 3  # Tiles that are loading. With three, two blocks fit a multiprocessor's shared memory.
+_MAX_WASTE = 1.2  # The kernel also saves a pass over the result, so its tiles may be a bit more.
 _LEAST_TILES = 64  # With fewer, half of the GPU would idle, while XLA can split the sums too.
 
 
@@ -62,16 +63,28 @@ def plus_diagonal(stack: jax.Array, scalars: jax.Array, column: int) -> jax.Arra
 
 def reason_against(shape: Shape, dtype: str) -> str | None:
     """Why `by_halves` should not take the products of a stack of this shape."""
-    side, length = sorted(shape[-2:])
+    side = min(shape[-2:])
     if jnp.dtype(dtype) not in HALF_DTYPES:
         return f"the kernel does not take {dtype}"
-    if side % _TILE or length % _DEPTH:
-        return f"the sides are not multiples of {_TILE} and {_DEPTH}"
+    if _tile_count(side) * _TILE**2 > _MAX_WASTE * side**2:
+        return f"the short side fills too little of the kernel's tiles of {_TILE}"
     return "the stack is small" if shape[0] * _tile_count(side) < _LEAST_TILES else None
 
 
 def _tile_count(side: int) -> int:
-    return (side // _TILE) * (side // _TILE + 1) // 2
+    tiles = -(-side // _TILE)
+    return tiles * (tiles + 1) // 2
+
+
+def is_padded(stack: jax.Array) -> bool:
+    """A tile may reach past a matrix, but only by whole rows of the GPU's copies."""
+    return not any(side % _DEPTH for side in stack.shape[1:])
+
+
+def padded(stack: jax.Array) -> jax.Array:
+    """Rows and columns of zeros stay so. The long side alone is not worth a copy."""
+    widths = [(0, 0), *((0, -side % _DEPTH) for side in stack.shape[1:])]
+    return jnp.pad(stack, widths) if min(stack.shape[1:]) % _DEPTH else stack
 
 
 def by_halves(

@@ -145,6 +145,8 @@ def hopper_or_its_interpreter(shape):
         ((2, 320, 256), Product(is_tall=True)),
         ((2, 128, 128), Product(scale=0, added=1, diagonal=2)),
         ((2, 384, 384), Product(scale=2, added=0, diagonal=1)),
+        ((2, 320, 192), Product(is_tall=True)),
+        ((2, 192, 192), Product(scale=2, added=0, diagonal=1)),
         ((1, 4096, 4096), Product(added=1)),
     ],
 )

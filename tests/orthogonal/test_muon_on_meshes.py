@@ -17,7 +17,7 @@ from support import assert_close, by_kernel, make_step, random_tree, run_python,
 
 import jax_mta
 from jax_mta._launch.partitioning import partitioner
-from jax_mta._orthogonal import stacks
+from jax_mta._stacks import plan as stacks
 
 # Five wide and three tall matrices, which eight devices can share out only together.
 SHAPES = [(16, 48)] * 5 + [(48, 16)] * 3
@@ -362,7 +362,7 @@ def test_without_the_partitioner_the_values_are_the_same(axis_type, monkeypatch)
     values = placed(mesh, LAYOUTS["both"][0], None, *arguments(tx, SHAPES))
     with jax.set_mesh(mesh), pytest.warns(jax_mta.PerformanceWarning) as caught:
         ours, _ = run(make_step(tx), *values)
-    assert any("Muon's products" in str(each.message) for each in caught)
+    assert any("XLA splits the work" in str(each.message) for each in caught)
     assert_close(ours, on_one_device(muon(optax, 0.5), SHAPES)[0], 1e-4)
 
 

@@ -22,7 +22,7 @@ from support import (
 )
 
 import jax_mta
-from jax_mta._orthogonal import stacks
+from jax_mta._stacks import plan as stacks
 
 
 def explained(tx, shapes=SHAPES, decorate=lambda step: step):

@@ -14,11 +14,11 @@ from jax.extend.core import JaxprEqn, Literal
 from jax_mta._base import sharding
 from jax_mta._base.sharding import Shape
 from jax_mta._fuse.graph import Node
-from jax_mta._fuse.jaxprs import avals
 from jax_mta._fuse.reading.concatenation import keeps_order
 from jax_mta._fuse.views import View
 from jax_mta._ir import operations
 from jax_mta._ir.intrinsics import over_batch
+from jax_mta._ir.jaxprs import avals
 
 # Up to this many scalars go into a vector by selects, which XLA fuses into what computes them.
 _MAX_SELECTS = 16

@@ -12,8 +12,8 @@ from jax_mta._base.dtypes import math_dtype
 from jax_mta._base.sharding import Shape
 from jax_mta._base.slots import Access
 from jax_mta._fuse.graph import Graph, Node, Spec
-from jax_mta._fuse.jaxprs import avals
 from jax_mta._fuse.views import Use, View, Views, lacking_axes, long_axes, summed_axes
+from jax_mta._ir.jaxprs import avals
 from jax_mta._ir.operations import BOOL, OPERATIONS
 from jax_mta._launch.tiles import MAX_WHOLE_ROW
 

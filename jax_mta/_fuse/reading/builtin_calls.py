@@ -10,7 +10,7 @@ from jax.extend.core import Var
 
 from jax_mta._base.dtypes import DTYPE_CODES, ResultType
 from jax_mta._fuse.graph import Graph, Node
-from jax_mta._fuse.jaxprs import avals
+from jax_mta._ir.jaxprs import avals
 from jax_mta._launch.elementwise import ElementwiseCall
 from jax_mta._launch.elementwise_types import PerArray
 

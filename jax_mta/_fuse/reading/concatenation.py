@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_mta._fuse.graph import Graph, Node
-from jax_mta._fuse.jaxprs import avals
+from jax_mta._ir.jaxprs import avals
 from jax_mta._ir.operations import POSITIONAL
 
 _MAY_KEEP_ORDER = {"reshape", "squeeze", "broadcast_in_dim", "concatenate", "stack"}

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jax_mta._base import eligibility, reporting
 from jax_mta._base.dtypes import DTYPE_CODES
 from jax_mta._base.sharding import Shape
-from jax_mta._fuse import jaxprs, marks
+from jax_mta._fuse import marks
 from jax_mta._fuse.graph import Graph, Node, ancestors
 from jax_mta._fuse.interface import Label
 from jax_mta._fuse.reading.additions import Additions, before_upcast
@@ -28,7 +28,7 @@ from jax_mta._fuse.reading.reductions import Reductions
 from jax_mta._fuse.reading.simplification import as_in_xla
 from jax_mta._fuse.reading.storage import Storage, batch_rank
 from jax_mta._fuse.views import Views
-from jax_mta._ir import intrinsics
+from jax_mta._ir import intrinsics, jaxprs
 from jax_mta._ir.operations import BOOL, OPERATIONS, POSITIONAL
 from jax_mta._launch import primitive
 from jax_mta._launch.elementwise import ElementwiseCall

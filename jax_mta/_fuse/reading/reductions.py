@@ -11,9 +11,9 @@ from jax.extend.core import JaxprEqn
 from jax_mta._base.dtypes import math_dtype
 from jax_mta._base.sharding import Shape
 from jax_mta._fuse.graph import Graph, Node
-from jax_mta._fuse.jaxprs import avals
 from jax_mta._fuse.reading.concatenation import Concatenations
 from jax_mta._fuse.views import summed_axes
+from jax_mta._ir.jaxprs import avals
 from jax_mta._ir.operations import BOOL
 
 _EXACT_COUNT = 1 << 24  # The most that an f32 can count.

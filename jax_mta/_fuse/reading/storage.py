@@ -12,11 +12,10 @@ from jax.extend.core import JaxprEqn
 
 from jax_mta._base.sharding import Shape
 from jax_mta._base.windows import Window
-from jax_mta._fuse import jaxprs
 from jax_mta._fuse.batches import without_trailing_ones
 from jax_mta._fuse.graph import Graph, Node
 from jax_mta._fuse.interface import Input, Output
-from jax_mta._ir import intrinsics
+from jax_mta._ir import intrinsics, jaxprs
 from jax_mta._launch.dataflow.ownership import Owner
 
 

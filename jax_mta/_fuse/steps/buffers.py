@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jax_mta._fuse.jaxprs import Atom, variables
 from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import Kind
 from jax_mta._fuse.steps.scope import Scope
+from jax_mta._ir.jaxprs import Atom, variables
 from jax_mta._ir.operations import is_barrier
 from jax_mta._launch.dataflow.ownership import Owner
 

@@ -5,8 +5,6 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jax_mta._fuse import jaxprs
-from jax_mta._fuse.jaxprs import Atom
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.steps import equations, slicing
 from jax_mta._fuse.steps.buffers import Buffers
@@ -14,6 +12,8 @@ from jax_mta._fuse.steps.equations import Kind, shape_of
 from jax_mta._fuse.steps.lineage import Lineage, Provenance
 from jax_mta._fuse.steps.scope import Argument, Scope
 from jax_mta._fuse.steps.slicing import OptimizerSlice
+from jax_mta._ir import jaxprs
+from jax_mta._ir.jaxprs import Atom
 from jax_mta._launch.dataflow.ownership import Owner
 
 # A jaxpr, and for each result that takes the buffer of an argument, that one's index.
@@ -65,7 +65,14 @@ class Bodies:
                 aliases.update((result, first + index) for result, index in own.items())
             else:
                 unknown = dict.fromkeys([*body.constvars, *body.invars], Argument())
-                new, _ = self._rewrite(Scope(body, unknown, self._outer.compiler_problem))
+                new, _ = self._rewrite(
+                    Scope(
+                        body,
+                        unknown,
+                        self._outer.compiler_problem,
+                        is_on_a_mesh=self._outer.is_on_a_mesh,
+                    )
+                )
             return old if new is body else new if old is body else old.replace(jaxpr=new)
 
         params = {name: new_value(name, old) for name, old in eqn.params.items()}
@@ -91,12 +98,16 @@ class Bodies:
             return self._of_loop(scope, _carry(eqn, body, operands))
         partners = buffers.partners(operands, eqn.outvars)
         fusible = (i for i, var in enumerate(eqn.outvars) if not buffers.is_stored(var))
-        manual = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes", ()))
+        if name == "shard_map":
+            manual = frozenset(
+                eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes", ()))
+            )
+            tracked = manual if eqn.params["check_vma"] else frozenset()
+            scope = scope._replace(manual_axes=manual, tracked=tracked)
         return scope._replace(
             partners={result: body.invars[index] for result, index in partners.items()},
             fusible_results=() if name == "cond" else set(fusible),
             differentiates=self._optimizer.differentiates,
-            manual_axes=frozenset(manual) if name == "shard_map" else outer.manual_axes,
         )
 
     def _of_loop(self, scope: Scope, carry: Sequence[Any]) -> Scope:
@@ -110,6 +121,7 @@ class Bodies:
             partners=dict(enumerate(carry)),
             fusible_results=(),
             mark=Mark.STEP if is_training else Mark.NONE,
+            is_in_an_update=Mark.UPDATE in scope.mark or scope.is_in_an_update,
             differentiates=False,
             is_loop=True,
         )

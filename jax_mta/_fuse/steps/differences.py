@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jax_mta._fuse import accounting, jaxprs
+from jax_mta._fuse import accounting
 from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import Kind
 from jax_mta._fuse.steps.walking import Walk
+from jax_mta._ir import jaxprs
 from jax_mta._ir.intrinsics import difference
 
 _KEEPING = {

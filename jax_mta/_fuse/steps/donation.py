@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from jax.extend.core import Jaxpr
 from jax.extend.mlir import ir
 
-from jax_mta._fuse import jaxprs
+from jax_mta._ir import jaxprs
 
 _ALIAS, _DONOR = "tf.aliasing_output", "jax.buffer_donor"
 # What keeps two arrays of one type on one device from sharing a buffer, each with its default.

@@ -12,11 +12,12 @@ from jax.extend.source_info_util import NameStack
 
 from jax_mta._base.dtypes import widens
 from jax_mta._base.sharding import Shape
-from jax_mta._fuse import jaxprs
 from jax_mta._fuse.marks import Mark, label_p
 from jax_mta._fuse.reading.reader import ELEMENTWISE
+from jax_mta._ir import jaxprs
 from jax_mta._ir.intrinsics import INTRINSICS
 from jax_mta._launch.primitive import is_moved_to_host, is_our_call
+from jax_mta._stacks.mapping import map_p
 
 _MOVES = "device_put", "sharding_constraint", "layout_constraint", "optimization_barrier"
 _LAYOUTS = "reshape", "squeeze", "broadcast_in_dim", "reshard"
@@ -189,6 +190,8 @@ def _kind_of_body(body: Jaxpr) -> Kind:
             kind, has_leaves = kind_of(eqn), not large.isdisjoint(jaxprs.variables(eqn.invars))
             if has_leaves and kind is not Kind.REDUCTION:
                 large.update(filter(is_array, eqn.outvars[: len(eqn.outvars) - gives_sums(eqn)]))
+            # A branch that maps a function may be rare, so it must not become a select.
+            kind = Kind.OTHER if eqn.primitive is map_p else kind
             if kind is Kind.PINNED or (kind is Kind.OTHER and has_leaves):
                 _kinds[body] = max(kind, _kinds[body], key=list(Kind).index)
     return _kinds[body]

@@ -16,11 +16,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jax_mta._base import reporting
-from jax_mta._fuse import accounting, jaxprs
+from jax_mta._fuse import accounting
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.program import program_p
 from jax_mta._fuse.steps import differences, donation, equations, rewriting, shards
 from jax_mta._fuse.steps.scope import Argument, Scope
+from jax_mta._ir import jaxprs
 from jax_mta._launch import primitive, targets
 from jax_mta._launch.dataflow.ownership import Owner
 from jax_mta._native import hosts
@@ -152,7 +153,8 @@ def _scope(closed: ClosedJaxpr, options: dict[str, Any]) -> Scope:
         owner = Owner.DONATED if index in usable else Owner.NEEDED if donated[index] else Owner.KEPT
         arguments[var] = Argument(names[index] or "", owner)
     problem = functools.cache(lambda: _compiler_problem(options))
-    return Scope(jaxpr, arguments, problem, {i: jaxpr.invars[x] for i, x in partners.items()})
+    scope = Scope(jaxpr, arguments, problem, {i: jaxpr.invars[x] for i, x in partners.items()})
+    return scope._replace(is_on_a_mesh=options.get("num_partitions", 1) > 1)
 
 
 def _compiler_problem(options: dict[str, Any]) -> str | None:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jax_mta._fuse import jaxprs
-from jax_mta._fuse.jaxprs import Atom
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.steps import equations
+from jax_mta._ir import jaxprs
+from jax_mta._ir.jaxprs import Atom
 from jax_mta._launch.primitive import is_moved_to_host
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_mta._fuse.jaxprs import Atom
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import Kind, is_array
+from jax_mta._ir.jaxprs import Atom
 from jax_mta._launch.primitive import is_our_call
 
 

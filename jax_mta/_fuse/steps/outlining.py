@@ -8,12 +8,12 @@ import collections
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jax_mta._fuse import jaxprs
-from jax_mta._fuse.jaxprs import variables
 from jax_mta._fuse.marks import Mark, label_p
 from jax_mta._fuse.steps import equations
 from jax_mta._fuse.steps.equations import size_of
 from jax_mta._fuse.steps.slicing import OptimizerSlice
+from jax_mta._ir import jaxprs
+from jax_mta._ir.jaxprs import variables
 from jax_mta._launch.primitive import is_our_call
 
 # Updates that follow each other with no model between them would make one program without end. So

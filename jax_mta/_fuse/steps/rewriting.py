@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from jax.extend.core import Effect, Jaxpr, JaxprEqn, Var, new_jaxpr_eqn
-from jax.interpreters import partial_eval as pe
 
 from jax_mta._base import reporting
 from jax_mta._base.eligibility import SYMBOLIC
-from jax_mta._fuse import accounting, batches, jaxprs
+from jax_mta._fuse import accounting, batches
 from jax_mta._fuse.interface import Input, Output
 from jax_mta._fuse.marks import Mark, label_p
+from jax_mta._fuse.matrices import stacking
 from jax_mta._fuse.plan import aliasing
 from jax_mta._fuse.program import Generation, Program, program_p
 from jax_mta._fuse.reading.reader import Reader
@@ -20,6 +20,7 @@ from jax_mta._fuse.steps.lineage import Provenance
 from jax_mta._fuse.steps.outlining import Outliner
 from jax_mta._fuse.steps.scope import Scope
 from jax_mta._fuse.steps.slicing import OptimizerSlice
+from jax_mta._ir import jaxprs
 from jax_mta._launch import primitive
 from jax_mta._native.backends import GENERATED
 
@@ -29,10 +30,11 @@ _ARITHMETIC = "add", "sub", "mul", "div", "select_n"
 def rewrite(scope: Scope) -> Rewritten:
     """Gives `scope.jaxpr` itself if there is nothing to fuse in it."""
     original = scope.jaxpr
-    if not scope.mark and not equations.content_of(original).is_ours:
+    if not (scope.mark or scope.is_in_an_update) and not equations.content_of(original).is_ours:
         return original, {}
-    jaxpr = pe.dce_jaxpr(original, [True] * len(original.outvars), instantiate=True)[0]
-    scope = scope._replace(jaxpr=(jaxpr := inlining.inline_calls(jaxpr, scope.mark)))
+    jaxpr = jaxprs.without_dead_code(original)
+    scope = scope._replace(jaxpr=inlining.inline_calls(jaxpr, scope.mark))
+    scope = scope._replace(jaxpr=(jaxpr := stacking.on_stacks(scope)))
     optimizer = OptimizerSlice(scope)
     _report_what_stays(scope, optimizer)
     sequence = Outliner(jaxpr, optimizer).sequence()

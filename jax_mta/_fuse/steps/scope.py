@@ -29,4 +29,7 @@ class Scope(NamedTuple):
     mark: Mark = Mark.NONE  # From the equations around it.
     differentiates: bool = False  # It is a branch or a call in a scope that has a backward pass.
     is_loop: bool = False
+    is_in_an_update: bool = False  # A loop there is not fused, but its products may go on stacks.
     manual_axes: Axes = frozenset()  # Those that the innermost shard_map has made manual.
+    tracked: Axes = frozenset()  # The same, if types say along which of them an array differs.
+    is_on_a_mesh: bool = False

@@ -13,7 +13,6 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from jax_mta._base.dtypes import DTYPE_CODES
-from jax_mta._fuse.jaxprs import avals, variables
 from jax_mta._fuse.kernels import scalars
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.steps import equations
@@ -21,6 +20,7 @@ from jax_mta._fuse.steps.equations import Kind, shape_of, size_of
 from jax_mta._fuse.steps.lineage import MIXED, Lineages, Provenance
 from jax_mta._fuse.steps.scope import Scope
 from jax_mta._ir.intrinsics import INTRINSICS
+from jax_mta._ir.jaxprs import avals, variables
 from jax_mta._ir.operations import is_barrier
 from jax_mta._launch.primitive import is_our_call
 
@@ -249,8 +249,13 @@ class OptimizerSlice:
                 self.eqns.remove(eqn)
                 uses.subtract(variables(eqn.invars))
 
+    def work_before(self) -> list[JaxprEqn]:
+        """The work that leads to the slice, but not by way of a backward pass."""
+        needed = self._ancestors(self.eqns) - self._feeds_model
+        return [eqn for eqn in self._all if not needed.isdisjoint(eqn.outvars)]
+
     def work_beside(self) -> list[JaxprEqn]:
-        """For `explain`: the work on leaves that leads to new state, and is not in the slice."""
+        """The work on leaves that leads to new state, and is not in the slice."""
         for eqn in (eqn for eqn in self._all if eqn.primitive.name not in ("scan", "while")):
             if eqn not in self.eqns and self._holds_an_optimizer(eqn):
                 shapes = set(map(shape_of, eqn.invars))

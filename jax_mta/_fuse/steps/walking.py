@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jax_mta._fuse import jaxprs
+from jax_mta._ir import jaxprs
 
 T = TypeVar("T")
 

@@ -53,7 +53,8 @@ def before_slice(operand: Operand) -> View | None:
     # Under MultiSteps the product is in a branch. XLA could fuse anything else with the slice, and
     # never store the whole.
     producer = producer_of(buffer_of(source))
-    if producer is None or producer.name not in ("stablehlo.dot_general", "stablehlo.case"):
+    stored = "stablehlo.dot_general", "stablehlo.case", "stablehlo.optimization_barrier"
+    if producer is None or producer.name not in stored:
         return None
     whole = ShapedArray(tuple(source.type.shape), operand.aval.dtype)
     return View(Operand(source, whole), starts[0], stops[0])

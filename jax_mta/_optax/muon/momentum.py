@@ -17,9 +17,11 @@ from jax_mta._optax import deferred, scaling
 from jax_mta._optax.builtin.leaf_step import Step
 from jax_mta._optax.builtin.recipe import at_least_f32, bias_correction
 from jax_mta._optax.builtin.tree_step import step_leaves
-from jax_mta._optax.muon import blocks, passes
+from jax_mta._optax.matrices import blocks
+from jax_mta._optax.matrices.dimensions import Dimensions
+from jax_mta._optax.muon import passes
 from jax_mta._optax.muon.coefficients import Coefficients
-from jax_mta._optax.muon.dimensions import Dimensions
+from jax_mta._optax.muon.directions import Options
 from jax_mta._orthogonal.iteration import first_stage
 
 
@@ -63,11 +65,10 @@ class Momentum(NamedTuple):
                 is_a_block = not per_device[index] and blocks.require_replicas(arrays)
                 unchecked.append(grads.describe(index) if is_a_block else "")
             fans.append(own.fans(leaf.grad.shape))
-            # As in Optax, the numbers of a leaf with two axes count only for its fans.
-            dimensions.append(Dimensions((), (0,), (1,)) if leaf.grad.ndim == 2 else own)
+            dimensions.append(own.as_in_muon())
 
         steps = len(state.ns_coeffs) if np.ndim(state.ns_coeffs) == 2 else self.ns_steps
-        options = passes.Options(
+        options = Options(
             state.ns_coeffs,
             steps,
             self.eps,

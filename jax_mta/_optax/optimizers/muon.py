@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,47 +13,17 @@ from optax.contrib import MuonDimensionNumbers
 
 from jax_mta._base import reporting
 from jax_mta._base.arguments import chained, check_hyperparameter, needs_params
-from jax_mta._base.dtypes import DTYPE_CODES, float_dtype
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import adapters
 from jax_mta._optax.builtin import COUPLED_DECAY, Recipe, built_in
 from jax_mta._optax.formats.options import StateFormat
-from jax_mta._optax.muon import blocks, coefficients, dimensions
+from jax_mta._optax.matrices import blocks, dimensions
+from jax_mta._optax.muon import coefficients
+from jax_mta._optax.muon.checks import check_scalar, checked
 from jax_mta._optax.muon.coefficients import Coefficients
 from jax_mta._optax.muon.momentum import Momentum
 from jax_mta._optax.optimizers import sgd
 from jax_mta._optax.optimizers.adam import adamw
-
-_PRECONDITIONINGS = "frobenius", "spectral", "aol", "schatten"
-
-
-def _check_scalar(caller: str, name: str, value: Any) -> None:
-    check_hyperparameter(caller, name, value)
-    if value is None or callable(value) or np.ndim(value):
-        raise TypeError(f"jax_mta.{caller}: {name} must be a scalar, not {value!r}")
-
-
-def _checked(caller: str, given: Momentum) -> Momentum:
-    for name in ("ns_steps", "nesterov", "adaptive"):
-        check_hyperparameter(caller, name, getattr(given, name))
-    steps = given.ns_steps
-    is_count = steps is not None and np.ndim(steps) == 0 and jnp.result_type(steps).kind in "iu"
-    if not is_count or (not isinstance(steps, jax.core.Tracer) and np.asarray(steps) < 0):
-        raise ValueError(f"jax_mta.{caller}: ns_steps must be a whole number, not {steps!r}")
-    _check_scalar(caller, "beta", given.beta)
-    _check_scalar(caller, "eps", given.eps)
-    if given.preconditioning not in _PRECONDITIONINGS:
-        raise ValueError(
-            f"jax_mta.{caller}: preconditioning must be one of {', '.join(_PRECONDITIONINGS)}, "
-            f"not {given.preconditioning!r}"
-        )
-    dtype = float_dtype(caller, "iteration_dtype", given.iteration_dtype)
-    if dtype is not None and dtype not in DTYPE_CODES:
-        raise ValueError(
-            f"jax_mta.{caller}: iteration_dtype cannot be {dtype}, which is too coarse"
-        )
-    numbers = coefficients.resolved(caller, given.ns_coeffs, steps)
-    return given._replace(ns_coeffs=numbers, iteration_dtype=dtype)
 
 
 def scale_by_muon(
@@ -93,7 +62,7 @@ def scale_by_muon(
     """
     options = nesterov, adaptive, preconditioning, iteration_dtype
     caller = "scale_by_muon"
-    momentum = _checked(caller, Momentum(ns_coeffs, ns_steps, beta, eps, mu_dtype, *options))
+    momentum = checked(caller, Momentum(ns_coeffs, ns_steps, beta, eps, mu_dtype, *options))
 
     def update(updates: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         grads = FlatTree(caller, "updates", updates)
@@ -200,7 +169,7 @@ def muon(
     [-2.22 -2.22]
     """
     options = nesterov, adaptive, preconditioning, iteration_dtype
-    momentum = _checked("muon", Momentum(ns_coeffs, ns_steps, beta, eps, mu_dtype, *options))
+    momentum = checked("muon", Momentum(ns_coeffs, ns_steps, beta, eps, mu_dtype, *options))
     descent = _descent(learning_rate, weight_decay, weight_decay_mask)
     adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
     of_adam = {"learning_rate": adam_rate, "b1": adam_b1, "b2": adam_b2}
@@ -208,7 +177,7 @@ def muon(
     for name, value in of_adam.items():
         check_hyperparameter("muon", f"adam_{name}", value)
     if consistent_rms is not None:
-        _check_scalar("muon", "consistent_rms", consistent_rms)
+        check_scalar("muon", "consistent_rms", consistent_rms)
     adam = adamw(**of_adam, eps=eps, mu_dtype=mu_dtype, nesterov=nesterov)
     factor_of = functools.partial(_shape_factor, consistent_rms)
 

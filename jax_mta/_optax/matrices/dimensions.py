@@ -8,7 +8,7 @@ from optax.contrib import MuonDimensionNumbers
 
 from jax_mta._base.sharding import Shape
 from jax_mta._base.trees import FlatTree, PyTree, nodes_of
-from jax_mta._orthogonal.settings import MatrixAxes
+from jax_mta._stacks.layout import Form
 
 
 def _is_leaf(node: object) -> bool:
@@ -41,7 +41,7 @@ class Dimensions(NamedTuple):
     def of(cls, numbers: MuonDimensionNumbers | None, shape: Shape) -> Self:
         if len(shape) < 2 or (numbers is None and len(shape) > 2):
             needs = "dimension numbers" if len(shape) > 2 else "at least two axes"
-            raise ValueError(f"Muon needs {needs}, and its shape is {shape}")
+            raise ValueError(f"work on matrices needs {needs}, and its shape is {shape}")
         reduction, output = (
             tuple(operator.index(axis) % len(shape) for axis in np.ravel(axes).tolist())
             for axes in numbers or MuonDimensionNumbers()
@@ -53,14 +53,19 @@ class Dimensions(NamedTuple):
 
     def fans(self, shape: Shape) -> tuple[int, int]:
         """The sizes of a matrix's input and output."""
-        return MatrixAxes(0, self.reduction, self.output).matrix_shape(shape)
+        fan_in, fan_out = self.form(shape).shape
+        return fan_in, fan_out
+
+    def as_in_muon(self) -> "Dimensions":
+        """As in Optax, the numbers of a leaf with two axes count only for its fans."""
+        return Dimensions((), (0,), (1,)) if sum(map(len, self)) == 2 else self
 
     @property
     def leading(self) -> tuple[int, ...]:
         return tuple(range(len(self.batch)))
 
-    def of_matrices(self) -> MatrixAxes:
+    def form(self, shape: Shape) -> Form:
         """For the leaf once its batch axes have been moved to the front."""
         others = sorted(self.reduction + self.output)
-        rows, columns = (tuple(map(others.index, x)) for x in (self.reduction, self.output))
-        return MatrixAxes(len(self.batch), rows, columns)
+        groups = (tuple(map(others.index, x)) for x in (self.reduction, self.output))
+        return Form(tuple(shape[axis] for axis in others), tuple(groups))

@@ -8,11 +8,43 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import mlir
 
-from jax_mta._base.sharding import Shape
-from jax_mta._launch.partitioning import collectives, tiling
+from jax_mta._base.sharding import Axes, Shape
+from jax_mta._launch.custom_call import device_count
+from jax_mta._launch.partitioning import call, collectives, tiling
 from jax_mta._launch.partitioning.collectives import Groups
-from jax_mta._launch.partitioning.tiling import Tiling
+from jax_mta._launch.partitioning.tiling import Cut, Tiling
+
+
+class Devices(NamedTuple):
+    """All devices of the program. Inside a shard_map, XLA splits the arrays over only some."""
+
+    peers: Sequence[Sequence[int]]  # The groups that XLA splits over.
+    values: Sequence[int]  # Two groups have equal entries here if their arrays are equal.
+
+    @classmethod
+    def of(cls, ctx: mlir.LoweringRuleContext, invariant: Axes) -> "Devices":
+        """The arrays are known to be the same along the `invariant` axes of a shard_map."""
+        if not (peers := call.peers(ctx)):
+            return cls([list(range(device_count(ctx)))], [0])
+        context = ctx.module_context.axis_context
+        assert isinstance(context, mlir.SPMDAxisContext)
+        manual = {x: size for x, size in context.mesh.shape.items() if x in context.manual_axes}
+        shape = [1 if axis in invariant else size for axis, size in manual.items()]
+        values = np.broadcast_to(np.arange(np.prod(shape)).reshape(shape), list(manual.values()))
+        return cls(peers, values.ravel().tolist())
+
+    @property
+    def total(self) -> int:
+        return np.size(self.peers)
+
+    def extended(self, cuts: Tiling) -> Tiling:
+        """Extends a tiling over peers to all devices, with a first cut for the arrays' values."""
+        group, peer = np.divmod(np.argsort(self.peers, axis=None), len(self.peers[0]))
+        first = Cut(max(self.values) + 1, tuple(np.take(self.values, group).tolist()))
+        rest = (Cut(x.tiles, tuple(np.take(x.held, peer).tolist())) if x.held else x for x in cuts)
+        return first, *rest
 
 
 class Team(NamedTuple):
@@ -33,14 +65,17 @@ class Team(NamedTuple):
         """The entries of the matrices that this device works on."""
         return _part(_part(jnp.asarray(by_matrix), self.replicas), self.holders)
 
-    def collect(self, tiles: jax.Array) -> jax.Array:
+    def collect(self, tiles: jax.Array, *, is_whole: bool) -> jax.Array:
         """From this device's tile of each matrix to each holder's tiles of its own matrices."""
+        if is_whole:
+            return self.own(tiles)[None]
         by_owner = _part(tiles, self.replicas).reshape(len(self.holders[0]), -1, tiles.shape[-1])
         return collectives.all_to_all(by_owner, self.holders)
 
-    def hand_back(self, by_holder: jax.Array) -> jax.Array:
+    def hand_back(self, by_holder: jax.Array, *, is_whole: bool) -> jax.Array:
         """The inverse of `collect`."""
-        tiles = collectives.all_to_all(by_holder, self.holders).reshape(-1, by_holder.shape[-1])
+        exchange = collectives.all_gather if is_whole else collectives.all_to_all
+        tiles = exchange(by_holder, self.holders).reshape(-1, by_holder.shape[-1])
         return collectives.all_gather(tiles, self.replicas)
 
 
@@ -57,7 +92,7 @@ def _part(array: jax.Array, groups: Groups) -> jax.Array:
 
 
 class Mosaic(NamedTuple):
-    """How a leaf's tiles make up its matrices."""
+    """How an array's tiles make up its matrices."""
 
     tile: Shape  # Without the batch's axes.
     counts: Shape  # How many tiles each of those axes has.
@@ -71,7 +106,7 @@ class Mosaic(NamedTuple):
         cls, tile: Shape, cuts: Tiling, axes: tuple[int, ...], devices: int
     ) -> tuple[Team, Self]:
         """`cuts` has the batch's axes too."""
-        counts = tuple(cut.tiles for cut in cuts[-len(tile) :])
+        counts = tuple(cut.tiles for cut in cuts[len(cuts) - len(tile) :])
         grid = tiling.to_grid(cuts, devices)
         grid = grid.reshape(-1, math.prod(counts), grid.shape[-1])
         by_tile = grid.swapaxes(1, 2).reshape(-1, math.prod(counts))
@@ -81,6 +116,10 @@ class Mosaic(NamedTuple):
         places = _places(team.holders)[by_tile[group_of]]
         places = places[:1] if (places == places[0]).all() else places
         return team, cls(tile, counts, axes, tuple(map(tuple, places.tolist())))
+
+    @property
+    def is_whole(self) -> bool:
+        return math.prod(self.counts) == 1
 
     def _interleaved(self) -> list[int]:
         """From the axes (tiles..., matrix, tile...) to those of the stack."""

@@ -1,12 +1,18 @@
 """Helpers that inspect, rearrange and compare jaxprs."""
 
-from collections.abc import Hashable, Iterable, Iterator
+import functools
+import graphlib
+import heapq
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import TypeAlias, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.interpreters import partial_eval as pe
 from jax.sharding import Sharding
 
 from jax_mta._ir.operations import CONTROL_FLOW
@@ -92,6 +98,10 @@ def hoist_floats(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
     return build(jaxpr, invars, jaxpr.outvars, eqns), [value for _, value in hoisted.values()]
 
 
+def value_of(literal: Literal) -> Hashable:
+    return literal.aval, np.asarray(literal.val).tobytes()
+
+
 def structural_key(item: object) -> Hashable:
     """A key that is equal for two jaxprs, or two equation parameters, of the same structure."""
     if type(item) is tuple or type(item) is list:
@@ -102,17 +112,52 @@ def structural_key(item: object) -> Hashable:
     names: dict[Var, Hashable] = {v: n for n, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def key(atom: Atom) -> Hashable:
-        return names[atom] if isinstance(atom, Var) else (atom.aval, np.asarray(atom.val).tobytes())
+        return names[atom] if isinstance(atom, Var) else value_of(atom)
 
     eqns = []
     for index, eqn in enumerate(jaxpr.eqns):
         # A custom derivative is a new function in each trace, and an eager call does not need it.
         has_rule = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
         params = {"call_jaxpr": eqn.params["call_jaxpr"]} if has_rule else eqn.params
-        eqns.append((eqn.primitive, *map(key, eqn.invars), structural_key(list(params.items()))))
+        own = structural_key(list(params.items()))
+        eqns.append((eqn.primitive, eqn.ctx, *map(key, eqn.invars), own))
         names.update((var, (index, place)) for place, var in enumerate(eqn.outvars))
     return tuple(avals(jaxpr.invars)), tuple(eqns), tuple(map(key, jaxpr.outvars))
 
 
 def unclosed(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))
+
+
+def without_constants(closed: ClosedJaxpr) -> Jaxpr:
+    """Puts a jaxpr that has constants inside a call, which holds them."""
+    if not closed.consts:
+        return unclosed(closed)
+    jitted = jax.jit(functools.partial(jax.core.eval_jaxpr, unclosed(closed), closed.consts))
+    return unclosed(jax.make_jaxpr(jitted)(*closed.in_avals))
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def with_replacements(jaxpr: Jaxpr, new: Mapping[JaxprEqn, JaxprEqn]) -> Jaxpr:
+    """Several equations may have one replacement. The rest keep their order as far as they can."""
+    places = {new.get(eqn, eqn): place for place, eqn in enumerate(jaxpr.eqns)}
+    producers = {var: place for eqn, place in places.items() for var in eqn.outvars}
+    by_place, sorter = (
+        {place: eqn for eqn, place in places.items()},
+        graphlib.TopologicalSorter[int](),
+    )
+    for eqn, place in places.items():
+        sorter.add(place, *(producers[var] for var in variables(eqn.invars) if var in producers))
+    for before, after in itertools.pairwise(place for eqn, place in places.items() if eqn.effects):
+        sorter.add(after, before)
+    sorter.prepare()
+    ready, eqns = list[int](), []
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        eqns.append(by_place[place := heapq.heappop(ready)])
+        sorter.done(place)
+    return jaxpr.replace(eqns=eqns)

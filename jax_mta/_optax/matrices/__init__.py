@@ -1,0 +1,1 @@
+"""Work on the whole matrices of a tree."""

@@ -1,0 +1,1 @@
+"""Runs a function of whole matrices on stacks of them, which the devices share out."""
