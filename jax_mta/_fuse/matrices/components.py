@@ -91,17 +91,21 @@ class Components:
 
     def _without_tail(self, members: Sequence[JaxprEqn]) -> set[JaxprEqn]:
         """Elementwise work and sums at the end are better off in the kernels that follow."""
-        kept, inner = set[JaxprEqn](), set[JaxprEqn]()
+        ends = {eqn for eqn in members if eqn in self._heavy or _rearranges(eqn)}
+        inner = self._leading_to(ends, members)
         for eqn in members:
             matrices = {var for var in variables(eqn.invars) if long_axes(var) > 1}
-            if eqn in self._heavy or inner.issuperset(map(self._producers.get, matrices)):
+            if inner.issuperset(map(self._producers.get, matrices)):
                 inner.add(eqn)
-                kept.update([eqn] * (len(matrices) > 1))  # One result is fewer bytes than two.
+                ends.update([eqn] * (len(matrices) > 1))  # One result is fewer bytes than two.
+        return self._leading_to(ends, members)
+
+    def _leading_to(self, ends: set[JaxprEqn], members: Sequence[JaxprEqn]) -> set[JaxprEqn]:
+        found = set(ends)
         for eqn in reversed(members):
-            is_needed = any(not kept.isdisjoint(self._readers[var]) for var in eqn.outvars)
-            if is_needed or eqn in self._heavy or _rearranges(eqn):
-                kept.add(eqn)
-        return kept
+            if any(not found.isdisjoint(self._readers[var]) for var in eqn.outvars):
+                found.add(eqn)
+        return found
 
     def _with_head(self, core: set[JaxprEqn]) -> list[JaxprEqn]:
         """Adds what only leads to the core, but for the elementwise work that comes first."""
