@@ -30,6 +30,7 @@ nav:
       - usage.md
       - fuse.md
       - muon.md
+      - matrices.md
       - precision.md
       - loss-scaling.md
       - sharding.md

@@ -177,6 +177,18 @@ struct Held {
   T totals[Op::kArrays];
 };
 
+template <class T>
+struct alignas(16) Values {
+  T at[kVector];
+};
+
+// All of a kernel's functors share it.
+template <class T>
+MTA_DEVICE Values<T>& shared_values(int sweep) {
+  __shared__ Values<T> values[kMaxRowSweeps][kThreads];
+  return values[sweep][threadIdx.x];
+}
+
 // They are apart from the rest, as an index that is known only at run time keeps them in memory.
 template <class Op, class T>
 struct Kept {
@@ -184,22 +196,18 @@ struct Kept {
     return array ? before(array - 1) + (Op::Access::of(output_slot(array - 1)) == kKept) : 0;
   }
 
-  struct alignas(16) Values {
-    T at[kVector];
-  };
   static constexpr int kCount = before(Op::kArrays) ? before(Op::kArrays) : 1;
 
   // A thread's own memory would be pushed out of the cache by the arrays that stream through it.
-  MTA_DEVICE Values& of(int sweep, int number) {
+  MTA_DEVICE Values<T>& of(int sweep, int number) {
     if constexpr (kCount * kMaxTileWidth * sizeof(T) <= kMaxSharedRowBytes) {
-      __shared__ Values shared[kMaxRowSweeps][kThreads];
-      return shared[sweep][threadIdx.x];
+      return shared_values<T>(sweep);
     } else {
       return own[sweep][number];
     }
   }
 
-  Values own[kMaxRowSweeps][kCount];
+  Values<T> own[kMaxRowSweeps][kCount];
 };
 
 template <class Op, class T>

@@ -201,6 +201,7 @@ class Graph:
             return None
         if spec != arg.spec and ("split", arg, spec) not in self._known:
             node = Node("split", (arg,), arg.dtype, shape=arg.shape, spec=spec)
+            node.has_row_total = arg.has_row_total
             self._known["split", arg, spec] = self._add(node)
         return self._known.get(("split", arg, spec), arg)
 

@@ -119,7 +119,7 @@ class _Rtc:
                 return self._fetch(program, product)
             except CompilerError as error:
                 log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-                raise CompilerError(f"{error}: {log[:1000]}") from error
+                raise CompilerError(f"{error}: {log[-1000:]}") from error
             finally:
                 self.call("DestroyProgram", ctypes.byref(program))
 

@@ -28,10 +28,16 @@ from support import (
 
 import jax_mta
 from jax_mta import fuse
+from jax_mta._fuse.plan import policy
 from jax_mta._native import building
 from jax_mta._native.compilers import CompilerError
 
 SHAPES = [(130, 300), (257, 129), (3, 3, 128, 136), (2, 140, 130), (70,), (5, 7)]
+
+
+@pytest.fixture(autouse=True)
+def short_rows_take_kernels_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(policy, "_CPU_LEAST_COLUMNS", 0)
 
 
 def on_each(function):

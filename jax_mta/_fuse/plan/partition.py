@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax_mta._base.eligibility import PLACED_APART
 from jax_mta._base.reporting import Name
+from jax_mta._base.slots import Access
 from jax_mta._fuse.graph import Node, ancestors, merge_totals, postpone, use_counts
 from jax_mta._fuse.interface import Input, Output
 from jax_mta._fuse.plan import norms, policy
@@ -13,7 +14,7 @@ from jax_mta._fuse.plan.conditions import conditions_of_use
 from jax_mta._fuse.plan.passes import Pass, plan_passes
 from jax_mta._fuse.plan.regions import Region, find_regions
 from jax_mta._fuse.reading.reader import Reader
-from jax_mta._ir.operations import CONTROL_FLOW, is_barrier
+from jax_mta._ir.operations import CONTROL_FLOW, ROW_TOTALS, is_barrier
 
 # The limits of ffi/core. A kernel has room for MAX_SUMS sums and as many maxima.
 MAX_ARRAYS = 12
@@ -77,7 +78,8 @@ def _leaves_of_xla(work: Work, plan: Plan) -> Iterator[tuple[str, Name]]:
     in_calls = {node for call in work.reader.calls for leaf in call.leaves for node in leaf.nodes()}
     for node in work.nodes:
         if not node.shape and node in work.reader.labels and node not in in_calls:
-            yield "the leaf has one element", work.reader.labels[node].name
+            how = "has one element for each member of a batch" if node.batch else "has one element"
+            yield f"the leaf {how}", work.reader.labels[node].name
         name = node.eqn.primitive.name if node.op == "opaque" else "jax_mta"
         is_free = name.startswith("jax_mta") or name == "broadcast_in_dim"
         if name in CONTROL_FLOW or not (is_free or is_barrier(node.eqn)):
@@ -94,7 +96,8 @@ def _add_conditions(passes: Sequence[Pass], nodes: Sequence[Node], results: Sequ
     conditions = conditions_of_use(nodes, results)
     for each in passes:
         for node in each.reductions:
-            if known := [c for c in conditions[node] if c.flag.level < node.level]:
+            flags = (c for c in conditions[node] if len(c.flag.batch) <= len(each.region.batch))
+            if known := [c for c in flags if c.flag.level < node.level]:
                 each.conditions[node] = sorted(known, key=lambda c: c.flag.number)
 
 
@@ -105,4 +108,10 @@ def _exceeded_limit(pass_: Pass) -> str | None:
         return "a pass over the leaf reads only arrays that are broadcast"
     if any(len(pass_.folded_by(fold)) > MAX_SUMS for fold in ("add", "max")):
         return f"a pass over the leaf has more than {MAX_SUMS} sums or maxima"
+    nodes, view = pass_.region.nodes, pass_.region.view
+    if view and any(node.op in ROW_TOTALS for node in nodes):
+        if any(entry for node in nodes for entry in node.spec[view.columns :]):
+            return "it needs whole rows, and some of the leaf's arrays have theirs split"
+        if any(node.access == Access.COLUMN_SUMS for node in pass_.axis_sums):
+            return "one pass would have to hold whole rows and to sum columns"
     return PLACED_APART if len({(node.spec, node.varying) for node in pass_.writes}) > 1 else None

@@ -40,7 +40,8 @@ CPU_LIBM_ELEMENTS = 1 << 10
 # Each row takes at least one block of threads. Beyond this many, short rows leave a GPU idle.
 _MAX_SHORT_ROWS, _SHORT_ROW = 1 << 12, 1 << 8
 
-_CPU_LEAST_COLUMNS = 16
+# On the CPU, each row has a fixed cost, which XLA does not have.
+_CPU_LEAST_COLUMNS, _CPU_MAX_SHORT_ROWS = 256, 512
 
 _MAX_POSITIONS = 2**32 - 2**11  # An element's index is 32 bits, with room for one more chunk.
 
@@ -204,7 +205,7 @@ def _spill_reason(regions: Sequence[Region], *, generates: bool = True) -> str |
     # XLA repeats a small array in less time than a kernel for the leaf would take to start.
     is_small = all(region.size < FUSIBLE_INPUT_ELEMENTS for region in regions)
     if name := next((x for x in names if not (is_small and x == "broadcast_in_dim")), None):
-        return f"XLA can fuse it with {name}, which no kernel has, and so moves fewer bytes"
+        return f"XLA can fuse it with {name}, which no kernel takes here, and so moves fewer bytes"
     if any(x.has_fusible_output and x.size >= FUSIBLE_OUTPUT_ELEMENTS for x in regions):
         return "other code reads the update of a large leaf, and XLA can fuse the two"
     return _fusible_input_reason(regions)
@@ -229,8 +230,12 @@ def _tile_reason(region: Region, view: View, setting: Setting) -> str | None:
         return "the leaf has more elements than a kernel can number"
     if count > _MAX_SHORT_ROWS and region.size // count < _SHORT_ROW:
         return "the leaf has very many small matrices"
-    if setting.on_cpu and columns < _CPU_LEAST_COLUMNS and region.size // columns > _MAX_SHORT_ROWS:
-        return "the leaf has very many rows that are shorter than the CPU's vectors"
+    if (
+        setting.on_cpu
+        and columns < _CPU_LEAST_COLUMNS
+        and region.size // columns > _CPU_MAX_SHORT_ROWS
+    ):
+        return "the leaf has many short rows, which XLA is faster at on the CPU"
     if columns % windows.RUN and region.has_runs:
         return f"the leaf's rows cut through its blocks of {windows.RUN} elements"
     return None

@@ -81,7 +81,8 @@ class Axes:
     def _sum(
         self, fold: str, term: Node, axes: Collection[int], result: ShapedArray
     ) -> Node | None:
-        lacking = long_axes(term.shape, axes)
+        if not (lacking := long_axes(term.shape, axes)) and term.size:
+            return self._by_xla(term, result, lambda x: x.reshape(result.shape))
         view = self._views.of(term.shape, Use(lacking, is_a_sum=True)) if term.size else None
         if not view or (access := view.access(lacking, is_a_sum=True)) == Access.FULL:
             return None
@@ -95,7 +96,9 @@ class Axes:
     def reshaped(self, node: Node, like: ShapedArray) -> Node | None:
         """Takes sums anew in a shape with other axes of one element, and what follows from them."""
         if not node.shape:
-            return node
+            return node if node.batch == like.shape[: len(node.batch)] else None
+        if (source := _before_reshapes(node)) is not node and source.shape == like.shape:
+            return source
         if node.op == "reduce" and node.view:
             own = node.detail, node.args[0], node.view, node.access
             return self._graph.along(*own, like.shape, _spec(like))
@@ -120,17 +123,21 @@ class Axes:
         for place, entry in zip(places, node.spec, strict=True):
             spec[place] = entry
         if view.lacks(access) != lacking:
-            node = self._by_xla(node, like, view.shape_of(access), places)
+            node = self._by_xla(
+                node, like, lambda x: jax.lax.broadcast_in_dim(x, view.shape_of(access), places)
+            )
         elif view.lacks(access) == view.lacks(Access.ROW_SUMS) and self._takes_rows(view):
             level = _before_reshapes(node).level
             if found := self._in_rows(node, view, tuple(spec), level):
                 return found
         return self._graph.broadcast(_before_reshapes(node), view, access, tuple(spec))
 
-    def _by_xla(self, node: Node, like: ShapedArray, shape: Shape, places: Sequence[int]) -> Node:
+    def _by_xla(
+        self, node: Node, like: ShapedArray, move: Callable[[jax.Array], jax.Array]
+    ) -> Node:
         own = like.sharding.update(spec=jax.P(*node.spec))
         aval = like.update(shape=node.shape, dtype=node.dtype, sharding=own)
-        closed = jax.make_jaxpr(lambda x: jax.lax.broadcast_in_dim(x, shape, places))(aval)
+        closed = jax.make_jaxpr(move)(aval)
         return self._opaque(closed.eqns[-1], [node])[0]
 
     def _takes_rows(self, view: View) -> bool:
