@@ -1,10 +1,8 @@
 """What a job on many GPUs needs, as far as a machine with none can show it."""
 
-import concurrent.futures
 import importlib.util
 import json
 import re
-import socket
 import subprocess
 from unittest.mock import Mock
 
@@ -14,6 +12,7 @@ import optax
 import pytest
 from auto_steps import CASES
 from building import skip
+from processes import in_processes
 from support import ROOT, make_step, run_python
 
 import jax_mta
@@ -166,26 +165,9 @@ def test_muon_for_8_h100s(tmp_path):
     assert ours["collectives"] == {"all-reduce": 1, "all-to-all": 6} and not ours["copies"]
 
 
-JOIN = """
-import sys, jax
-jax.config.update("jax_num_cpu_devices", 4)
-address = sys.argv[1]
-jax.distributed.initialize(
-    address, 2, int(sys.argv[2]), coordinator_bind_address=address, initialization_timeout=60
-)
-"""
-
-
 def in_two_processes(program, first=None, **both):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-
-    def run(index, own):
-        settings = {"JAX_PLATFORMS": "cpu", **both, **(own or {})}
-        return run_python("-c", JOIN + program, address, index, cwd=ROOT / "tests", **settings)
-
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        return list(pool.map(run, (0, 1), (first, None)))
+    both |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    return in_processes(program, [both | (first or {}), both], timeout=900)
 
 
 @pytest.mark.long
@@ -204,6 +186,7 @@ for case in CASES:
 BOTH_KINDS = """
 import dataclasses, os, optax, jax_mta
 from jax_mta._native.backends import BACKENDS
+from processes import in_processes
 from support import first_step
 if os.environ.get("LACKS_OPS"):
     BACKENDS["cpu"] = dataclasses.replace(BACKENDS["cpu"], ops=frozenset())
@@ -234,6 +217,7 @@ def test_a_host_that_lacks_a_module_does_not_fall_back_alone():
 def test_all_hosts_generate_kernels_or_none_does(lacking):
     program = """
 import optax, jax_mta
+from processes import in_processes
 from support import first_step, our_calls
 mesh = jax.make_mesh((jax.device_count(),), ("x",))
 tx = optax.chain(optax.clip_by_global_norm(99.0), jax_mta.sgd(0.5))
