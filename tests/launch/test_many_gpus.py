@@ -224,7 +224,7 @@ tx = optax.chain(optax.clip_by_global_norm(99.0), jax_mta.sgd(0.5))
 with jax.set_mesh(mesh):
     ones = jax.numpy.ones((2, mesh.size), out_sharding=jax.P(None, "x"))
     step = jax.jit(lambda x: first_step(tx, x, x)[0].min())
-    print("result:", step(ones), "generated" in our_calls(step.lower(ones).as_text()))
+    print("result:", float(step(ones)), "generated" in our_calls(step.lower(ones).as_text()))
 """
     lack = {"CXX": "/no/c++"}
     for done in in_two_processes(program, lack if lacking else {}, **lack if lacking > 1 else {}):
