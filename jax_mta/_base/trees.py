@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,6 +14,11 @@ from jax_mta._base import reporting
 
 T = TypeVar("T")
 PyTree: TypeAlias = Any  # Only for a whole tree. A leaf has a type of its own.
+
+NNX_ADVICE = (
+    "nnx.Optimizer updates bare arrays, while a tree that is mapped from nnx.state keeps each leaf "
+    "in a variable. Unwrap a mask or labels with nnx.pure, which newer Flax calls nnx.as_pure."
+)
 
 
 def _is_none(node: PyTree) -> bool:
@@ -28,6 +34,12 @@ def nodes_of(tree: PyTree, kind: type[T]) -> list[T]:
     """The outermost nodes of this class."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
+
+
+def has_nnx_variables(tree: PyTree) -> bool:
+    """Flax is not imported for this, as a program without it has no variables."""
+    variable = getattr(sys.modules.get("flax.nnx"), "Variable", None)
+    return variable is not None and bool(nodes_of(tree, variable))
 
 
 def _paths(tree: PyTree, is_leaf: Callable[[PyTree], bool]) -> list[str]:
@@ -105,12 +117,18 @@ class FlatTree:
         try:
             return self.structure.flatten_up_to(other)
         except ValueError as error:
-            ours, theirs = set(self.paths()), set(_paths(other, self._is_leaf))
-            odd = min(ours ^ theirs, key=lambda path: (not path, path), default=None)
-            where = f"leaf {odd} is in only one of them" if odd else error
+            where = self._difference(role, other) or error
             raise ValueError(
                 f"jax_mta.{self.caller}: {self._role} and {role} differ in structure: {where}"
             ) from error
+
+    def _difference(self, role: str, other: PyTree) -> str | None:
+        # Variables in `other` alone are no fault, as they lie below this tree's leaves.
+        if has_nnx_variables(self.tree) and not has_nnx_variables(other):
+            return f"NNX variables are in {self._role}, but not in {role}. {NNX_ADVICE}"
+        ours, theirs = set(self.paths()), set(_paths(other, self._is_leaf))
+        odd = min(ours ^ theirs, key=lambda path: (not path, path), default=None)
+        return f"leaf {odd} is in only one of them" if odd else None
 
     def check_shapes(self, index: int, **arrays: jax.Array | None) -> None:
         shapes = {role: array.shape for role, array in arrays.items() if array is not None}

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jax_mta._base import reporting
 from jax_mta._base.arguments import IN_A_HALF_TYPE, is_ruined
 from jax_mta._base.dtypes import dtype_of
-from jax_mta._base.trees import PyTree
+from jax_mta._base.trees import NNX_ADVICE, PyTree, has_nnx_variables
 from jax_mta._fuse import marks
 from jax_mta._fuse.steps import hook
 from jax_mta._native.backends import GENERATED
@@ -146,7 +146,13 @@ def _with_warnings(function: Callable[P, R]) -> Callable[P, R]:
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
         for argument in (*args, *kwargs.values()):
             _check_states(argument)
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except ValueError as error:
+            # A variable that is in no argument comes from a mask or labels within the optimizer.
+            if "flax.nnx" in str(error) and not has_nnx_variables((args, kwargs)):
+                error.add_note(f"jax_mta.fuse: {NNX_ADVICE}")
+            raise
 
     return checked
 
