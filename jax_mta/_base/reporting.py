@@ -122,6 +122,7 @@ class Record:
     xla_work: dict[str, None] = dataclasses.field(default_factory=dict)  # Its places in the source.
     remarks: list[str] = dataclasses.field(default_factory=list)
     has_unmarked_optimizer: bool = False  # One that is not ours, in a step with no decorator.
+    is_lowering: bool = False
 
 
 # Under a new record, JAX finds nothing in its caches, and traces and lowers everything again.
@@ -130,6 +131,27 @@ recording = jax.make_user_context(None)
 
 def record() -> Record | None:
     return recording.value
+
+
+@contextlib.contextmanager
+def lowering_a_program() -> Iterator[None]:
+    """Keeps the record's estimates to the step, which is the last outermost program to be lowered.
+
+    Other programs are lowered on the way, such as each operation under `ensure_compile_time_eval`.
+    """
+    if not (current := record()):
+        yield
+    elif current.is_lowering:
+        with recording(None):
+            yield
+    else:
+        for estimate in current.xla_bytes, current.least_bytes, current.xla_work:
+            estimate.clear()
+        current.has_unmarked_optimizer, current.is_lowering = False, True
+        try:
+            yield
+        finally:
+            current.is_lowering = False
 
 
 def warn_once(message: str, category: type[Warning] = PerformanceWarning) -> None:

@@ -252,3 +252,13 @@ def test_xlas_bytes_are_those_of_one_device(axis_type):
 def test_a_function_with_no_update():
     (advice,) = jax_mta.explain(lambda x: x @ x, jnp.ones((3, 3))).advice
     assert "no jax_mta call and no update" in advice
+
+
+@pytest.mark.parametrize("tx", [OURS, clip_adamw(optax)], ids=["ours", "optax"])
+def test_constants_that_are_computed_while_tracing_are_no_part_of_the_update(tx):
+    def step(params, state, grads):
+        with jax.ensure_compile_time_eval():  # As for the frequencies of rotary embeddings.
+            frequencies = 1 / 100 ** (jnp.arange(8.0) / 8)
+        return *make_step(tx)(params, state, grads), frequencies
+
+    assert explain(tx, step) == explain(tx)

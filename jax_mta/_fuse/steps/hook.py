@@ -69,6 +69,7 @@ def _is_called() -> bool:
     return _lowerings > 0
 
 
+@reporting.lowering_a_program()
 def _lower(original: Callable[..., Any], name: str, closed: ClosedJaxpr, **options: Any) -> Any:
     global _lowerings
     _lowerings += 1
