@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 5 * * 1"  # JAX changes in weeks without a push too.
 
 permissions:
   contents: read
@@ -27,6 +29,28 @@ jobs:
           ln -s "$(cat /opt/python312)/python3.12" /usr/local/bin/python3.12
           echo /opt/tools/lib/python3.11/site-packages/nvidia/cu13/bin >>"$GITHUB_PATH"
       - run: .ci/run
+
+  # We rest on two private interfaces of JAX, so this gives notice before a release changes them.
+  nightly:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    continue-on-error: true
+    env:
+      JAX_MTA_CUDA: "off"
+      JAX_MTA_HIP: "off"
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: pip install '.[test]'
+      - run: >-
+          pip install --upgrade --pre --no-deps jax jaxlib
+          --index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax/simple/
+      - run: python -m jax_mta
+      - run: >-
+          python -m pytest -q -n auto --dist worksteal -m 'not long'
+          tests/explain tests/fuse/test_finished_trace.py tests/launch/test_auto_meshes.py
 
   wheels:
     runs-on: ubuntu-24.04
