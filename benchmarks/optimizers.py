@@ -72,10 +72,11 @@ _OF_CONTRIB = (
     "schedule_free_adamw schedule_free_sgd simplified_ademamix"
 )
 
-# For `fuse`: each of Optax's optimizers that needs only gradients, from a learning rate.
+# For `fuse`: each of Optax's optimizers that needs only gradients, from a learning rate. An older
+# Optax lacks a few.
 STOCK: dict[str, Callable[[Any], Any]] = {
-    **{name: getattr(optax, name) for name in _OF_OPTAX.split()},
-    **{name: getattr(contrib, name) for name in _OF_CONTRIB.split()},
+    **{name: getattr(optax, name) for name in _OF_OPTAX.split() if hasattr(optax, name)},
+    **{name: getattr(contrib, name) for name in _OF_CONTRIB.split() if hasattr(contrib, name)},
     "lbfgs": lambda rate: optax.lbfgs(rate, linesearch=None),
     "noisy_sgd": lambda rate: optax.noisy_sgd(rate, key=0),
     "optimistic_adam": lambda rate: optax.optimistic_adam(rate),

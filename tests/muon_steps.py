@@ -5,8 +5,9 @@ import re
 import jax
 import numpy as np
 import optax
+import pytest
 from optax.contrib import MuonDimensionNumbers as Numbers
-from support import make_step, random_tree
+from support import IS_OLD_OPTAX, make_step, random_tree
 
 import jax_mta
 
@@ -33,6 +34,8 @@ STACKED_NUMBERS = {
 
 
 def muon(library, *arguments, **options):
+    if library is optax and IS_OLD_OPTAX:
+        pytest.skip("it compares with the Muon of Optax 0.2.8 or newer")
     return (jax_mta if library is jax_mta else optax.contrib).muon(*arguments, **options)
 
 

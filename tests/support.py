@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from packaging.version import Version
 
 import jax_mta
 from jax_mta._base import reporting
@@ -26,6 +27,10 @@ FILE_BLOCK = re.compile(r"^`([\w/.]+)`\n\n```\w+\n(.*?)```", re.DOTALL | re.MULT
 # Exact in f32. XLA contracts a schedule to an FMA in some programs and on some processors, and a
 # rounded one would then differ in a last bit, which shows in f64.
 SCHEDULE = optax.linear_schedule(2**-4, 2**-6, 64)
+# Older Optax has another Muon, lacks some options, and never advances a schedule of weight decay.
+IS_OLD_OPTAX = Version(optax.__version__) < Version("0.2.8")
+needs_new_optax = pytest.mark.skipif(IS_OLD_OPTAX, reason="it compares with Optax 0.2.8 or newer")
+DECAY = 2**-4 if IS_OLD_OPTAX else SCHEDULE
 # Compiler options, for a GPU's command buffers.
 CAPTURED = {
     "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
@@ -66,6 +71,7 @@ def clipped(make):
 
 
 L2 = {"coupled_weight_decay": 0.3, "mask": matrices, "maximize": True}
+RAW = {} if IS_OLD_OPTAX else {"bias_correction_mu": False, "bias_correction_nu": False}
 
 # Each row makes one transformation from either library. Optax refuses f16 with the default eps.
 # A new optimizer needs one row, under its own name. Every shared test then takes it in.
@@ -74,12 +80,10 @@ OPTIMIZERS = {
     "adam l2": lambda lib: with_extras(lib, "adam", 0.01, eps=1e-4, **L2),
     "adamw": lambda lib: lib.adamw(0.01, eps=1e-4, weight_decay=0.1),
     "nadam": lambda lib: lib.nadam(SCHEDULE, 0.8, 0.99, 1e-4, 1e-3),
-    "nadamw": lambda lib: lib.nadamw(0.01, eps=1e-4, weight_decay=SCHEDULE, mask=matrices),
+    "nadamw": lambda lib: lib.nadamw(0.01, eps=1e-4, weight_decay=DECAY, mask=matrices),
     "scale_by_adam": lambda lib: lib.scale_by_adam(eps=1e-4),
     "amsgrad": lambda lib: lib.amsgrad(SCHEDULE, 0.9, 0.8, eps=1e-4),
-    "amsgrad l2": lambda lib: with_extras(
-        lib, "amsgrad", 0.1, 0.8, 0.9, 1e-4, 1e-3, None, False, False, **L2
-    ),
+    "amsgrad l2": lambda lib: with_extras(lib, "amsgrad", 0.1, 0.8, 0.9, 1e-4, 1e-3, **RAW, **L2),
     "adamax": lambda lib: lib.adamax(SCHEDULE, 0.8, 0.9, eps=1e-4),
     "adabelief": lambda lib: lib.adabelief(0.01, eps=1e-4, eps_root=1e-3, nesterov=True),
     # With these, the second step is the first that is rectified.
@@ -87,10 +91,10 @@ OPTIMIZERS = {
     "adagrad": lambda lib: lib.adagrad(SCHEDULE, eps=1e-4),
     "rmsprop": lambda lib: lib.rmsprop(0.01, eps=1e-4),
     "rmsprop full": lambda lib: lib.rmsprop(SCHEDULE, 0.8, 1e-3, 0.5, False, True, 0.7, True, True),
-    "lion": lambda lib: lib.lion(0.01, weight_decay=SCHEDULE, mask=matrices),
+    "lion": lambda lib: lib.lion(0.01, weight_decay=DECAY, mask=matrices),
     "lamb": lambda lib: lib.lamb(SCHEDULE, eps=1e-4, weight_decay=0.1, mask=matrices),
     "lars": lambda lib: lib.lars(0.5, 0.1, trust_coefficient=0.2, eps=0.01),
-    "lars masked": lambda lib: lib.lars(SCHEDULE, SCHEDULE, matrices, 0.2, 0, matrices, 0.8, True),
+    "lars masked": lambda lib: lib.lars(SCHEDULE, DECAY, matrices, 0.2, 0, matrices, 0.8, True),
     "sgd": lambda lib: lib.sgd(0.1),
     "momentum": lambda lib: lib.sgd(SCHEDULE, 0.9),
     "nesterov l2": lambda lib: with_extras(lib, "sgd", 0.1, 0.9, True, **L2),

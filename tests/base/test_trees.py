@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
+    IS_OLD_OPTAX,
     OPTIMIZERS,
     assert_close,
     assert_first_step_routes,
@@ -132,6 +133,8 @@ GOOD = {"a": jnp.ones(3), "b": {"c": jnp.ones(4)}}
     ids=["shape", "extra", "missing", "none"],
 )
 def test_what_optax_rejects_is_rejected_with_the_path(role, bad):
+    if IS_OLD_OPTAX and role == "grads" and bad.get("c", 0) is None:
+        pytest.skip("older Optax takes a gradient of None in its update")
     trees = dict.fromkeys(["grads", "params", "state"], GOOD) | {role: GOOD | {"b": bad}}
 
     def run(library):

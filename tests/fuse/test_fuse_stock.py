@@ -10,6 +10,7 @@ from support import (
     assert_close,
     launches_since,
     make_step,
+    needs_new_optax,
     our_calls,
     random_tree,
     reference_reasons,
@@ -44,6 +45,7 @@ def as_numbers(leaf):
     return jax.device_get(jax.random.key_data(leaf) if is_key else leaf)
 
 
+@needs_new_optax
 def test_no_optimizer_is_left_out():
     def is_optimizer(function):
         return callable(function) and "learning_rate" in inspect.signature(function).parameters

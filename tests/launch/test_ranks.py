@@ -21,7 +21,7 @@ JOBS = [
     (4, "zero-1", "Auto"),
     (4, "data-parallel", "Auto"),
     (2, "fsdp", "Explicit"),
-    (2, "zero-1", "Auto"),
+    pytest.param(2, "zero-1", "Auto", marks=pytest.mark.distributed),  # CI has time for one.
     (2, "data-parallel", "Explicit"),
 ]
 

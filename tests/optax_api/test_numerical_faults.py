@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from jax.experimental import checkify
-from support import assert_same_bits, by_kernel, make_step, random_tree
+from support import assert_same_bits, by_kernel, make_step, needs_new_optax, random_tree
 
 import jax_mta
 from jax_mta import PrecisionWarning, foreach
@@ -312,6 +312,7 @@ def test_a_setting_outside_its_domain_is_refused(make, name):
         make()
 
 
+@needs_new_optax
 def test_a_preset_runs_the_steps_that_were_asked_for_or_is_refused():
     grad = random_tree(0, (4, 8))
     rows = jax_mta.scale_by_muon("dion").init(grad).ns_coeffs

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, every_axis_type, make_mesh
 from muon_steps import Numbers, flops, history
-from support import array_work, assert_close, make_step, random_tree
+from support import IS_OLD_OPTAX, array_work, assert_close, make_step, random_tree
 
 import jax_mta
 
@@ -93,8 +93,6 @@ def loop_over_the_tree(tree, _):
 
 OPTIMIZERS = {
     "stock": optax.contrib.muon(0.1, weight_decay=0.1),
-    "stock with a table": optax.contrib.muon(0.1, ns_coeffs="dion", preconditioning="aol"),
-    "stock, spectral": optax.contrib.muon(0.1, preconditioning="spectral", adaptive=True),
     "by hand": muon(),
     "scion": muon(scion),
     "qr": muon(lambda x: (q := jnp.linalg.qr(x @ x.T + jnp.eye(len(x)))[0]) @ q @ x),
@@ -105,6 +103,11 @@ OPTIMIZERS = {
     "guarded": optax.apply_if_finite(muon(), 3),
     "accumulated": optax.MultiSteps(muon(), 2),
 }
+if not IS_OLD_OPTAX:
+    OPTIMIZERS |= {
+        "stock with a table": optax.contrib.muon(0.1, ns_coeffs="dion", preconditioning="aol"),
+        "stock, spectral": optax.contrib.muon(0.1, preconditioning="spectral", adaptive=True),
+    }
 
 
 def explained(step, tx, shapes=SHAPES):

@@ -15,6 +15,7 @@ from support import (
     assert_same_bits,
     by_kernel,
     make_step,
+    needs_new_optax,
     our_calls,
     random_tree,
     reference_reasons,
@@ -184,6 +185,7 @@ def test_export():
 
 
 @pytest.mark.parametrize(("kernels", "has_calls"), [("built-in", True), ("none", False)])
+@needs_new_optax
 def test_with_no_compiler_and_with_no_kernels(kernels, has_calls):
     program = """if True:
         import jax, jax_mta, optax, support, muon_steps

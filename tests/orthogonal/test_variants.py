@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import every_axis_type, make_mesh
 from muon_steps import MOVED_AXES, STACKED_NUMBERS, STACKED_SHAPES, Numbers, history
-from support import array_work, assert_close, by_kernel, make_step, random_tree
+from support import array_work, assert_close, by_kernel, make_step, needs_new_optax, random_tree
 
 import jax_mta
 from examples import muon_variants as variants
@@ -34,6 +34,7 @@ def by_optax(tree, **options):
     ],
 )
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@needs_new_optax
 def test_it_is_optaxs_iteration(options, wrap):
     numbers = {name: x for name, x in STACKED_NUMBERS.items() if x}
     tree = random_tree(0, {name: STACKED_SHAPES[name] for name in numbers})
@@ -45,6 +46,7 @@ def test_it_is_optaxs_iteration(options, wrap):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.complex64])
+@needs_new_optax
 def test_it_keeps_the_dtype(dtype):
     x = random_tree(0, (8, 20)).astype(dtype)
     found = jax_mta.orthogonalize(x)
@@ -121,6 +123,7 @@ def first_update(tx, grads):
     return jax.jit(tx.update)(grads, tx.init(grads), grads)[0]
 
 
+@needs_new_optax
 def test_normuon_evens_out_the_neurons():
     grads = random_tree(1, SHAPES)
     for name, found in first_update(variants.normuon(1.0), grads).items():
@@ -141,6 +144,7 @@ def test_normuon_of_a_convolution_is_that_of_its_matrix(axis_type, spec):
     assert_close(found, expected, 1e-4)
 
 
+@needs_new_optax
 def test_cautious_decay():
     params, grads = random_tree(0, SHAPES), random_tree(1, SHAPES)
     new, _ = by_kernel(lambda: first_step(variants.cautious_muon(0.1, 2.0), params, grads))

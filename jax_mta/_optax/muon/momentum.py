@@ -121,7 +121,8 @@ def _stock_types(
     """`default_float` only tells the cache whether x64 is on."""
 
     def update(grad: jax.Array, mu: jax.Array, beta: jax.Array, eps: jax.Array) -> tuple:
-        tx = stock_scale_by_muon(ns_steps=1, beta=beta, eps=eps, mu_dtype=mu_dtype)
+        numbers = {"weight_dimension_numbers": MuonDimensionNumbers()}  # Older Optax needs them.
+        tx = stock_scale_by_muon(ns_steps=1, beta=beta, eps=eps, mu_dtype=mu_dtype, **numbers)
         direction, state = tx.update(grad, tx.init(grad)._replace(mu=mu))
         return direction, state.mu
 

@@ -64,8 +64,21 @@ class MultiSteps(stock.MultiSteps):
         if accumulator_dtype is None or not jnp.issubdtype(accumulator_dtype, jnp.complexfloating):
             float_dtype(_CALLER, "accumulator_dtype", accumulator_dtype)
         self._takes_mean, self._should_skip = use_grad_mean, should_skip_update_fn
-        options = use_grad_mean, should_skip_update_fn, accumulator_dtype
+        self._total_dtype = accumulator_dtype
+        options = use_grad_mean, should_skip_update_fn
         super().__init__(adapters.taking_extras(opt), self._schedule, *options)
+
+    def init(self, params: PyTree) -> optax.MultiStepsState:
+        """Returns Optax's state. It is made here, as older Optax has no `accumulator_dtype`."""
+        mini_step, gradient_step = (jnp.zeros((), jnp.int32) for _ in range(2))
+        skip_state = ()
+        if self._should_skip is not None:
+            _, skip_state = self._should_skip(optax.tree.zeros_like(params), gradient_step, params)
+        dtype = self._total_dtype
+        dtype = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+        totals = optax.tree.zeros_like(params, dtype=dtype)
+        inner = self.inner_opt.init(params)
+        return optax.MultiStepsState(mini_step, gradient_step, inner, totals, skip_state)
 
     def update(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object

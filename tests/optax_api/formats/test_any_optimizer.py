@@ -20,6 +20,7 @@ from support import (
     distance,
     make_step,
     matrices,
+    needs_new_optax,
     our_calls,
     random_tree,
     train_steps,
@@ -179,6 +180,7 @@ def test_a_chain_that_rounds_its_own_moment_is_refused(option):
         jax_mta.fuse(optax.adam(0.1, mu_dtype=BF16), **option).init(jnp.ones(4096, BF16))
 
 
+@needs_new_optax
 def test_a_gradient_of_none_for_a_quantized_leaf_is_named():
     tx, params = jax_mta.adam(0.1, moments="int8"), random_tree(0, SHAPES)
     with pytest.raises(ValueError, match=r"\['kernel'] has moments, but its gradient is None"):

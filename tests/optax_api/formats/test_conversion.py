@@ -15,6 +15,7 @@ from support import (
     assert_same_types,
     by_kernel,
     make_step,
+    needs_new_optax,
     random_tree,
     train_steps,
 )
@@ -79,6 +80,7 @@ def test_there_and_back_and_training_goes_on(options, dtype, of_params, of_momen
     assert_close(ours[0], expected[0], max(1e-6, of_params))
 
 
+@needs_new_optax
 def test_groups_muon_and_frozen_leaves():
     def make(muon, **options):
         groups = {"on": muon(0.02, **options), "off": optax.set_to_zero()}

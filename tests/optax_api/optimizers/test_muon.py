@@ -16,6 +16,7 @@ from support import (
     assert_same_types,
     by_kernel,
     make_step,
+    needs_new_optax,
     random_tree,
 )
 
@@ -42,6 +43,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", ["muon", "scale_by_muon"])
+@needs_new_optax
 def test_the_signature_is_optaxs_and_then_our_options(name):
     ours, theirs = (
         [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
@@ -71,6 +73,7 @@ def test_known_values():
     np.testing.assert_allclose(direction(layers, Numbers(1, 2)), 0.7654 * layers, atol=5e-5)
 
 
+@needs_new_optax
 def test_scale_by_muon_alone_and_before_our_sgd():
     shapes = {name: shape for name, shape in STACKED_SHAPES.items() if STACKED_NUMBERS[name]}
     numbers = {"weight_dimension_numbers": {name: STACKED_NUMBERS[name] for name in shapes}}
@@ -194,6 +197,7 @@ def test_eagerly():
     assert copy.deepcopy(tx) == tx
 
 
+@needs_new_optax
 def test_injected_hyperparameters_and_traced_steps():
     tx = optax.inject_hyperparams(jax_mta.muon)(SCHEDULE, ns_steps=4, weight_decay=0.1)
     stock = optax.inject_hyperparams(optax.contrib.muon, "ns_steps")

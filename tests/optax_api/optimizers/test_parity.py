@@ -24,6 +24,7 @@ from support import (
     first_step,
     launches_since,
     make_step,
+    needs_new_optax,
     random_tree,
     reference_reasons,
     warm_state,
@@ -34,7 +35,11 @@ import jax_mta
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 # Positional parameters that the oldest supported Optax lacks.
-NEWER_IN_OPTAX = {("adabelief", "weight_decay"), ("adabelief", "weight_decay_mask")}
+NEWER_IN_OPTAX = {
+    "adabelief": {"weight_decay", "weight_decay_mask"},
+    "amsgrad": {"bias_correction_mu", "bias_correction_nu"},
+    "MultiSteps": {"accumulator_dtype"},
+}
 
 
 @pytest.mark.parametrize("name", sorted(n for n in jax_mta.__all__ if hasattr(optax, n)))
@@ -46,9 +51,10 @@ def test_signature(name):
     positional = [key for key, p in theirs.items() if p.kind != p.KEYWORD_ONLY]
     assert list(ours)[: len(positional)] == positional
     for key in ours.keys() - theirs.keys():
-        assert ours[key].kind == inspect.Parameter.KEYWORD_ONLY or (name, key) in NEWER_IN_OPTAX
+        is_newer = key in NEWER_IN_OPTAX.get(name, ())
+        assert ours[key].kind == inspect.Parameter.KEYWORD_ONLY or is_newer
         # inject_hyperparams would put a default that is a number into the state.
-        assert ours[key].default is None or ours[key].default is False, key
+        assert ours[key].default is None or ours[key].default is False or is_newer, key
 
 
 def test_every_optimizer_has_a_row():
@@ -175,6 +181,7 @@ def test_weak_types(name):
 
 
 @pytest.mark.parametrize("name", [*FACTORIES, "momentum", "rmsprop full"])
+@needs_new_optax
 def test_a_gradient_of_none_is_taken_where_optax_takes_it(name):
     make = OPTIMIZERS[name]
     params, grads = [jnp.ones(3), jnp.ones(2)], [jnp.ones(3), None]

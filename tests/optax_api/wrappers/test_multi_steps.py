@@ -20,6 +20,7 @@ from support import (
     clip_adamw,
     compile_step,
     make_step,
+    needs_new_optax,
     random_tree,
     train_steps,
 )
@@ -44,6 +45,7 @@ def both(make, params, steps=7):
     return ours, train_steps(make(optax), params, steps)
 
 
+@needs_new_optax
 def test_it_has_optaxs_signature_and_methods():
     ours, theirs = (inspect.signature(lib.MultiSteps).parameters for lib in (jax_mta, optax))
     assert [(x.name, x.default) for x in ours.values()] == [
@@ -89,6 +91,7 @@ def test_a_clip_on_a_part_of_the_tree():
 
 
 @pytest.mark.parametrize("dtypes", [("f4", "bfloat16"), ("bfloat16", "f4"), ("bfloat16",) * 2])
+@needs_new_optax
 def test_dtypes_of_gradients_and_accumulators(dtypes):
     params = random_tree(0, SHAPES, jnp.dtype(dtypes[0]))
     txs = (
@@ -130,6 +133,7 @@ def test_the_built_ins_need_no_compiler_and_no_scratch(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("grad_dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@needs_new_optax
 def test_precision_options_and_packed_state(options, grad_dtype):
     """Two equal micro-batches are one step on that batch, and the first changes nothing."""
     inner, params = jax_mta.adamw(0.01, **options), random_tree(0, SHAPES, jnp.bfloat16)
