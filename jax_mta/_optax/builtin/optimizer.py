@@ -174,7 +174,8 @@ class Optimizer:
             if self._nu_dtype and not recipe.keeps_nu_dtype:
                 results |= dict.fromkeys(chosen, ResultType(self._nu_dtype))
             else:  # Older Optax would promote it.
-                results |= {x: ResultType(types[x].dtype) for x in chosen if x not in widened}
+                kept = (name for name in chosen if name not in widened)
+                results |= {name: ResultType(old.dtype) for name in kept if (old := types[name])}
         if grad is not None and decays and "weight_decay" not in oracle.arguments:
             results["update"] = promoted(results["update"], decay, param)
         return results["update"], *map(results.get, names)
