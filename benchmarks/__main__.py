@@ -16,6 +16,7 @@ from benchmarks.axes import axes_cases
 from benchmarks.cases import basic_cases
 from benchmarks.muon import muon_cases
 from benchmarks.real_steps import real_cases
+from benchmarks.soap import soap_cases
 
 COLUMNS = {
     "device_us": "{:,.0f}",
@@ -52,7 +53,7 @@ def main() -> None:
         parser.error("--jobs and --rounds must be positive")
     rows = {
         name: (case, contender)
-        for case in (*basic_cases(), *real_cases(), *axes_cases(), *muon_cases())
+        for case in (*basic_cases(), *real_cases(), *axes_cases(), *muon_cases(), *soap_cases())
         for contender in case.contenders
         if re.search(options.pattern, name := f"{case.name} {contender}")
     }
@@ -80,7 +81,7 @@ def main() -> None:
     optax_times = {}
     for (case, contender), figures in runner.run(list(rows.values()), options.jobs, options.rounds):
         time = timing.time_of(figures)
-        if contender in ("optax", "tree_map"):
+        if contender in ("optax", "tree_map", "reference"):
             optax_times[case.name] = time
         if case.name in optax_times:
             figures["vs_optax"] = time / optax_times[case.name]

@@ -1,4 +1,4 @@
-// The XLA FFI handlers: one for each op of the op table, and one for all generated ops.
+// The XLA FFI handlers: one for each op of the op table, one for all generated ops, and the QR's.
 #include "handler.h"
 
 #include <array>
@@ -93,6 +93,46 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+// The first two results are the operands, overwritten. The third is workspace.
+ffi::Error factor(Executor executor, ffi::AnyBuffer matrices, ffi::AnyBuffer identities,
+                  ffi::Result<ffi::AnyBuffer> vectors, ffi::Result<ffi::AnyBuffer> q,
+                  ffi::Result<ffi::AnyBuffer> workspace) {
+  return reporting("qr", [&] {
+    const auto sizes = matrices.dimensions();
+    const ffi::DataType type = matrices.element_type();
+    const int64_t side = sizes.size() < 2 ? 0 : sizes.back();
+    bool is_valid = (type == ffi::F32 || type == ffi::F64) && side > 0 && side <= kMaxQrSide &&
+                    side % kQrPanel == 0 && sizes[sizes.size() - 2] == side &&
+                    vectors->untyped_data() == matrices.untyped_data() &&
+                    q->untyped_data() == identities.untyped_data();
+    for (const ffi::AnyBuffer& other : {identities, *vectors, *q, *workspace}) {
+      is_valid &= other.element_type() == type && other.dimensions() == sizes;
+    }
+    if (!is_valid)
+      throw std::invalid_argument("it takes equal stacks of square matrices, in place");
+    const QrCall call{vectors->untyped_data(),
+                      workspace->untyped_data(),
+                      q->untyped_data(),
+                      type == ffi::F64 ? DType::kF64 : DType::kF32,
+                      matrices.element_count() / (side * side),
+                      static_cast<int>(side)};
+    return run(call, queue_of(executor));
+  });
+}
+
+XLA_FFI_Error* handle_qr(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = ffi::Ffi::Bind()
+                                   .Ctx<Context>()
+                                   .Arg<ffi::AnyBuffer>()
+                                   .Arg<ffi::AnyBuffer>()
+                                   .Ret<ffi::AnyBuffer>()
+                                   .Ret<ffi::AnyBuffer>()
+                                   .Ret<ffi::AnyBuffer>()
+                                   .To(factor, {ffi::Traits::kCmdBufferCompatible})
+                                   .release();
+  return handler->Call(frame);
+}
+
 template <size_t... Indices>
 constexpr auto make_handlers(std::index_sequence<Indices...>) {
   return std::array<XLA_FFI_Handler*, sizeof...(Indices)>{handle<Indices>...};
@@ -104,6 +144,8 @@ void* handler_of(size_t index) {
   static constexpr auto handlers = make_handlers(std::make_index_sequence<kOpCount + 1>());
   return reinterpret_cast<void*>(handlers.at(index));
 }
+
+void* qr_handler() { return reinterpret_cast<void*>(handle_qr); }
 
 void* initializer(bool generated) {
   XLA_FFI_Handler* const handler = generated ? initialize<true> : initialize<false>;

@@ -10,6 +10,9 @@ constexpr char kGenerated[] = "generated";
 // last.
 void* handler_of(size_t index);
 
+// The handler of the QR factorization, which has no table of leaves.
+void* qr_handler();
+
 // The handler that loads an op's kernels ahead of its program. Null where nothing has to be loaded.
 void* initializer(bool generated);
 

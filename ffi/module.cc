@@ -14,14 +14,19 @@ using namespace nb::literals;
 namespace mta {
 namespace {
 
+nb::dict stages_of(void* handler, bool generated) {
+  nb::dict stages;
+  stages["execute"] = nb::capsule(handler);
+  if (void* const stage = initializer(generated)) stages["initialize"] = nb::capsule(stage);
+  return stages;
+}
+
 std::map<std::string, nb::object> registrations() {
   std::map<std::string, nb::object> handlers;
   for (size_t i = 0; i <= kOpCount; ++i) {
     const bool generated = i == kOpCount;
-    nb::dict stages;
-    stages["execute"] = nb::capsule(handler_of(i));
-    if (void* const stage = initializer(generated)) stages["initialize"] = nb::capsule(stage);
-    handlers.emplace(generated ? kGenerated : registry()[i].spec.name, stages);
+    handlers.emplace(generated ? kGenerated : registry()[i].spec.name,
+                     stages_of(handler_of(i), generated));
   }
   return handlers;
 }
@@ -55,8 +60,11 @@ NB_MODULE(JAX_MTA_MODULE, m) {
   m.attr("ELEMENTWISE_CHUNK") = kElementwiseChunk;
   m.attr("REDUCTION_CHUNK") = kReductionChunk;
   m.attr("ROW_PART") = kRowPart;
+  m.attr("QR_PANEL") = kQrPanel;
+  m.attr("MAX_QR_SIDE") = kMaxQrSide;
 
   m.def("registrations", registrations, "The FFI handlers of each op, by op and by stage.");
+  m.def("qr_registration", [] { return stages_of(qr_handler(), false); }, "The same for the QR.");
   m.def("set_kernel_args", set_kernel_args, "mode"_a);
   m.def("arg_size", arg_size, "ordinal"_a, "capturing"_a, unlocked,
         "The argument bytes for a call of many leaves, and the reason.");

@@ -24,6 +24,7 @@ from jax_mta._optax.optimizers.muon import muon, scale_by_muon
 from jax_mta._optax.optimizers.radam import radam
 from jax_mta._optax.optimizers.rmsprop import rmsprop
 from jax_mta._optax.optimizers.sgd import lars, sgd
+from jax_mta._optax.optimizers.soap import scale_by_soap, soap
 from jax_mta._optax.wrappers.apply import apply_updates
 from jax_mta._optax.wrappers.clipping import clip_by_global_norm, global_norm
 from jax_mta._optax.wrappers.fuse import fuse
@@ -78,7 +79,9 @@ __all__ = [
     "rmsprop",
     "scale_by_adam",
     "scale_by_muon",
+    "scale_by_soap",
     "sgd",
+    "soap",
     "tree_map",
     "unpack_state",
     "with_loss_scaling",

@@ -10,7 +10,9 @@ from jax_mta._base import reporting
 from jax_mta._native import hosts
 from jax_mta._native.backends import set_kernel_args
 
-pytest.register_assert_rewrite("auto_steps", "meshes", "muon_steps", "support", "whole_steps")
+pytest.register_assert_rewrite(
+    "auto_steps", "meshes", "muon_steps", "soap_steps", "support", "whole_steps"
+)
 
 # Workers and subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -104,8 +104,12 @@ def _makes_an_optimizer(export):
     return is_function and "learning_rate" in inspect.signature(export).parameters
 
 
-# Muon is not elementwise, and has its own tests.
-FACTORIES = [x for x in jax_mta.__all__ if _makes_an_optimizer(getattr(jax_mta, x)) and x != "muon"]
+# Muon and SOAP are not elementwise, and have their own tests.
+FACTORIES = [
+    x
+    for x in jax_mta.__all__
+    if _makes_an_optimizer(getattr(jax_mta, x)) and x not in ("muon", "soap")
+]
 ALL_OPS = _jax_mta.cpu.ALL_OPS.split()
 _TWO_PASSES = {"lamb": ["adam_norms", "adam"], "lars": ["sgd_norms", "sgd"]}
 

@@ -44,6 +44,20 @@ const Device& describe_device(int ordinal);
 Failure load_built_in(const Queue& queue);
 Failure run(const OpEntry& op, const Call& call, const Queue& queue);
 
+// A side is a multiple of the first number. Up to the second, an int can index a matrix.
+constexpr int kQrPanel = 32, kMaxQrSide = 1 << 15;
+
+// Stacks of square matrices. `q` starts as identities. `matrices` and `workspace` are overwritten.
+struct QrCall {
+  void *matrices, *workspace, *q;
+  DType dtype;
+  uint64_t count;
+  int side;
+};
+
+// The Q of each matrix's QR factorization, on a GPU.
+Failure run(const QrCall& call, const Queue& queue);
+
 // What a run-time compiler has made of a generated op, and for which processor.
 struct Code {
   std::string_view digest, target, bytes;

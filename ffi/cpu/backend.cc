@@ -75,6 +75,8 @@ void write_totals(const Call& call) {
 
 Failure load_built_in(const Queue&) { return {}; }
 
+Failure run(const QrCall&, const Queue&) { return "the CPU has LAPACK for this"; }
+
 const Device& describe_device(int) {
   static const Device host{{}, cpu::target_of(cpu::best_isa()), cpu::name_of(cpu::best_isa()), {}};
   return host;

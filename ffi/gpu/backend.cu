@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/backend.h"
+#include "gpu/qr.cuh"
 #include "gpu/runtime.h"
 #include "gpu/totals.cuh"
 #include "registry.h"
@@ -62,8 +63,13 @@ Failure inspect(int ordinal, Device& device) {
   const bool allowed = choose_arg_size(facts, {}).bytes == kLargeArgBytes;
   facts.has_large_kernels =
       allowed && load_all(&OpEntry::large, {gpu::large_total_kernels()}).empty();
-  return load_all(&OpEntry::small, {gpu::total_kernels<gpu::kOneSegmentBytes>(),
-                                    gpu::total_kernels<kSmallArgBytes>()});
+  using namespace gpu::qr;
+  return load_all(&OpEntry::small,
+                  {gpu::total_kernels<gpu::kOneSegmentBytes>(),
+                   gpu::total_kernels<kSmallArgBytes>(),
+                   {panel_handle<float>(), panel_handle<double>()},
+                   {reflect_handle<float, kPanel>(), reflect_handle<double, kPanel>()},
+                   {reflect_handle<float, kWide>()}});
 }
 
 Failure launch(const void* kernel, dim3 grid, int threads, void* argument, gpu::Stream stream) {
@@ -139,6 +145,23 @@ Failure launch_totals(const Call& call, const DeviceFacts& device, bool capturin
   return choose_arg_size(device, facts).bytes == kSmallArgBytes
              ? launch_segments<kSmallArgBytes>(call, gpu::total_kernels<kSmallArgBytes>(), stream)
              : launch_segments<kLargeArgBytes>(call, gpu::large_total_kernels(), stream);
+}
+
+template <class T>
+Failure launch_qr(const QrCall& call, gpu::Stream stream) {
+  return launch_rows(call.count, [&](uint64_t first, uint32_t count) {
+    const auto at = [&](void* stack) {
+      return static_cast<T*>(stack) + first * call.side * call.side;
+    };
+    Failure failure;
+    gpu::qr::factor(at(call.matrices), at(call.workspace), at(call.q), call.side,
+                    [&](const void* kernel, int blocks, int threads, void* argument) {
+                      if (!failure.empty()) return;
+                      ++counters.small_launches;
+                      failure = launch(kernel, dim3(blocks, count), threads, argument, stream);
+                    });
+    return failure;
+  });
 }
 
 Failure ask_stream(const Queue& queue, int& ordinal, bool& capturing) {
@@ -227,6 +250,12 @@ Failure load_generated(const Code& code, const Queue& queue, OpEntry& op) {
   op.small = {entry->second.small, entry->second.small};
   op.large = {entry->second.large, entry->second.large};
   return {};
+}
+
+Failure run(const QrCall& call, const Queue& queue) {
+  if (Failure failure = load_built_in(queue); !failure.empty()) return failure;
+  const auto stream = static_cast<gpu::Stream>(queue.stream);
+  return (call.dtype == DType::kF64 ? launch_qr<double> : launch_qr<float>)(call, stream);
 }
 
 Failure run(const OpEntry& op, const Call& call, const Queue& queue) {

@@ -32,6 +32,11 @@ MTA_DEVICE T shuffle_down(T value, int distance) {
   return __shfl_down(value, distance, kShuffleWidth);
 }
 
+template <class T>
+MTA_DEVICE T shuffle(T value, int lane) {
+  return __shfl(value, lane, kShuffleWidth);
+}
+
 MTA_DEVICE int32_t shuffle_xor(int32_t value, int mask) {
   return __shfl_xor(value, mask, kShuffleWidth);
 }
@@ -74,6 +79,11 @@ struct F16 {
 template <class T>
 MTA_DEVICE T shuffle_down(T value, int distance) {
   return __shfl_down_sync(0xffffffff, value, distance, kShuffleWidth);
+}
+
+template <class T>
+MTA_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(0xffffffff, value, lane, kShuffleWidth);
 }
 
 MTA_DEVICE int32_t shuffle_xor(int32_t value, int mask) {

@@ -4,6 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +14,8 @@ from jax_mta._base.trees import PyTree
 
 # Hyperparameters go by Optax's names, which mean the same in all of its optimizers.
 _DECAYS = r"(adam_)?(b\d|beta\d?|decay|rho)"
-_RUINED = {"bfloat16": _DECAYS + "|momentum", "float16": _DECAYS + r"|momentum|(adam_)?eps(_root)?"}
+_NEAR_ONE = _DECAYS + "|momentum|shampoo_beta"
+_RUINED = {"bfloat16": _NEAR_ONE, "float16": _NEAR_ONE + r"|(adam_)?eps(_root)?"}
 _AT_LEAST_ZERO = (
     r"(adam_|coupled_)?(eps|eps_root|weight_decay)"
     r"|initial_\w+|trust_coefficient|consistent_rms|threshold"
@@ -21,6 +23,7 @@ _AT_LEAST_ZERO = (
 # Each with the words for it. Optax's users do climb by a negative rate.
 _DOMAINS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     _DECAYS: ("at least 0 and below 1", lambda x: (x >= 0) & (x < 1)),
+    "shampoo_beta": ("-1, or at least 0 and below 1", lambda x: (x == -1) | (x >= 0) & (x < 1)),
     "momentum|dampening": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
     _AT_LEAST_ZERO: ("finite and at least 0", lambda x: (x >= 0) & (x < math.inf)),
     "max_norm|max_consecutive_errors": ("at least 0", lambda x: x >= 0),
@@ -49,6 +52,29 @@ def check_hyperparameter(caller: str, name: str, value: object) -> None:
     for pattern, (words, holds) in _DOMAINS.items():
         if re.fullmatch(pattern, name) and not holds(_known_values(value)).all():
             raise ValueError(f"jax_mta.{caller}: {name} must be {words}, not {value}")
+
+
+def check_scalar(caller: str, name: str, value: Any) -> None:
+    check_hyperparameter(caller, name, value)
+    if value is None or callable(value) or np.ndim(value):
+        raise TypeError(f"jax_mta.{caller}: {name} must be a scalar, not {value!r}")
+
+
+def check_count(caller: str, name: str, value: Any, least: int) -> None:
+    check_hyperparameter(caller, name, value)
+    is_whole = isinstance(value, numbers.Integral) or dtype_of(value).kind in "iu"
+    is_count = is_whole and not isinstance(value, bool) and np.ndim(value) == 0
+    if not is_count or (not isinstance(value, jax.core.Tracer) and _known_values(value) < least):
+        raise ValueError(
+            f"jax_mta.{caller}: {name} must be a whole number of at least {least}, not {value!r}"
+        )
+
+
+def check_flag(caller: str, name: str, value: object, choices: str = "True or False") -> bool:
+    if not isinstance(value, bool | np.bool_):
+        kind = "the text " * isinstance(value, str)
+        raise TypeError(f"jax_mta.{caller}: {name} must be {choices}, not {kind}{value!r}")
+    return bool(value)
 
 
 def _known_values(value: object) -> np.ndarray:

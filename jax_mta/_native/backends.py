@@ -18,6 +18,7 @@ GENERATED = "generated"  # The op that runs what a run-time compiler has made.
 # Work on stacks of matrices. It has no handler, and is only split.
 ORTHOGONALIZE, MAP_MATRICES = "orthogonalize", "map_matrices"
 PACK = "pack"  # The op of ffi/ops/pack.h.
+QR = "qr"  # The handler of ffi/gpu/qr.cuh, which is no op: it takes a stack, and has no table.
 _SMALL_TABLE = 4096
 _KERNEL_ARGS = os.environ.get("JAX_MTA_KERNEL_ARGS", "auto")
 
@@ -107,7 +108,7 @@ def _load(platform: str, module_name: str, xla_platform: str) -> Backend:
     _check_jaxlib(module)
     module.set_kernel_args(_KERNEL_ARGS)
     handlers = module.registrations()
-    for op, handler in handlers.items():
+    for op, handler in (handlers | {QR: module.qr_registration()}).items():
         jax.ffi.register_ffi_target(TARGET_PREFIX + op, handler, platform=xla_platform)
     return Backend(platform, module_name, module, frozenset(handlers))
 
@@ -140,7 +141,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """
     targets = (prefix + op for prefix in (TARGET_PREFIX, SPLIT_PREFIX) for op in OPS)
     check = jax.export.DisabledSafetyCheck.custom_call
-    return [*map(check, targets), check(SPLIT_PREFIX + ORTHOGONALIZE)]
+    return [*map(check, targets), check(SPLIT_PREFIX + ORTHOGONALIZE), check(TARGET_PREFIX + QR)]
 
 
 class LaunchCounts(NamedTuple):

@@ -16,7 +16,7 @@ from jax_mta._base import reporting
 from jax_mta._base.dtypes import DTYPE_CODES, math_dtype
 from jax_mta._ir import jaxprs
 from jax_mta._native.backends import MAP_MATRICES
-from jax_mta._stacks import plain, split
+from jax_mta._stacks import plain, qr, split
 from jax_mta._stacks.lowering import has_no_mesh
 from jax_mta._stacks.plan import Stack
 from jax_mta._stacks.work import Arrays, Source, Work
@@ -34,7 +34,9 @@ class Function(Work):
 
     def __init__(self, jaxpr: Jaxpr, shared: int, platform: str, *, may_pack: bool) -> None:
         self._jaxpr, self._platform, self._may_pack = jaxpr, platform, may_pack
-        self._plain = functools.partial(plain.evaluate, jaxpr, on_gpu=platform != "cpu")
+        on_a_gpu = {"qr": functools.partial(qr.on_a_gpu, by_kernel=may_pack)}
+        stand_ins = {} if platform == "cpu" else on_a_gpu
+        self._plain = functools.partial(plain.evaluate, jaxpr, stand_ins=stand_ins)
         self.inputs = jaxprs.avals(jaxpr.invars[shared:])
         self._mapped = jax.jit(jax.vmap(self._plain, (None,) * shared + (0,) * len(self.inputs)))
 

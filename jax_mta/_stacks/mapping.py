@@ -21,7 +21,7 @@ from jax_mta._ir import jaxprs
 from jax_mta._launch import primitive
 from jax_mta._launch.custom_call import Operand, device_count, emit_reference
 from jax_mta._native.backends import MAP_MATRICES
-from jax_mta._stacks import lowering, plain
+from jax_mta._stacks import lowering, plain, qr
 from jax_mta._stacks.function import Function
 from jax_mta._stacks.layout import Form, Item, Layout
 from jax_mta._stacks.lowering import Lowering
@@ -92,7 +92,11 @@ class Mapped:
                 if self.is_found:
                     spec = tuple(aval.sharding.spec)
                 elif (partner := item.partner(form)) is not None:
-                    spec = (*spec[:rank], *own[partner].sharding.spec[rank:])
+                    used, cuts = sharding.axes_of(spec), own[partner].sharding.spec[rank:]
+                    spec = (
+                        *spec[:rank],
+                        *(None if used & sharding.axes_of([x]) else x for x in cuts),
+                    )
                 result = lead.update(
                     shape=(*lead.shape[:rank], *form.sizes),
                     dtype=aval.dtype,
@@ -119,15 +123,18 @@ class Mapped:
         for (item, *_), inputs, own_types in rows:
             function: Any = functools.partial(jax.core.eval_jaxpr, self.jaxpr, (), *shared)
             for _ in range(item.batch_rank):
-                function = functools.partial(_for_each_member, function, self._is_opaque)
+                function = functools.partial(_for_each_member, function, bool(self.reason_against))
             outputs = function(*(x.arranged(y) for x, y in zip(item.inputs, inputs, strict=True)))
             each = zip(item.outputs, outputs, own_types, strict=True)
             results += (form.restored(jnp.asarray(x), like) for form, x, like in each)
         return results
 
     @functools.cached_property
-    def _is_opaque(self) -> bool:
-        return bool(plain.reason_against(self.jaxpr))
+    def reason_against(self) -> str | None:
+        """Why the function cannot run under vmap."""
+        if plain.branches_apart(self.jaxpr, [False] * self.scalar_count + [True] * self._inputs):
+            return "each matrix takes a branch of its own, and a stack would take them all"
+        return plain.reason_against(self.jaxpr)
 
 
 def _varying(avals: Sequence[ShapedArray]) -> sharding.Axes:
@@ -182,7 +189,7 @@ def _on_bare_data(call: Mapped, operands: Sequence[Operand]) -> tuple[Mapped, li
     def function(*data: jax.Array) -> list[jax.Array]:
         wrap = functools.partial(jax.random.wrap_key_data, impl="threefry2x32")
         args = (wrap(x) if _is_key(aval) else x for x, aval in zip(data, inputs, strict=True))
-        results = plain.evaluate(call.jaxpr, *args, on_gpu=False)
+        results = plain.evaluate(call.jaxpr, *args, stand_ins={})
         return [jax.random.key_data(x) if _is_key(jax.typeof(x)) else x for x in results]
 
     def forms(own: Sequence[Form], avals: Sequence[ShapedArray]) -> tuple[Form, ...]:
@@ -210,14 +217,27 @@ def _of_data(aval: ShapedArray) -> ShapedArray:
     return aval.update(shape=(*aval.shape, 2), dtype=jnp.dtype("uint32")) if _is_key(aval) else aval
 
 
+def _reason_not_to_batch(call: Mapped) -> str | None:
+    """Only a trial shows that each operation has a rule for vmap."""
+    avals, count = jaxprs.avals(call.jaxpr.invars), call.scalar_count
+    types = [*avals[:count], *(x.update(shape=(2, *x.shape)) for x in avals[count:])]
+    function = functools.partial(jax.core.eval_jaxpr, call.jaxpr, ())
+    try:
+        with lowering.has_no_mesh():
+            jax.eval_shape(jax.vmap(function, (None,) * count + (0,) * len(avals[count:])), *types)
+    except NotImplementedError as error:
+        return f"it cannot run under vmap ({error})"
+    return None
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Mapped) -> list[ir.Value]:
     avals: Sequence[Any] = ctx.avals_in
     operands, is_split = list(map(Operand, values, avals)), device_count(ctx) > 1
-    reason = "another process would not have the function"
+    reason: str | None = "another process would not have the function"
     if not (is_split and ctx.module_context.lowering_parameters.for_export):
-        reason = lowering.reference_reason(ctx, values) or ""
+        reason = lowering.reference_reason(ctx, values)
     call, operands = _on_bare_data(call, operands)
-    if reason:
+    if reason := reason or _reason_not_to_batch(call):
         with lowering.has_no_mesh():
             bare = [each._replace(aval=plain.bare(each.aval)) for each in operands]
             return emit_reference(ctx, call, bare, reason)
@@ -228,6 +248,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Mapped) -> li
         ctx.module_context.add_keepalive(work := work.remembered())
     if record := reporting.record():
         lead = call.leaves[0].item.lead
+        if stacks.platform != "cpu":
+            record.remarks += qr.routes(call.jaxpr, by_kernel=may_pack)
         for stack in stacks.stacks(work):
             facts = stack.size, stack.shapes[lead], work.inputs[lead].dtype.name, None, None
             record.stacks.append(MatrixStack(stacks.paths(stack), *facts, stack.team.size))
@@ -243,7 +265,8 @@ def reference_reason(call: Mapped, avals: Sequence[ShapedArray]) -> str | None:
         return SYMBOLIC
     if any(0 in shape for shape in shapes) or not call.jaxpr.outvars:
         return EMPTY
-    return next(filter(None, map(placement_reason, avals)), plain.reason_against(call.jaxpr))
+    placed = map(placement_reason, (*avals, *jaxprs.avals(call.jaxpr.outvars)))
+    return next(filter(None, placed), call.reason_against)
 
 
 def run(call: Mapped, operands: Sequence[jax.Array]) -> list[jax.Array]:

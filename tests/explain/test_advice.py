@@ -142,11 +142,11 @@ def test_an_addition_outside_of_the_optimizers_shard_map_is_xlas():
 
 def test_stock_muon_gets_the_advice_to_swap_it():
     stock, ours = (
-        explain(tx, jax_mta.fuse(make_step(tx)), {"w": (128, 256)})
+        explain(tx, jax_mta.fuse(make_step(tx)), {"v": (128, 256), "w": (128, 256)})
         for tx in (optax.contrib.muon(0.1), jax_mta.muon(0.1))
     )
     (advice,) = stock.advice
-    assert stock.xla_bytes >= 8 * 128 * 256 and "jax_mta.muon" in advice
+    assert stock.stacks and "jax_mta.muon" in advice
     assert ours.stacks and not ours.advice
 
 

@@ -15,8 +15,8 @@ pytestmark = [
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator is for x86-64"),
 ]
 
-# Between them they have generated kernels with sums, runs and bits, the totals, tiles, and
-# Muon's views.
+# Between them they have generated kernels with sums, runs and bits, the totals, tiles,
+# Muon's views, and the QR.
 PYTHON_TESTS = [
     "tests/optax_api/test_numerical_faults.py::test_a_norm_whose_square_overflows",
     "tests/optax_api/test_numerical_faults.py::test_a_bitcast_keeps_every_bit_of_a_half_type",
@@ -24,6 +24,8 @@ PYTHON_TESTS = [
     "tests/orthogonal/test_stacks.py::test_logged_norms_under_the_decorator",
     "tests/fuse/test_axes.py::test_every_form_of_tile",
     "tests/orthogonal/test_stacks.py::test_among_other_transformations",
+    "tests/soap/test_qr.py::test_q_is_orthogonal_and_leaves_a_triangle",
+    "tests/soap/test_qr.py::test_q_is_lapacks",
 ]
 
 

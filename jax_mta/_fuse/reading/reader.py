@@ -32,6 +32,7 @@ from jax_mta._ir import intrinsics, jaxprs
 from jax_mta._ir.operations import BOOL, OPERATIONS, POSITIONAL
 from jax_mta._launch import primitive
 from jax_mta._launch.elementwise import ElementwiseCall
+from jax_mta._stacks.mapping import map_p
 
 # Derivatives have been taken by now, so the graph can drop what only matters to them.
 _IDENTITIES = {"copy", "stop_gradient", "name", "pvary"}
@@ -140,7 +141,7 @@ class Reader:
             return None
         if eqn.primitive is primitive.multi_tensor_p:
             return self._builtin_call(eqn, args)
-        if primitive.is_our_call(eqn):
+        if primitive.is_our_call(eqn) and eqn.primitive is not map_p:  # Its jaxpr has fixed dtypes.
             return self._taking_narrow_arrays(eqn, args, range(len(args)))
         if eqn.primitive in intrinsics.INTRINSICS:
             return self._intrinsic(eqn, args)

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from optax import GradientTransformationExtraArgs as Transformation
 
+from jax_mta._base.arguments import check_flag
 from jax_mta._base.dtypes import float_dtype
 from jax_mta._base.trees import PyTree
 from jax_mta._optax import fused_update
@@ -23,13 +23,6 @@ DTYPE_OPTIONS = {
 }
 
 
-def _flag(caller: str, name: str, value: object, choices: str = "True or False") -> bool:
-    if not isinstance(value, bool | np.bool_):
-        kind = "the text " * isinstance(value, str)
-        raise TypeError(f"jax_mta.{caller}: {name} must be {choices}, not {kind}{value!r}")
-    return bool(value)
-
-
 class StateFormat:
     """Takes the arguments of a factory. A built-in optimizer also names its `Moments`."""
 
@@ -37,7 +30,7 @@ class StateFormat:
         self, caller: str, arguments: Mapping[str, Any], moments: Sequence[str] | None = None
     ) -> None:
         self._caller, self._is_built_in = caller, moments is not None
-        self._packed = _flag(caller, "packed", arguments.get("packed", False))
+        self._packed = check_flag(caller, "packed", arguments.get("packed", False))
         self.nu_dtype = float_dtype(caller, "nu_dtype", arguments.get("nu_dtype"))
         self._dtypes = {name: arguments.get(DTYPE_OPTIONS[name]) for name in moments or ()}
         masters, stored = arguments.get("master_weights", False), arguments.get("moments")
@@ -46,8 +39,8 @@ class StateFormat:
         if stored is not None and not (isinstance(stored, str) and stored == "int8"):
             raise ValueError(f'jax_mta.{caller}: moments must be None or "int8", not {stored!r}')
         self._modes = Modes(
-            24 if is_24 else 32 * _flag(caller, "master_weights", masters, choices),
-            _flag(caller, "stochastic_rounding", arguments.get("stochastic_rounding", False)),
+            24 if is_24 else 32 * check_flag(caller, "master_weights", masters, choices),
+            check_flag(caller, "stochastic_rounding", arguments.get("stochastic_rounding", False)),
             stored is not None,
         )
         # Then `Precision` stores the moments, and the optimizer within sees them in f32.

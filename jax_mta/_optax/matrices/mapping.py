@@ -59,6 +59,12 @@ def map_matrices(
         others = [flat.array(index, "a further tree", each) for each in others]
         with flat.naming(index):
             axes = Dimensions.of(numbers[index], first.shape)
+            # Muon follows Optax, in which an axis that is out of range wraps around.
+            if any(
+                not -first.ndim <= x < first.ndim
+                for x in jax.tree.leaves([*(numbers[index] or ())])
+            ):
+                raise ValueError(f"{numbers[index]} names an axis that {first.shape} lacks")
             leaves.append(Arguments.of(first, others, structure, axes, name))
 
     def on_one(structure: Any, first: jax.Array, *others: jax.Array) -> PyTree:
@@ -88,6 +94,8 @@ class Arguments(NamedTuple):
     ) -> "Arguments":
         batch, arrays, forms = tuple(first.shape[axis] for axis in axes.batch), [], []
         for array in first, *others:
+            if jax.typeof(array).sharding.spec.unreduced:
+                raise ValueError("it is unreduced over a mesh axis. Sum it with jax.reshard first.")
             if array.shape == first.shape:
                 arrays.append(jnp.moveaxis(array, axes.batch, axes.leading))
                 forms.append(axes.form(first.shape))

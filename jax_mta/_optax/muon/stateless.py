@@ -1,5 +1,6 @@
 """`orthogonalize`."""
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
@@ -64,6 +65,10 @@ def orthogonalize(
             raise ValueError(
                 "jax_mta.orthogonalize: ns_coeffs must have the shape (3,) or (steps, 3), "
                 f"not {table.shape}"
+            )
+        if table.ndim == 2 and isinstance(ns_steps, jax.core.Tracer):
+            raise TypeError(
+                "jax_mta.orthogonalize: with rows of ns_coeffs, ns_steps cannot be traced"
             )
         steps = len(table) if table.ndim == 2 else ns_steps
         stage = first_stage(own.ns_coeffs, table.shape, preconditioning)

@@ -12,14 +12,14 @@ from jax.typing import ArrayLike, DTypeLike
 from optax.contrib import MuonDimensionNumbers
 
 from jax_mta._base import reporting
-from jax_mta._base.arguments import chained, check_hyperparameter, needs_params
+from jax_mta._base.arguments import chained, check_hyperparameter, check_scalar, needs_params
 from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import adapters
 from jax_mta._optax.builtin import COUPLED_DECAY, Recipe, built_in
 from jax_mta._optax.formats.options import StateFormat
 from jax_mta._optax.matrices import blocks, dimensions
 from jax_mta._optax.muon import coefficients
-from jax_mta._optax.muon.checks import check_scalar, checked
+from jax_mta._optax.muon.checks import checked
 from jax_mta._optax.muon.coefficients import Coefficients
 from jax_mta._optax.muon.momentum import Momentum
 from jax_mta._optax.optimizers import sgd

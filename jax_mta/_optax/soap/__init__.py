@@ -1,0 +1,1 @@
+"""The parts of SOAP: its state, its work on matrices, and its step."""
