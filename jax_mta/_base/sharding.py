@@ -130,10 +130,10 @@ def reduced(
     )
 
 
-def holds_shards(block: Shape, axes: Iterable[Hashable]) -> str:
+def holds_shards(shard: Shape, axes: Iterable[Hashable]) -> str:
     """Why work on whole matrices cannot take a leaf."""
     return (
-        f"its block of shape {block} differs along {sorted(map(str, axes))} of a shard_map, so it "
+        f"its shard of shape {shard} differs along {sorted(map(str, axes))} of a shard_map, so it "
         "may hold only shards of matrices. Call the optimizer outside the shard_map. If each "
         "device has whole matrices of its own, as in a stack that is split by expert, say so with "
         "per_device_matrices."

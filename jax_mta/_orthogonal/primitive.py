@@ -34,7 +34,7 @@ class MatrixLeaf(NamedTuple):
     batch_rank: int
     form: Form
     name: Name
-    # How an error names it, if it is a block of a shard_map that the user has not vouched for.
+    # How an error names it, if it is a shard in a shard_map that the user has not vouched for.
     unchecked: str
 
 

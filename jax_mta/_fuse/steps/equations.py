@@ -39,7 +39,7 @@ class Content(NamedTuple):
     has_call: bool = False  # One of ours.
     has_built_in: bool = False  # A call of a built-in optimizer.
     has_backward_pass: bool = False
-    has_blocks: bool = False  # Matrices that a shard_map may have cut.
+    needs_whole_matrices: bool = False  # Which a shard_map may have cut.
 
     @property
     def is_ours(self) -> bool:
@@ -86,8 +86,10 @@ def is_built_in(eqn: JaxprEqn) -> bool:
 
 def _content_of_call(eqn: JaxprEqn) -> Content:
     matrices: list = getattr(eqn.params["call"], "whole_matrices", list)()
-    has_blocks = any(rank for *_, rank in matrices)
-    return Content(has_call=True, has_built_in=is_built_in(eqn), has_blocks=has_blocks)
+    needs_whole_matrices = any(rank for *_, rank in matrices)
+    return Content(
+        has_call=True, has_built_in=is_built_in(eqn), needs_whole_matrices=needs_whole_matrices
+    )
 
 
 def content_in(eqn: JaxprEqn) -> Content | None:

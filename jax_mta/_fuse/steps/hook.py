@@ -77,7 +77,7 @@ def _lower(original: Callable[..., Any], name: str, closed: ClosedJaxpr, **optio
         content = equations.content_of(jaxpr := jaxprs.unclosed(closed))
         if Mark.UPDATE in content.marks:
             problem = differences.problem(jaxpr, closed.consts)
-        problem = problem or (shards.problem(jaxpr) if content.has_blocks else None)
+        problem = problem or (shards.problem(jaxpr) if content.needs_whole_matrices else None)
         new, aliases = _rewritten(closed, options)
     if problem:
         raise ValueError(problem)

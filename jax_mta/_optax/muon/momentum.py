@@ -62,8 +62,8 @@ class Momentum(NamedTuple):
                     raise TypeError("the gradient and state.mu differ in shape")
                 own = Dimensions.of(numbers[index], leaf.grad.shape)
                 arrays: list = [leaf.grad, *leaf.moments]
-                is_a_block = not per_device[index] and blocks.require_replicas(arrays)
-                unchecked.append(grads.describe(index) if is_a_block else "")
+                is_a_shard = not per_device[index] and blocks.require_replicas(arrays)
+                unchecked.append(grads.describe(index) if is_a_shard else "")
             fans.append(own.fans(leaf.grad.shape))
             dimensions.append(own.as_in_muon())
 

@@ -72,11 +72,11 @@ def orthogonalize(
         for index, (leaf, name) in enumerate(zip(leaves, flat.names(), strict=True)):
             with flat.naming(index):
                 axes = Dimensions.of(numbers[index], leaf.shape).as_in_muon()
-                is_a_block = not per_device[index] and blocks.require_replicas([leaf])
+                is_a_shard = not per_device[index] and blocks.require_replicas([leaf])
             direction = directions.from_stored(options, leaf, None, axes)
             facts = leaf.shape, leaf.dtype, deferred.IdentityTuple(), name
             matrices.append(
-                Matrices(direction, axes, *facts, flat.describe(index) if is_a_block else "")
+                Matrices(direction, axes, *facts, flat.describe(index) if is_a_shard else "")
             )
         results = zip(directions.orthogonalized(options, matrices), leaves, strict=True)
         return flat.structure.unflatten(new.astype(old.dtype) for new, old in results)
