@@ -24,10 +24,10 @@ def _norm_op(caller: str, ord: object) -> reduction.ReductionOp:
     return _NORMS[float(ord)]
 
 
-def _sources(flat: FlatTree) -> dict[int, reduction.Source]:
+def _sources(flat: FlatTree) -> dict[int, reduction.Reduced]:
     """The leaves that are not None, by index."""
     return {
-        index: reduction.Source(leaf, sharding.of_concrete([leaf]), name)
+        index: reduction.Reduced(leaf, sharding.of_concrete([leaf]), name)
         for index, (leaf, name) in enumerate(zip(flat.arrays(), flat.names(), strict=True))
         if leaf is not None
     }
@@ -74,7 +74,7 @@ def global_norm(tree: PyTree, ord: float = 2) -> jax.Array:
     return reduction.over_all(op, sources)[0].astype(l2.norm_dtype(*(s.array for s in sources)))
 
 
-def _split_for_max(flat: FlatTree) -> tuple[dict[int, reduction.Source], dict[int, jax.Array]]:
+def _split_for_max(flat: FlatTree) -> tuple[dict[int, reduction.Reduced], dict[int, jax.Array]]:
     """Returns the float leaves, and the maxima of the others, which the kernel would round."""
     sources, others = _sources(flat), {}
     for index, source in sources.items():

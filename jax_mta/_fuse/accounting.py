@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from jax_mta._base.reporting import Record
 from jax_mta._base.windows import RUN
 from jax_mta._fuse.graph import Node
-from jax_mta._fuse.plan.partition import Plan, Work
+from jax_mta._fuse.plan.partition import DividedGraph, Plan
 from jax_mta._fuse.plan.passes import bytes_per_element, plan_passes
 from jax_mta._fuse.plan.regions import Region
 from jax_mta._ir import jaxprs
@@ -28,12 +28,12 @@ _MADE_IN_PASSING = "broadcast_in_dim", "iota"
 _FREE = "reshape", "squeeze", "reshard"
 
 
-def report(record: Record, work: Work, plan: Plan, whole: Work) -> None:
+def report(record: Record, work: DividedGraph, plan: Plan, whole: DividedGraph) -> None:
     """`whole` is the same program, with every built-in call inlined."""
     _report(record, work, plan.left_to_xla, whole)
 
 
-def report_unmarked(record: Record, work: Work, whole: Work) -> None:
+def report_unmarked(record: Record, work: DividedGraph, whole: DividedGraph) -> None:
     """For a program that the decorator would make. As it is, XLA has all but the built-in calls."""
     _report(record, work, dict.fromkeys(work.regions), whole)
     record.has_unmarked_optimizer = bool(record.xla_bytes)
@@ -46,7 +46,9 @@ def report_equation(record: Record, eqn: JaxprEqn) -> None:
     record.xla_work[described(eqn)] = None
 
 
-def _report(record: Record, work: Work, regions: Collection[Region], whole: Work) -> None:
+def _report(
+    record: Record, work: DividedGraph, regions: Collection[Region], whole: DividedGraph
+) -> None:
     sizes = {region.size for region in whole.regions if region.is_leaf}
     sizes = sizes or {node.size for node in work.reader.inputs}
     for region, passes in plan_passes([x for x in regions if x.is_leaf or x.size in sizes]).items():
@@ -87,7 +89,7 @@ def _report(record: Record, work: Work, regions: Collection[Region], whole: Work
                 record.least_bytes[node.shape] += share * node.dtype.itemsize
 
 
-def _places(work: Work, nodes: Iterable[Node]) -> Iterator[str]:
+def _places(work: DividedGraph, nodes: Iterable[Node]) -> Iterator[str]:
     pending = list(nodes)[::-1]
     while pending:
         if (node := pending.pop()) in work.reader.equations:

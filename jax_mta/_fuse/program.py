@@ -24,7 +24,7 @@ from jax_mta._fuse.kernels.generated import ORIGINAL_RUNS
 from jax_mta._fuse.kernels.schedule import Schedule
 from jax_mta._fuse.kernels.values import Values, match_aval
 from jax_mta._fuse.plan import partition, policy
-from jax_mta._fuse.plan.partition import Work
+from jax_mta._fuse.plan.partition import DividedGraph
 from jax_mta._fuse.reading.reader import Inlined, Reader
 from jax_mta._fuse.views import Views
 from jax_mta._ir import intrinsics, jaxprs
@@ -70,11 +70,11 @@ class Program:
         """JAX's caches hold a parameter weakly only if it is callable, and a jaxpr is large."""
         return jax.core.eval_jaxpr(self.jaxpr, (), *operands)
 
-    def work(self, inlined: Inlined) -> Work:
+    def work(self, inlined: Inlined) -> DividedGraph:
         reader = self.first_reading if inlined == {} else None
         self.first_reading = None
         reader = reader or Reader.of_program(self.jaxpr, self._batch_shapes, inlined, self._views)
-        return Work(reader, self.inputs, self.outputs)
+        return DividedGraph(reader, self.inputs, self.outputs)
 
     def lower(self, ctx: mlir.LoweringRuleContext, operands: Sequence[Operand]) -> list[ir.Value]:
         """Plans the kernels, and emits them."""

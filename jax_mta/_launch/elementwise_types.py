@@ -23,7 +23,7 @@ from jax_mta._base.reporting import Name
 from jax_mta._base.windows import Window
 from jax_mta._launch.custom_call import Attributes, Operand, Target
 from jax_mta._launch.reduction import SUM_SQUARES
-from jax_mta._launch.tiles import Matrices
+from jax_mta._launch.tiles import TiledLeaf
 
 T = TypeVar("T")
 # An entry for each of the op's arrays, with None for those that a leaf does not have. Which those
@@ -42,7 +42,7 @@ class LeafSpec(NamedTuple):
     sharding: NamedSharding | None = None  # Declared on Auto axes, where types do not have it.
     name: Name = Name()
     windows: tuple[tuple[int, Window], ...] = ()  # With their slots. They are not `given`.
-    matrices: Matrices | None = None  # In a tiled call. Its sums along axes are not `wanted`.
+    matrices: TiledLeaf | None = None  # In a tiled call. Its sums along axes are not `wanted`.
 
 
 class Op(abc.ABC):

@@ -106,7 +106,7 @@ class CustomCall:
         self._replaced: set[int] = set()  # The operands that results replace, in place or not.
         self._owners: list[int | None] = [None]  # For each operand, its leaf.
         self._attributes: Attributes = {"slots": [], "scalar_sets": []}
-        self._views: dict[int, bypass.View] = {}  # By operand.
+        self._views: dict[int, bypass.RowSlice] = {}  # By operand.
         self._written = self._add_buffers()
         for leaf in leaves:
             self._add_leaf(leaf)

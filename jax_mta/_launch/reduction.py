@@ -71,13 +71,13 @@ MAX = ReductionOp("max", (jnp.positive,), is_max=True)
 MAX_ABS = ReductionOp("max", (jnp.abs,), is_max=True, flags=1)
 
 
-class Source(NamedTuple):
+class Reduced(NamedTuple):
     array: jax.Array
     sharding: NamedSharding | None
     name: reporting.Name
 
 
-class _SourceSpec(NamedTuple):
+class _ReducedSpec(NamedTuple):
     dtype: DTypeLike  # Of the leaf's own result.
     sharding: NamedSharding | None
     name: reporting.Name
@@ -87,7 +87,7 @@ class _SourceSpec(NamedTuple):
 class ReductionCall:
     op: ReductionOp
     math: np.dtype
-    leaves: tuple[_SourceSpec, ...]
+    leaves: tuple[_ReducedSpec, ...]
     # The op's sums that are wanted, each over all leaves. None asks for each leaf's own result.
     sums: tuple[int, ...] | None
     batch_rank: int = 0
@@ -123,7 +123,7 @@ class ReductionCall:
             return list(map(self._finish, self.leaves, *map(fold, range(len(self.op.terms)))))
         return [functools.reduce(self.op.combine, fold(term)) for term in self.sums]
 
-    def _finish(self, leaf: _SourceSpec, *sums: jax.Array) -> jax.Array:
+    def _finish(self, leaf: _ReducedSpec, *sums: jax.Array) -> jax.Array:
         return (norm_from(*sums) if self.op.root else sums[0]).astype(leaf.dtype)
 
     def pruned(self, used_results: Sequence[bool]) -> tuple[Self, list[bool]]:
@@ -202,7 +202,10 @@ def _fold_pairwise(op: ReductionOp, sums: jax.Array) -> jax.Array:
 
 
 def _run(
-    op: ReductionOp, sources: Sequence[Source], dtypes: list[np.dtype], sums: tuple[int, ...] | None
+    op: ReductionOp,
+    sources: Sequence[Reduced],
+    dtypes: list[np.dtype],
+    sums: tuple[int, ...] | None,
 ) -> Iterator[tuple[list[int], list[jax.Array]]]:
     """Yields the positions of the sources in each call, and its results."""
     groups, specs = collections.defaultdict(list), []
@@ -210,14 +213,14 @@ def _run(
         mesh = source.sharding.mesh if source.sharding else None
         reason = reference_reason([jax.typeof(source.array)])
         groups[math_dtype([dtype]), reason, mesh].append(position)
-        specs.append(_SourceSpec(dtype, source.sharding, source.name))
+        specs.append(_ReducedSpec(dtype, source.sharding, source.name))
     for (wide, reason, _), members in groups.items():
         leaves = tuple(specs[i] for i in members)
         arrays = [sources[i].array for i in members]
         yield members, primitive.run(ReductionCall(op, wide, leaves, sums), arrays, reason)
 
 
-def over_all(op: ReductionOp, sources: Sequence[Source]) -> list[jax.Array]:
+def over_all(op: ReductionOp, sources: Sequence[Reduced]) -> list[jax.Array]:
     """Each of the op's sums, in f32 or, if any leaf needs it, f64. With no elements they are 0."""
     math = math_dtype(source.array.dtype for source in sources)
     sources = [source for source in sources if source.array.size != 0]
@@ -235,7 +238,7 @@ def over_rows(table: jax.Array, rows: Sequence[int]) -> list[jax.Array]:
     return [jnp.sum(table[:, term]) for term in range(table.shape[1])]
 
 
-def of_each(op: ReductionOp, sources: Sequence[Source], dtypes: list[np.dtype]) -> list[jax.Array]:
+def of_each(op: ReductionOp, sources: Sequence[Reduced], dtypes: list[np.dtype]) -> list[jax.Array]:
     """Each leaf's own result, in its entry of `dtypes`."""
     results: dict[int, jax.Array] = {}
     for positions, values in _run(op, sources, dtypes, sums=None):

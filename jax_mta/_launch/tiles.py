@@ -38,7 +38,7 @@ class AxisSum(NamedTuple):
     dtype: str
 
 
-class Matrices(NamedTuple):
+class TiledLeaf(NamedTuple):
     """One leaf of a tiled call, as plain data. Its axes count from the last."""
 
     rows: int  # The first axis of a matrix's rows, and that of its columns.
@@ -75,7 +75,7 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _tile(leaf: Matrices, rows: int, columns: int, *, on_host: bool) -> tuple[int, int]:
+def _tile(leaf: TiledLeaf, rows: int, columns: int, *, on_host: bool) -> tuple[int, int]:
     width = max(_power_of_two(columns), _LEAST_WIDTH_OF_RUNS if leaf.has_runs else _LEAST_WIDTH)
     if not leaf.takes_whole_rows:  # A GPU's block is as wide as it takes to keep its threads busy.
         most = _HOST_WIDTH if on_host else max(_ROW_PART, _SWEEP // _power_of_two(rows))
@@ -88,15 +88,15 @@ def _tile(leaf: Matrices, rows: int, columns: int, *, on_host: bool) -> tuple[in
 class Tiled(NamedTuple):
     """What a tiled call has besides. `adder` has the code for the second call, and its flags."""
 
-    leaves: Sequence[Matrices]
+    leaves: Sequence[TiledLeaf]
     on_host: bool
     adder: Attributes
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> Self:
-        return cls(list(map(Matrices.from_json, fields[0])), *fields[1:])
+        return cls(list(map(TiledLeaf.from_json, fields[0])), *fields[1:])
 
-    def sums(self) -> list[tuple[int, Matrices, AxisSum]]:
+    def sums(self) -> list[tuple[int, TiledLeaf, AxisSum]]:
         return [(i, leaf, each) for i, leaf in enumerate(self.leaves) for each in leaf.sums]
 
     def launch(

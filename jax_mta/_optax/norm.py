@@ -39,7 +39,7 @@ def measure(leaves: Sequence[jax.Array | None], names: Sequence[Name]) -> Measur
         if leaf is not None and has_values(leaf):
             origin = deferred.origin(leaf)
             declared = origin.sharding or sharding.of_concrete([leaf])
-            source = reduction.Source(origin.raw, declared, name)
+            source = reduction.Reduced(origin.raw, declared, name)
             groups[origin.factors, origin.skips, id(origin.sums)].append((origin, source))
             dtypes.append(leaf.dtype)
 
@@ -51,7 +51,7 @@ def measure(leaves: Sequence[jax.Array | None], names: Sequence[Name]) -> Measur
 
 
 def _measure_group(
-    group: list[tuple[deferred.Origin, reduction.Source]], math: np.dtype
+    group: list[tuple[deferred.Origin, reduction.Reduced]], math: np.dtype
 ) -> Measure:
     """The kernel's second sum is of shrunk elements, and so is finite exactly if they all are."""
     shared, _ = group[0]

@@ -19,7 +19,7 @@ from jax_mta._base.dtypes import HALF_DTYPES
 from jax_mta._base.sharding import Shape
 from jax_mta._orthogonal import symmetric
 from jax_mta._orthogonal.settings import COEFFICIENTS, EPS, STEPS, Iteration
-from jax_mta._orthogonal.symmetric import Product
+from jax_mta._orthogonal.symmetric import SymmetricProduct
 
 # From this ratio of the sides on, the Gram form takes fewer operations.
 _GRAM_ASPECT = 1.5
@@ -118,7 +118,7 @@ def _stage(
     are_tall = [x.shape[-2] > x.shape[-1] for x in xs]
     triples = zip(xs, rows, are_tall, strict=True)
     r = jnp.concatenate(
-        [_multiplier(iteration, x)(Product(tall), own, x) for x, own, tall in triples]
+        [_multiplier(iteration, x)(SymmetricProduct(tall), own, x) for x, own, tall in triples]
     )
     q = _factor(_multiplier(iteration, r), r, jnp.concatenate(rows), steps)
     qs = jnp.split(q, np.cumsum([len(x) for x in xs[:-1]])) if xs[1:] else [q]
@@ -140,9 +140,12 @@ def _factor(
         # times the other factor instead. The first step of a short stage is exact enough as it is.
         omits_diagonal = q is not None or len(steps) > _STAGE
         z = product(
-            Product(scale=c, added=b, diagonal=None if omits_diagonal else a), scalars, r, r
+            SymmetricProduct(scale=c, added=b, diagonal=None if omits_diagonal else a),
+            scalars,
+            r,
+            r,
         )
-        times_z = Product(added=a if omits_diagonal else None)
+        times_z = SymmetricProduct(added=a if omits_diagonal else None)
         if q is not None:
             q = product(times_z, scalars, z, q)
         else:

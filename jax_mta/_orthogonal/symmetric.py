@@ -21,7 +21,7 @@ _MAX_WASTE = 1.2  # The kernel also saves a pass over the result, so its tiles m
 _LEAST_TILES = 64  # With fewer, half of the GPU would idle, while XLA can split the sums too.
 
 
-class Product(NamedTuple):
+class SymmetricProduct(NamedTuple):
     """`scale * P + added * right + diagonal * I`, with each factor named by its column of scalars.
 
     `P` is `left @ right`. With no `right`, it is `left @ left.T`, or `left.T @ left` if `is_tall`.
@@ -34,7 +34,7 @@ class Product(NamedTuple):
 
 
 def in_full(
-    product: Product, scalars: jax.Array, left: jax.Array, right: jax.Array | None = None
+    product: SymmetricProduct, scalars: jax.Array, left: jax.Array, right: jax.Array | None = None
 ) -> jax.Array:
     if right is None:
         axes = "...ji,...jk->...ik" if product.is_tall else "...ij,...kj->...ik"
@@ -88,7 +88,7 @@ def padded(stack: jax.Array) -> jax.Array:
 
 
 def by_halves(
-    product: Product, scalars: jax.Array, left: jax.Array, right: jax.Array | None = None
+    product: SymmetricProduct, scalars: jax.Array, left: jax.Array, right: jax.Array | None = None
 ) -> jax.Array:
     """As `in_full`, for a `right` that is symmetric, and that commutes with `left`."""
     # The columns are an operand, so that products share kernels, each of which is slow to compile.

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jax_mta._orthogonal import symmetric
-from jax_mta._orthogonal.symmetric import Product
+from jax_mta._orthogonal.symmetric import SymmetricProduct
 
 
 @functools.cache
@@ -36,8 +36,10 @@ def is_right(device: jax.Device | None) -> bool:
     @jax.jit
     def products(scalars: jax.Array, tall: jax.Array, square: jax.Array) -> list[jax.Array]:
         return [
-            symmetric.by_halves(Product(is_tall=True), scalars, tall),
-            symmetric.by_halves(Product(scale=0, added=1, diagonal=2), scalars, square, square),
+            symmetric.by_halves(SymmetricProduct(is_tall=True), scalars, tall),
+            symmetric.by_halves(
+                SymmetricProduct(scale=0, added=1, diagonal=2), scalars, square, square
+            ),
         ]
 
     if device is None:

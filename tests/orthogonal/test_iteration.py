@@ -14,7 +14,7 @@ import jax_mta
 from benchmarks import orthogonality
 from jax_mta._launch import targets
 from jax_mta._orthogonal import symmetric, trial
-from jax_mta._orthogonal.symmetric import Product
+from jax_mta._orthogonal.symmetric import SymmetricProduct
 
 ON_GPU = jax.default_backend() == "gpu"
 # On a GPU, this many matrices of this size take the kernel for symmetric products.
@@ -141,13 +141,13 @@ def hopper_or_its_interpreter(shape):
 @pytest.mark.parametrize(
     ("shape", "product"),
     [
-        ((2, 256, 320), Product()),
-        ((2, 320, 256), Product(is_tall=True)),
-        ((2, 128, 128), Product(scale=0, added=1, diagonal=2)),
-        ((2, 384, 384), Product(scale=2, added=0, diagonal=1)),
-        ((2, 320, 192), Product(is_tall=True)),
-        ((2, 192, 192), Product(scale=2, added=0, diagonal=1)),
-        ((1, 4096, 4096), Product(added=1)),
+        ((2, 256, 320), SymmetricProduct()),
+        ((2, 320, 256), SymmetricProduct(is_tall=True)),
+        ((2, 128, 128), SymmetricProduct(scale=0, added=1, diagonal=2)),
+        ((2, 384, 384), SymmetricProduct(scale=2, added=0, diagonal=1)),
+        ((2, 320, 192), SymmetricProduct(is_tall=True)),
+        ((2, 192, 192), SymmetricProduct(scale=2, added=0, diagonal=1)),
+        ((1, 4096, 4096), SymmetricProduct(added=1)),
     ],
 )
 def test_half_of_a_product_gives_the_whole(shape, product, dtype):

@@ -14,7 +14,7 @@ from jax_mta._fuse.reading.storage import Storage, Write
 from jax_mta._ir.intrinsics import over_batch
 
 
-class Buffers:
+class StateBuffers:
     def __init__(self, storage: Storage, values: Values, used: Collection[Node]) -> None:
         self._storage, self._values, self._used = storage, values, used
         self._pending = {write for _, writes in storage.writes.values() for write in writes}

@@ -13,7 +13,7 @@ from jax_mta._base.sharding import Axes
 from jax_mta._base.slots import array_of, input_slot, is_output, output_slot
 from jax_mta._base.windows import Window, broadcast_spec
 from jax_mta._fuse.graph import Graph, Node
-from jax_mta._fuse.kernels.buffers import Buffers
+from jax_mta._fuse.kernels.buffers import StateBuffers
 from jax_mta._fuse.kernels.generated import GeneratedCall, GeneratedOp
 from jax_mta._fuse.kernels.values import Element, Values, before_broadcast
 from jax_mta._fuse.plan.passes import Pass
@@ -24,7 +24,7 @@ from jax_mta._ir import source
 from jax_mta._ir.operations import FOLDS
 from jax_mta._launch import elementwise, primitive
 from jax_mta._launch.elementwise import LeafSpec
-from jax_mta._launch.tiles import AxisSum, Matrices
+from jax_mta._launch.tiles import AxisSum, TiledLeaf
 
 
 def _scalar_set(member: GroupMember) -> tuple[tuple[Node, ...], Region | None]:
@@ -32,7 +32,7 @@ def _scalar_set(member: GroupMember) -> tuple[tuple[Node, ...], Region | None]:
     return member.scalars, member.pass_.region if member.variant.positional else None
 
 
-def _matrices(member: GroupMember) -> Matrices | None:
+def _matrices(member: GroupMember) -> TiledLeaf | None:
     pass_, view = member.pass_, member.pass_.region.view
     if not (view and member.variant.access):
         return None
@@ -43,11 +43,11 @@ def _matrices(member: GroupMember) -> Matrices | None:
     )
     starts = (start - len(view.shape) for start in (view.rows, view.columns))
     facts = member.variant.takes_whole_rows, pass_.region.has_runs
-    return Matrices(next(starts), next(starts), *facts, sums)
+    return TiledLeaf(next(starts), next(starts), *facts, sums)
 
 
 class GroupCall:
-    def __init__(self, group: PassGroup, values: Values, buffers: Buffers) -> None:
+    def __init__(self, group: PassGroup, values: Values, buffers: StateBuffers) -> None:
         self._group, self._values, self._buffers = group, values, buffers
         self._operands: list[jax.Array] = []
         self._results: list[Node] = []

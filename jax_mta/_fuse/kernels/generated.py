@@ -18,7 +18,7 @@ from jax_mta._launch import elementwise_lowering, positions, targets
 from jax_mta._launch.custom_call import Operand, Target, emit_reference
 from jax_mta._launch.elementwise import ElementwiseCall, LeafSpec, Op
 from jax_mta._launch.kernel_call import PlacedLeaf
-from jax_mta._launch.tiles import AxisSum, Matrices, Tiled, adder_kind
+from jax_mta._launch.tiles import AxisSum, Tiled, TiledLeaf, adder_kind
 from jax_mta._native import building, hosts
 from jax_mta._native.backends import GENERATED
 from jax_mta._native.compilers import CompilerError
@@ -92,7 +92,7 @@ class GeneratedCall(ElementwiseCall):
             for each in spec.matrices.sums if spec.matrices else ():
                 fold, axes = (
                     jnp.max if each.is_max else jnp.sum,
-                    cast(Matrices, spec.matrices).summed(each),
+                    cast(TiledLeaf, spec.matrices).summed(each),
                 )
                 axis_sums.append(fold(values[each.array], tuple(axes), keepdims=True))
             sums.append(own)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mta._fuse.graph import Graph, Node, ancestors
-from jax_mta._fuse.kernels.buffers import Buffers
+from jax_mta._fuse.kernels.buffers import StateBuffers
 from jax_mta._fuse.kernels.calls import GroupCall
 from jax_mta._fuse.kernels.scalars import written_together
 from jax_mta._fuse.kernels.values import Element, Values
@@ -26,7 +26,7 @@ _MIN_VECTOR = 8
 
 def _sums_of_squares(terms: Sequence[NormTerm], arrays: Sequence[jax.Array]) -> list[jax.Array]:
     pairs = zip(arrays, terms, strict=True)
-    sources = [reduction.Source(array, term.sharding, term.name) for array, term in pairs]
+    sources = [reduction.Reduced(array, term.sharding, term.name) for array, term in pairs]
     return reduction.over_all(reduction.SUM_SQUARES, sources)
 
 
@@ -44,7 +44,7 @@ class Schedule:
         """
         scalars = [node for group in self._groups for m in group.members for node in m.scalars]
         nodes = ancestors([*self._results, *scalars])
-        buffers = Buffers(storage, values, set(nodes))
+        buffers = StateBuffers(storage, values, set(nodes))
         batches = self._scalar_batches(nodes)
         for stage in range(max(node.level for node in nodes) + 1):
             for batch in batches[stage]:

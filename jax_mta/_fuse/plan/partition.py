@@ -21,7 +21,7 @@ MAX_ARRAYS = 12
 MAX_SUMS = 8
 
 
-class Work:
+class DividedGraph:
     """A graph that has been read, divided into regions."""
 
     def __init__(self, reader: Reader, inputs: Sequence[Input], outputs: Sequence[Output]) -> None:
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
     left_to_xla: dict[Region, str]  # With the reason.
 
 
-def partition(work: Work, setting: policy.Setting) -> Plan:
+def partition(work: DividedGraph, setting: policy.Setting) -> Plan:
     """Plans the kernels. Where it postpones a reduction, it updates the levels in the graph."""
     nodes, regions = work.nodes, work.regions
     reasons = {region: policy.reason_to_leave(region, setting) for region in regions}
@@ -64,7 +64,7 @@ def partition(work: Work, setting: policy.Setting) -> Plan:
     return Plan(passes, terms, {region: str(reasons[region]) for region in with_work})
 
 
-def leaves_of_xla(work: Work, plan: Plan) -> dict[tuple[str, str], list[Name]]:
+def leaves_of_xla(work: DividedGraph, plan: Plan) -> dict[tuple[str, str], list[Name]]:
     """For the report: the leaves that XLA works on, by their caller and the reason."""
     found = collections.defaultdict(list)
     for reason, name in _leaves_of_xla(work, plan):
@@ -72,7 +72,7 @@ def leaves_of_xla(work: Work, plan: Plan) -> dict[tuple[str, str], list[Name]]:
     return found
 
 
-def _leaves_of_xla(work: Work, plan: Plan) -> Iterator[tuple[str, Name]]:
+def _leaves_of_xla(work: DividedGraph, plan: Plan) -> Iterator[tuple[str, Name]]:
     reported = set(plan.left_to_xla)
     yield from ((reason, x.name) for x, reason in plan.left_to_xla.items() if x.is_leaf)
     in_calls = {node for call in work.reader.calls for leaf in call.leaves for node in leaf.nodes()}

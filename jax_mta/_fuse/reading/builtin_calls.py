@@ -22,7 +22,7 @@ class Typed(NamedTuple):
     aval: ShapedArray
 
 
-class Leaf(NamedTuple):
+class CallLeaf(NamedTuple):
     operands: PerArray[Typed]
     results: PerArray[Typed]
 
@@ -38,10 +38,10 @@ class BuiltinCall:
         self.is_elementwise = isinstance(self.call, ElementwiseCall)
         self.is_step = self.is_elementwise and self.call.is_step
         self._scalars, self._sums = operands[: self.call.scalar_count], typed
-        self.leaves = [Leaf([each], []) for each in operands]
+        self.leaves = [CallLeaf([each], []) for each in operands]
         if self.is_elementwise:
             by_leaf = self.call.split_operands(operands)[1], self.call.split_results(typed)
-            self.leaves, self._sums = list(map(Leaf, *by_leaf)), typed[-1:] * self.call.norms
+            self.leaves, self._sums = list(map(CallLeaf, *by_leaf)), typed[-1:] * self.call.norms
         self._specs = list(self.call.leaves)
 
     def operands(self) -> list[Typed]:

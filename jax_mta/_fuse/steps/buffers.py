@@ -12,7 +12,7 @@ from jax_mta._ir.operations import is_barrier
 from jax_mta._launch.dataflow.ownership import Owner
 
 
-class Buffers:
+class ArgumentBuffers:
     """`sequence` has the scope's equations and programs, and a *position* is an index into it."""
 
     def __init__(

@@ -7,7 +7,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.steps import equations, slicing
-from jax_mta._fuse.steps.buffers import Buffers
+from jax_mta._fuse.steps.buffers import ArgumentBuffers
 from jax_mta._fuse.steps.equations import Kind, shape_of
 from jax_mta._fuse.steps.lineage import Lineage, Provenance
 from jax_mta._fuse.steps.scope import Argument, Scope
@@ -35,7 +35,7 @@ class Bodies:
         self,
         outer: Scope,
         optimizer: OptimizerSlice,
-        buffers: Buffers,
+        buffers: ArgumentBuffers,
         rewrite: Callable[[Scope], Rewritten],
     ) -> None:
         self._outer, self._optimizer, self._buffers, self._rewrite = (

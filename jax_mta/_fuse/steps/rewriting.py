@@ -14,7 +14,7 @@ from jax_mta._fuse.plan import aliasing
 from jax_mta._fuse.program import Generation, Program, program_p
 from jax_mta._fuse.reading.reader import Reader
 from jax_mta._fuse.steps import equations, inlining
-from jax_mta._fuse.steps.buffers import Buffers
+from jax_mta._fuse.steps.buffers import ArgumentBuffers
 from jax_mta._fuse.steps.control_flow import Bodies, Rewritten
 from jax_mta._fuse.steps.lineage import Provenance
 from jax_mta._fuse.steps.outlining import Outliner
@@ -38,7 +38,7 @@ def rewrite(scope: Scope) -> Rewritten:
     optimizer = OptimizerSlice(scope)
     _report_what_stays(scope, optimizer)
     sequence = Outliner(jaxpr, optimizer).sequence()
-    buffers = Buffers(scope, sequence, optimizer.lineages.kinds)
+    buffers = ArgumentBuffers(scope, sequence, optimizer.lineages.kinds)
     bodies, producers = Bodies(scope, optimizer, buffers, rewrite), dict[Var, JaxprEqn]()
 
     eqns = []
@@ -62,7 +62,7 @@ def _program(
     body: Jaxpr,
     scope: Scope,
     optimizer: OptimizerSlice,
-    buffers: Buffers,
+    buffers: ArgumentBuffers,
     position: int,
     producers: Mapping[Var, JaxprEqn],
 ) -> Program:

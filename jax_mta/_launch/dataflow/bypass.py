@@ -33,7 +33,7 @@ def before_reshape(operand: Operand) -> Operand:
     return Operand(source, operand.aval.update(shape=tuple(source.type.shape), sharding=whole))
 
 
-class View(NamedTuple):
+class RowSlice(NamedTuple):
     """The rows from `start` to before `stop` of an array."""
 
     whole: Operand
@@ -41,7 +41,7 @@ class View(NamedTuple):
     stop: int
 
 
-def before_slice(operand: Operand) -> View | None:
+def before_slice(operand: Operand) -> RowSlice | None:
     """Bypasses a slice of whole rows of a product, such as Muon's stack, as XLA would copy it."""
     slicing = producer_of(buffer_of(operand.value))
     if slicing is None or slicing.name != "stablehlo.slice":
@@ -57,7 +57,7 @@ def before_slice(operand: Operand) -> View | None:
     if producer is None or producer.name not in stored:
         return None
     whole = ShapedArray(tuple(source.type.shape), operand.aval.dtype)
-    return View(Operand(source, whole), starts[0], stops[0])
+    return RowSlice(Operand(source, whole), starts[0], stops[0])
 
 
 def constrained_like(value: ir.Value, replaced: ir.Value) -> ir.Value:

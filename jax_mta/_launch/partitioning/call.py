@@ -27,7 +27,7 @@ from jax_mta._launch.custom_call import Attributes, Target, device_count
 from jax_mta._launch.dataflow.values import IN_PLACE_MARK
 from jax_mta._launch.partitioning import propagation
 from jax_mta._launch.partitioning.propagation import Follower
-from jax_mta._launch.tiles import AxisSum, Matrices, Tiled
+from jax_mta._launch.tiles import AxisSum, Tiled, TiledLeaf
 from jax_mta._native.backends import SPLIT_PREFIX
 
 
@@ -97,7 +97,7 @@ class SplitCall(NamedTuple):
         fields["totals"] = fields["totals"] and Totals(*fields["totals"])
         return cls(**fields | {"tiled": fields["tiled"] and Tiled.from_json(fields["tiled"])})
 
-    def axis_sums(self) -> list[tuple[int, Matrices, AxisSum]]:
+    def axis_sums(self) -> list[tuple[int, TiledLeaf, AxisSum]]:
         return self.tiled.sums() if self.tiled else []
 
     def whole_owners(self, shapes: Sequence[Shape]) -> list[int | None]:

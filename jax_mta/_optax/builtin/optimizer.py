@@ -25,7 +25,7 @@ from jax_mta._optax.builtin import layout
 from jax_mta._optax.builtin.leaf_step import COUPLED_DECAY, Step
 from jax_mta._optax.builtin.oracle import Factory, Oracle, Scheduled
 from jax_mta._optax.builtin.recipe import Recipe, StepInfo, extra_option, is_zero
-from jax_mta._optax.builtin.storage import Storage
+from jax_mta._optax.builtin.storage import MomentDtypes
 from jax_mta._optax.builtin.tree_step import step_trees
 from jax_mta._optax.builtin.trust_ratio import TRUSTED
 from jax_mta._optax.formats.moments import Moments
@@ -71,7 +71,7 @@ class Optimizer:
         dtypes = {x: float_dtype(caller, y, arguments.get(y)) for x, y in options.items()}
         has_count = len(jax.tree.leaves(self._layout)) > len(self._moments)
         asked = {name: dtype for name, dtype in dtypes.items() if dtype is not None}
-        self._storage = Storage(caller, recipe, has_count or self.format.is_precise, asked)
+        self._storage = MomentDtypes(caller, recipe, has_count or self.format.is_precise, asked)
         self._storage.check()
         # An 8-bit moment starts again when it overflows, as a limited spike would spoil its block.
         self._limits_spikes = recipe.squares_gradients and not arguments.get("moments")

@@ -17,7 +17,7 @@ from jax_mta._optax.formats import rounding
 from jax_mta._optax.formats.options import DTYPE_OPTIONS
 
 
-class Storage(NamedTuple):
+class MomentDtypes(NamedTuple):
     caller: str
     recipe: Recipe
     has_count: bool

@@ -22,7 +22,7 @@ from jax_mta._orthogonal.primitive import MatrixLeaf, Orthogonalization
 from jax_mta._orthogonal.settings import Iteration
 
 
-class Options(NamedTuple):
+class MuonOptions(NamedTuple):
     coefficients: jax.Array
     steps: ArrayLike
     eps: ArrayLike
@@ -64,7 +64,7 @@ class _CallKey(NamedTuple):
     varying: sharding.Axes
 
 
-def orthogonalized(options: Options, leaves: Sequence[Matrices]) -> list[jax.Array]:
+def orthogonalized(options: MuonOptions, leaves: Sequence[Matrices]) -> list[jax.Array]:
     """In the math dtype, and in each leaf's own order of axes."""
     calls, results = collections.defaultdict[_CallKey, list[int]](list), dict[int, jax.Array]()
     for i, (direction, axes, shape, dtype, skips, *_) in enumerate(leaves):
@@ -88,7 +88,7 @@ def _short_side(sides: Sequence[int]) -> object:
 
 
 def _call(
-    options: Options, key: _CallKey, leaves: Sequence[MatrixLeaf], operands: Sequence[jax.Array]
+    options: MuonOptions, key: _CallKey, leaves: Sequence[MatrixLeaf], operands: Sequence[jax.Array]
 ) -> list[jax.Array]:
     is_complex = jnp.issubdtype(key.dtype, jnp.complexfloating)
     named = None if is_complex else options.dtype
@@ -113,7 +113,7 @@ def _call(
     return primitive.run(call, [skip, *operands])
 
 
-def scalars(options: Options, weights: Sequence[ArrayLike], norms: jax.Array) -> jax.Array:
+def scalars(options: MuonOptions, weights: Sequence[ArrayLike], norms: jax.Array) -> jax.Array:
     """A row for each of the norms."""
     dtype = norms.dtype
     row = settings.scalar_row(weights, options.eps, options.steps, options.coefficients, dtype)
@@ -123,7 +123,7 @@ def scalars(options: Options, weights: Sequence[ArrayLike], norms: jax.Array) ->
 
 
 def from_stored(
-    options: Options, stored: jax.Array, mu: jax.Array | None, axes: Dimensions
+    options: MuonOptions, stored: jax.Array, mu: jax.Array | None, axes: Dimensions
 ) -> Direction:
     direction = jnp.moveaxis(stored, axes.batch, axes.leading)
     wide, own = widen(direction, math_dtype([stored.dtype])), range(len(axes.batch), stored.ndim)

@@ -21,7 +21,7 @@ from jax_mta._optax.matrices import blocks
 from jax_mta._optax.matrices.dimensions import Dimensions
 from jax_mta._optax.muon import passes
 from jax_mta._optax.muon.coefficients import Coefficients
-from jax_mta._optax.muon.directions import Options
+from jax_mta._optax.muon.directions import MuonOptions
 from jax_mta._orthogonal.iteration import first_stage
 
 
@@ -68,7 +68,7 @@ class Momentum(NamedTuple):
             dimensions.append(own.as_in_muon())
 
         steps = len(state.ns_coeffs) if np.ndim(state.ns_coeffs) == 2 else self.ns_steps
-        options = Options(
+        options = MuonOptions(
             state.ns_coeffs,
             steps,
             self.eps,

@@ -29,7 +29,7 @@ from jax_mta._optax.matrices.dimensions import Dimensions
 from jax_mta._optax.muon.directions import (
     Direction,
     Matrices,
-    Options,
+    MuonOptions,
     from_stored,
     orthogonalized,
     scalars,
@@ -66,7 +66,7 @@ class Result(NamedTuple):
 
 def run(
     step: Step,
-    options: Options,
+    options: MuonOptions,
     leaves: Sequence[StepLeaf],
     axes: Sequence[Dimensions],
     unchecked: Sequence[str],
@@ -105,7 +105,7 @@ def run(
 
 
 def _measured(
-    step: Step, options: Options, leaves: Sequence[StepLeaf], axes: Sequence[Dimensions]
+    step: Step, options: MuonOptions, leaves: Sequence[StepLeaf], axes: Sequence[Dimensions]
 ) -> Iterator[tuple[int, Direction]]:
     """Takes the leaves whose direction need not be stored."""
     if options.adaptive:
@@ -133,7 +133,7 @@ def _measured(
 
 def _measure(
     step: Step,
-    options: Options,
+    options: MuonOptions,
     group: LeafGroup,
     batch_rank: int,
     members: Mapping[int, Member],

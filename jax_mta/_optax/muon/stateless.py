@@ -13,7 +13,7 @@ from jax_mta._optax.matrices.dimensions import Dimensions
 from jax_mta._optax.muon import coefficients, directions
 from jax_mta._optax.muon.checks import checked
 from jax_mta._optax.muon.coefficients import Coefficients
-from jax_mta._optax.muon.directions import Matrices, Options
+from jax_mta._optax.muon.directions import Matrices, MuonOptions
 from jax_mta._optax.muon.momentum import Momentum
 from jax_mta._orthogonal.iteration import first_stage
 
@@ -67,7 +67,7 @@ def orthogonalize(
             )
         steps = len(table) if table.ndim == 2 else ns_steps
         stage = first_stage(own.ns_coeffs, table.shape, preconditioning)
-        options = Options(table, steps, eps, False, preconditioning, stage, own.iteration_dtype)
+        options = MuonOptions(table, steps, eps, False, preconditioning, stage, own.iteration_dtype)
         matrices = []
         for index, (leaf, name) in enumerate(zip(leaves, flat.names(), strict=True)):
             with flat.naming(index):
