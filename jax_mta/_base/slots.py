@@ -30,5 +30,5 @@ class Access(enum.IntEnum):
 
     COLUMN, ROW, MATRIX = 1, 2, 4
     COLUMN_SUMS, ROW_SUMS, FULL = 5, 6, 7
-    RUN, KEPT, ROW_TOTAL = 8, 9, 10
+    BLOCK, KEPT, ROW_TOTAL = 8, 9, 10
     MAXIMA = 16

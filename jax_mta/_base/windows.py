@@ -1,6 +1,6 @@
-"""A *window* is a leaf's array inside a shared buffer, or one with a value for each run or row.
+"""A *window* is a leaf's array inside a shared buffer, or one with a value for each block or row.
 
-A *run* is 32 elements that are adjacent in row-major order. In int8 they share a scale.
+A *block* is 32 elements that are adjacent in row-major order. In int8 they share a scale.
 """
 
 import math
@@ -16,26 +16,26 @@ from jax_mta._base import sharding
 from jax_mta._base.sharding import Shape, Spec
 from jax_mta._base.slots import Access
 
-RUN = 32  # As in ffi/core/dtype.h.
+BLOCK = 32  # As in ffi/core/dtype.h.
 
 
 class Window(NamedTuple):
     buffer: Any  # Its number among the call's buffers, or its node in a graph.
     dtype: np.dtype
     offset: int | None  # None if the array is all of the buffer, in the buffer's own shape.
-    per_run: bool = False
+    per_block: bool = False
     access: int = Access.FULL  # If it lacks axes, the buffer has them with one element.
 
     def read(self, buffer: jax.Array, shape: Shape, spec: Spec) -> jax.Array:
         if self.offset is not None:
-            buffer = cut_out(buffer, self.offset, runs_shape(shape) if self.per_run else shape)
+            buffer = cut_out(buffer, self.offset, blocks_shape(shape) if self.per_block else shape)
         if self.access != Access.FULL:
             split = PartitionSpec(*spec) if any(spec) else None
             return jnp.broadcast_to(buffer, shape, out_sharding=split)
-        return spread(buffer, shape, spec) if self.per_run else buffer
+        return spread(buffer, shape, spec) if self.per_block else buffer
 
     def write(self, buffer: jax.Array, array: jax.Array) -> jax.Array:
-        array = first_of_runs(array) if self.per_run else array
+        array = first_of_blocks(array) if self.per_block else array
         if self.offset is None:
             return array
         return jax.lax.dynamic_update_slice(buffer, array.ravel(), (self.offset,))
@@ -46,53 +46,53 @@ def cut_out(buffer: jax.Array, offset: int, shape: Shape) -> jax.Array:
 
 
 def _merged_axis(shape: Shape) -> int:
-    return max((a for a in range(len(shape)) if math.prod(shape[a:]) % RUN == 0), default=0)
+    return max((a for a in range(len(shape)) if math.prod(shape[a:]) % BLOCK == 0), default=0)
 
 
-def runs_shape(shape: Shape) -> Shape:
-    """The shape with an element for each run. It merges the fewest last axes that make whole runs
-    and keeps the rank, so it can take any sharding of the leaf that splits no run."""
+def blocks_shape(shape: Shape) -> Shape:
+    """The shape with an element for each block. It merges the fewest last axes that make whole
+    blocks and keeps the rank, so it can take any sharding of the leaf that splits no block."""
     axis = _merged_axis(shape)
-    return (*shape[:axis], -(-math.prod(shape[axis:]) // RUN), *[1] * len(shape[axis + 1 :]))
+    return (*shape[:axis], -(-math.prod(shape[axis:]) // BLOCK), *[1] * len(shape[axis + 1 :]))
 
 
-def cuts_a_run(shape: Shape, axis: int, shards: int) -> bool:
-    return shards > 1 and math.prod(shape[axis:]) // shards % RUN != 0
+def cuts_a_block(shape: Shape, axis: int, shards: int) -> bool:
+    return shards > 1 and math.prod(shape[axis:]) // shards % BLOCK != 0
 
 
-def runs_spec(shape: Shape, spec: Spec, sizes: Mapping[Hashable, int]) -> PartitionSpec:
-    """The leaf's `spec` for its runs, without the merged axes if a shard would end within a run."""
+def blocks_spec(shape: Shape, spec: Spec, sizes: Mapping[Hashable, int]) -> PartitionSpec:
+    """The leaf's `spec` for its blocks, without the merged axes if a shard cuts a block."""
     shards = enumerate(sharding.shard_counts(spec, sizes))
-    kept = _merged_axis(shape) if any(cuts_a_run(shape, *each) for each in shards) else len(shape)
+    kept = _merged_axis(shape) if any(cuts_a_block(shape, *each) for each in shards) else len(shape)
     return PartitionSpec(*tuple(spec)[:kept])
 
 
-def spread(runs: jax.Array, shape: Shape, spec: Spec) -> jax.Array:
-    """Each element gets its run's value."""
+def spread(blocks: jax.Array, shape: Shape, spec: Spec) -> jax.Array:
+    """Each element gets its block's value."""
 
-    def function(runs: jax.Array) -> jax.Array:
-        return jnp.repeat(runs.ravel(), RUN)[: math.prod(shape)].reshape(shape)
+    def function(blocks: jax.Array) -> jax.Array:
+        return jnp.repeat(blocks.ravel(), BLOCK)[: math.prod(shape)].reshape(shape)
 
-    return _regrouped(function, runs, PartitionSpec(*spec))
-
-
-def first_of_runs(array: jax.Array) -> jax.Array:
-    return _fold_runs(lambda rows: rows[:, 0], array)
+    return _regrouped(function, blocks, PartitionSpec(*spec))
 
 
-def run_max(array: jax.Array) -> jax.Array:
-    """Gives each element the maximum of its run. The elements must not be negative."""
-    largest = _fold_runs(lambda rows: rows.max(1), array)
+def first_of_blocks(array: jax.Array) -> jax.Array:
+    return _fold_blocks(lambda rows: rows[:, 0], array)
+
+
+def block_max(array: jax.Array) -> jax.Array:
+    """Gives each element the maximum of its block. The elements must not be negative."""
+    largest = _fold_blocks(lambda rows: rows.max(1), array)
     return spread(largest, array.shape, jax.typeof(array).sharding.spec)
 
 
-def _fold_runs(fold: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
+def _fold_blocks(fold: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
     def function(array: jax.Array) -> jax.Array:
-        rows = jnp.pad(array.ravel(), (0, -array.size % RUN)).reshape(-1, RUN)
-        return fold(rows).reshape(runs_shape(array.shape))
+        rows = jnp.pad(array.ravel(), (0, -array.size % BLOCK)).reshape(-1, BLOCK)
+        return fold(rows).reshape(blocks_shape(array.shape))
 
     placed = jax.typeof(array).sharding
-    return _regrouped(function, array, runs_spec(array.shape, placed.spec, placed.mesh.shape))
+    return _regrouped(function, array, blocks_spec(array.shape, placed.spec, placed.mesh.shape))
 
 
 def _regrouped(function: Callable, array: jax.Array, spec: PartitionSpec) -> jax.Array:

@@ -12,7 +12,7 @@ import optax
 from jax.extend.core import JaxprEqn
 
 from jax_mta._base.reporting import Record
-from jax_mta._base.windows import RUN
+from jax_mta._base.windows import BLOCK
 from jax_mta._fuse.graph import Node
 from jax_mta._fuse.plan.partition import DividedGraph, Plan
 from jax_mta._fuse.plan.passes import bytes_per_element, plan_passes
@@ -85,7 +85,7 @@ def _report(
                 window = getattr(
                     region.inputs.get(region.outputs.get(node) or node), "window", None
                 )
-                share = 1 / RUN if window and window.per_run else 1
+                share = 1 / BLOCK if window and window.per_block else 1
                 record.least_bytes[node.shape] += share * node.dtype.itemsize
 
 

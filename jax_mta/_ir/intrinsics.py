@@ -84,19 +84,19 @@ def difference(new: jax.Array, old: jax.Array) -> list[jax.Array]:
 
 
 @_intrinsic
-def run_max(array: jax.Array) -> list[jax.Array]:
-    return [windows.run_max(array)]
+def block_max(array: jax.Array) -> list[jax.Array]:
+    return [windows.block_max(array)]
 
 
 @_intrinsic
-def spread(runs: jax.Array, like: jax.Array) -> list[jax.Array]:
-    return [windows.spread(runs, like.shape, jax.typeof(like).sharding.spec)]
+def spread(blocks: jax.Array, like: jax.Array) -> list[jax.Array]:
+    return [windows.spread(blocks, like.shape, jax.typeof(like).sharding.spec)]
 
 
 @_intrinsic
-def first_of_runs(array: jax.Array) -> list[jax.Array]:
-    """Takes an array that has one value throughout each run."""
-    return [windows.first_of_runs(array)]
+def first_of_blocks(array: jax.Array) -> list[jax.Array]:
+    """Takes an array that has one value throughout each block."""
+    return [windows.first_of_blocks(array)]
 
 
 @_intrinsic

@@ -105,7 +105,7 @@ OPERATIONS = {
 }
 
 # These depend on where an element lies. source.py has their C++.
-POSITIONAL: dict[str, Function] = {"position": row_major_index, "run_max": windows.run_max}
+POSITIONAL: dict[str, Function] = {"position": row_major_index, "block_max": windows.block_max}
 
 FOLDS: dict[str, Function] = {"add": jnp.sum, "max": jnp.max, "and": jnp.all, "or": jnp.any}
 

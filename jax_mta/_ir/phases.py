@@ -1,7 +1,7 @@
 """Splits a variant that needs the totals of rows in two: before they are known, and after.
 
-A block holds whole rows, and keeps what the second phase needs of the first. So a row is summed and
-scaled in one pass over memory.
+A thread block holds whole rows, and keeps what the second phase needs of the first. So a row is
+summed and scaled in one pass over memory.
 """
 
 from collections.abc import Iterable

@@ -13,9 +13,9 @@ from jax_mta._ir.kernel import Variant
 from jax_mta._ir.operations import BOOL
 
 _FLOAT_CODES = ("kF32", "kBF16", "kF16", "kF64")
-PER_RUN = "a byte for each run"
+PER_BLOCK = "a byte for each block"
 
-# What a slot holds in memory: a dtype, PER_RUN, or None if the slot is not used.
+# What a slot holds in memory: a dtype, PER_BLOCK, or None if the slot is not used.
 Stored = np.dtype | str | None
 
 
@@ -89,19 +89,19 @@ def _expression(
         return str(detail)
     if op == "position":
         return f"position<{arity.position_words}>(s.at + {arity.scalars}, span.index(i))"
-    if op == "run_max":  # It is taken between two loops.
+    if op == "block_max":  # It is taken between two loops.
         return values[0]
     return expression(op, dtype, variant.instructions[args[-1]].dtype, values)
 
 
 def _statements(variant: Variant, arity: Arity, raw: set[int]) -> list[str]:
-    """Loops over the tile, with the maxima of runs between them. Those need a whole tile."""
+    """Loops over the tile, with the maxima of blocks between them. Those need a whole tile."""
     instructions, ready, in_loop = variant.instructions, list[int](), list[int | None]()
     for op, args, *_ in instructions:
         varies = op == "array" or any(in_loop[arg] is not None for arg in args)
         loop = max((ready[arg] for arg in args), default=0)
         in_loop.append(loop if varies else None)
-        ready.append(loop + (op == "run_max"))
+        ready.append(loop + (op == "block_max"))
     last = max(ready, default=0)
     uses = [(arg, in_loop[n]) for n, each in enumerate(instructions) for arg in each.args]
     uses += [(n, last) for n in (*variant.results, *variant.sums, *variant.maxima) if n is not None]
@@ -134,7 +134,7 @@ def _statements(variant: Variant, arity: Arity, raw: set[int]) -> list[str]:
 
     lines = loops.pop(None)
     lines += [f"{_carried_type(instructions[n].dtype)} v{n}[N];" for n in sorted(carried)]
-    maxima = [n for n, each in enumerate(instructions) if each.op == "run_max"]
+    maxima = [n for n, each in enumerate(instructions) if each.op == "block_max"]
     for number, body in loops.items():
         lines += ["MTA_UNROLL", "for (int i = 0; i < N; ++i) {", *(f"  {x}" for x in body), "}"]
         lines += [f"span.run_max(v{n});" for n in maxima if in_loop[n] == number]

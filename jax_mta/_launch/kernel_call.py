@@ -123,7 +123,7 @@ class CustomCall:
                     self._in_specs.append(self._buffer_spec(leaf, window))
                     self._owners.append(index if window.offset is None else None)
                 written.update([window.buffer] if is_output(slot) else [])
-                access = Access.RUN if window.per_run else window.access
+                access = Access.BLOCK if window.per_block else window.access
                 rows += [index, slot, places[window.buffer], window.offset or 0, access]
         numbers = [number for number in places if number in written]
         for number in numbers:
@@ -138,7 +138,7 @@ class CustomCall:
             return self._buffers[window.buffer].aval.sharding.spec
         if window.access != Access.FULL:
             return windows.broadcast_spec(self._buffers[window.buffer].aval.shape, spec)
-        own = windows.runs_spec(leaf.first.aval.shape[rank:], spec[rank:], mesh.shape)
+        own = windows.blocks_spec(leaf.first.aval.shape[rank:], spec[rank:], mesh.shape)
         return PartitionSpec(*spec[:rank], *own)
 
     def _add_leaf(self, leaf: PlacedLeaf) -> None:

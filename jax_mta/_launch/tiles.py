@@ -23,8 +23,8 @@ from jax_mta._native.backends import BACKENDS, GENERATED
 
 MAX_WHOLE_ROW = 8192  # As kMaxTileWidth.
 _ROW_PART = BACKENDS["cpu"].native.ROW_PART
-_SWEEP = BACKENDS["cpu"].native.ELEMENTWISE_CHUNK  # What a GPU's block covers at once.
-_LEAST_WIDTH, _LEAST_WIDTH_OF_RUNS = 8, 64
+_SWEEP = BACKENDS["cpu"].native.ELEMENTWISE_CHUNK  # What a thread block covers at once.
+_LEAST_WIDTH, _LEAST_WIDTH_OF_BLOCKS = 8, 64
 # Fewer do not pay for finding the tile, and more leave a GPU idle at the end of a launch.
 _GPU_ELEMENTS = 1 << 14
 _ROWS_OF_COLUMN_SUMS = 32  # With fewer, the partial sums would be much of the traffic.
@@ -44,7 +44,7 @@ class TiledLeaf(NamedTuple):
     rows: int  # The first axis of a matrix's rows, and that of its columns.
     columns: int
     takes_whole_rows: bool
-    has_runs: bool
+    has_blocks: bool
     sums: Sequence[AxisSum]
 
     @classmethod
@@ -76,8 +76,8 @@ def _power_of_two(least: int) -> int:
 
 
 def _tile(leaf: TiledLeaf, rows: int, columns: int, *, on_host: bool) -> tuple[int, int]:
-    width = max(_power_of_two(columns), _LEAST_WIDTH_OF_RUNS if leaf.has_runs else _LEAST_WIDTH)
-    if not leaf.takes_whole_rows:  # A GPU's block is as wide as it takes to keep its threads busy.
+    width = max(_power_of_two(columns), _LEAST_WIDTH_OF_BLOCKS if leaf.has_blocks else _LEAST_WIDTH)
+    if not leaf.takes_whole_rows:  # A thread block is as wide as it takes to keep its threads busy.
         most = _HOST_WIDTH if on_host else max(_ROW_PART, _SWEEP // _power_of_two(rows))
         width = min(width, most)
     wanted = _HOST_ELEMENTS if on_host else _GPU_ELEMENTS

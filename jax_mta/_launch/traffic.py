@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jax_mta._base.reporting import KernelCall, Record
 from jax_mta._base.slots import Access
-from jax_mta._base.windows import RUN
+from jax_mta._base.windows import BLOCK
 from jax_mta._launch.custom_call import Target
 from jax_mta._launch.elementwise_types import CallSpec, PlacedLeaf
 from jax_mta._launch.kernel_call import pointers
@@ -31,7 +31,7 @@ def _count_bytes(call: CallSpec, target: Target, leaves: Sequence[PlacedLeaf]) -
         updates += target.shard_bytes(update, declared) if call.is_step and update else 0
         for _, window in (x for x in leaf.spec.windows if x[1].access == Access.FULL):
             whole = target.shard_bytes(leaf.first.aval.update(dtype=window.dtype), declared)
-            moved += -(-whole // RUN) if window.per_run else whole
+            moved += -(-whole // BLOCK) if window.per_block else whole
     return moved, moved - updates
 
 

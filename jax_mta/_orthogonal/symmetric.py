@@ -1,7 +1,7 @@
 """Products of stacked matrices whose result is symmetric: in full by XLA, or half by a kernel.
 
-The kernel is in Pallas, for Hopper GPUs. A block computes one tile on or below the diagonal, and
-stores it twice, the second time transposed.
+The kernel is in Pallas, for Hopper GPUs. A thread block computes one tile on or below the diagonal,
+and stores it twice, the second time transposed.
 """
 
 import functools
@@ -16,7 +16,9 @@ from jax_mta._base.dtypes import HALF_DTYPES, math_dtype, widen
 from jax_mta._base.sharding import Shape
 
 _TILE, _DEPTH = 128, 64
-_STAGES = 3  # Tiles that are loading. With three, two blocks fit a multiprocessor's shared memory.
+_STAGES = (
+    3  # Tiles that are loading. With three, two thread blocks fit a multiprocessor's shared memory.
+)
 _MAX_WASTE = 1.2  # The kernel also saves a pass over the result, so its tiles may be a bit more.
 _LEAST_TILES = 64  # With fewer, half of the GPU would idle, while XLA can split the sums too.
 

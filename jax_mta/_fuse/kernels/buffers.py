@@ -6,7 +6,7 @@ from collections.abc import Collection
 import jax
 
 from jax_mta._base import sharding
-from jax_mta._base.windows import Window, runs_spec
+from jax_mta._base.windows import Window, blocks_spec
 from jax_mta._fuse.graph import Node
 from jax_mta._fuse.kernels.values import Values, match_aval
 from jax_mta._fuse.plan.regions import Region
@@ -19,9 +19,9 @@ class StateBuffers:
         self._storage, self._values, self._used = storage, values, used
         self._pending = {write for _, writes in storage.writes.values() for write in writes}
         self._updated: dict[Node, jax.Array] = {}
-        # Where kernels can read each node. Values that are stored per run are written only as such.
-        per_run = {w._replace(per_run=False) for w in storage.windows.values() if w.per_run}
-        self.readable = {node: w for node, w in storage.windows.items() if w not in per_run}
+        # Where kernels can read each node. Values stored per block are written only as such.
+        per_block = {w._replace(per_block=False) for w in storage.windows.values() if w.per_block}
+        self.readable = {node: w for node, w in storage.windows.items() if w not in per_block}
         for node, window in storage.windows.items():
             values.lazy[node] = functools.partial(self._read, node, values.get(window.buffer))
 
@@ -47,7 +47,7 @@ class StateBuffers:
         """The window's buffer, sharded to go into one call with the leaf's array `like`."""
         buffer, aval = sharding.on_current_mesh(self._current(window.buffer)), jax.typeof(like)
         if window.offset is None and (mesh := aval.sharding.mesh).explicit_axes:
-            spec = runs_spec(like.shape[rank:], aval.sharding.spec[rank:], mesh.shape)
+            spec = blocks_spec(like.shape[rank:], aval.sharding.spec[rank:], mesh.shape)
             buffer = jax.sharding.reshard(buffer, jax.P(*aval.sharding.spec[:rank], *spec))
         return sharding.vary(buffer, aval.manual_axis_type.varying)
 

@@ -42,7 +42,7 @@ def _matrices(member: GroupMember) -> TiledLeaf | None:
         if new and new in pass_.reductions
     )
     starts = (start - len(view.shape) for start in (view.rows, view.columns))
-    facts = member.variant.takes_whole_rows, pass_.region.has_runs
+    facts = member.variant.takes_whole_rows, pass_.region.has_blocks
     return TiledLeaf(next(starts), next(starts), *facts, sums)
 
 

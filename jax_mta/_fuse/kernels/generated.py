@@ -202,7 +202,7 @@ def _stored_dtypes(leaf: PlacedLeaf) -> tuple[Any, ...]:
     avals = [aval for x, result in pairs for aval in (x.aval if x else None, result)]
     dtypes = [aval.dtype if aval else None for aval in avals]
     for slot, window in leaf.spec.windows:
-        dtypes[slot] = source.PER_RUN if window.per_run else window.dtype
+        dtypes[slot] = source.PER_BLOCK if window.per_block else window.dtype
     for each in getattr(leaf.spec.matrices, "sums", ()):
         dtypes[output_slot(each.array)] = np.dtype(each.dtype)
     return tuple(dtypes)

@@ -236,8 +236,8 @@ def _tile_reason(region: Region, view: View, setting: Setting) -> str | None:
         and region.size // columns > _CPU_MAX_SHORT_ROWS
     ):
         return "the leaf has many short rows, which XLA is faster at on the CPU"
-    if columns % windows.RUN and region.has_runs:
-        return f"the leaf's rows cut through its blocks of {windows.RUN} elements"
+    if columns % windows.BLOCK and region.has_blocks:
+        return f"the leaf's rows cut through its blocks of {windows.BLOCK} elements"
     return None
 
 
@@ -245,10 +245,10 @@ def _positional_obstacle(region: Region, setting: Setting) -> str | None:
     if region.size // math.prod(region.batch) > _MAX_POSITIONS:
         return "the leaf has more elements than a kernel can number"
     declared = [setting.declared_shards.get(node.detail, ()) for node in region.inputs]
-    for node in (node for node in region.nodes if node.op == "run_max"):
+    for node in (node for node in region.nodes if node.op == "block_max"):
         spec, rank = region.sharding.spec if region.sharding else node.spec, len(node.batch)
         choices = [sharding.shard_counts(spec, setting.axis_sizes), *declared]
         cuts = (cut for shards in choices for cut in enumerate(shards[rank:]))
-        if any(windows.cuts_a_run(node.shape[rank:], *cut) for cut in cuts):
-            return f"the leaf's shards cut through its blocks of {windows.RUN} elements"
+        if any(windows.cuts_a_block(node.shape[rank:], *cut) for cut in cuts):
+            return f"the leaf's shards cut through its blocks of {windows.BLOCK} elements"
     return None

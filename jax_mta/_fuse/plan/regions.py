@@ -45,9 +45,11 @@ class Region:
         return bool(self.label or (self.inputs and has_results))
 
     @property
-    def has_runs(self) -> bool:
+    def has_blocks(self) -> bool:
         windows = (given.window for given in self.inputs.values())
-        return any(x and x.per_run for x in windows) or any(x.op == "run_max" for x in self.nodes)
+        return any(x and x.per_block for x in windows) or any(
+            x.op == "block_max" for x in self.nodes
+        )
 
     @property
     def preserved(self) -> set[Node]:
@@ -96,7 +98,7 @@ def find_regions(
         region, old = region_of[node], None if output.alias is None else input_nodes[output.alias]
         region.has_fusible_output |= node not in stored and node.op != "input"
         if old and (window := inputs[old].window):
-            region.is_positional |= window.per_run
+            region.is_positional |= window.per_block
             region.batch = max(region.batch, old.batch, key=len)
         replaces = old is not None and region_of.get(old) is region
         # State that is set to another input, such as the last gradient, is copied in the same pass.
@@ -168,5 +170,5 @@ def _regions(
                 region.opaque_neighbours.append(node.args[0])
             elif node in inputs:
                 given = region.inputs[node] = inputs[node]
-                region.is_positional |= bool(given.window and given.window.per_run)
+                region.is_positional |= bool(given.window and given.window.per_block)
     return region_of

@@ -38,7 +38,7 @@ class Storage:
         self.avals: dict[Node, ShapedArray] = {}
         self.ranks: dict[Node, int] = {}  # How many axes vmap has put before each window.
         self.writes: dict[int, tuple[Node, list[Write]]] = {}  # By output: the buffer, and those.
-        self.is_quantized = False  # Whether any window has a value for each run.
+        self.is_quantized = False  # Whether any window has a value for each block.
 
     def _node(self, window: Window, aval: ShapedArray, rank: int) -> Node:
         if (key := (window, aval.shape)) not in self._nodes:
@@ -57,13 +57,13 @@ class Storage:
         pairs, rank = zip(eqn.params["parts"], avals, strict=True), batch_rank(eqn)
         return [self._node(Window(buffer, a.dtype, offset), a, rank) for (offset, _), a in pairs]
 
-    def spread(self, runs: Node, eqn: JaxprEqn, aval: ShapedArray) -> list[Node] | None:
-        """Reads `intrinsics.spread` of an input as a window that stores one value for each run."""
-        window = self.windows.get(runs, Window(runs, runs.dtype, None))
-        if runs.op != "input" or window.per_run or not runs.shape:
+    def spread(self, blocks: Node, eqn: JaxprEqn, aval: ShapedArray) -> list[Node] | None:
+        """Reads `intrinsics.spread` of an input as a window with one value for each block."""
+        window = self.windows.get(blocks, Window(blocks, blocks.dtype, None))
+        if blocks.op != "input" or window.per_block or not blocks.shape:
             return None
         self.is_quantized = True
-        return [self._node(window._replace(per_run=True), aval, batch_rank(eqn))]
+        return [self._node(window._replace(per_block=True), aval, batch_rank(eqn))]
 
     def select(self, condition: Node, chosen: Node, other: Node) -> Node:
         """Adds a select. One between a buffer and its new content becomes one for each window."""
@@ -79,7 +79,7 @@ class Storage:
         """If `new` is a buffer built from leaves' arrays: their windows in the buffer `old`."""
         if new.op == "result" and new.eqn.primitive is intrinsics.pack:
             return self.unpack(old, new.eqn, jaxprs.avals(new.eqn.invars))
-        if new.op == "result" and new.eqn.primitive is intrinsics.first_of_runs:
+        if new.op == "result" and new.eqn.primitive is intrinsics.first_of_blocks:
             return self.spread(old, new.eqn, *jaxprs.avals(new.eqn.invars))
         return None
 

@@ -101,7 +101,7 @@ class SplitCall(NamedTuple):
         return self.tiled.sums() if self.tiled else []
 
     def whole_owners(self, shapes: Sequence[Shape]) -> list[int | None]:
-        """As `owners`, but without the arrays that have an element for each run or row."""
+        """As `owners`, but without the arrays that have an element for each block or row."""
         pairs = zip(self.owners, shapes, strict=False)
         return [
             x if x is not None and shape == shapes[self.firsts[x]] else None for x, shape in pairs

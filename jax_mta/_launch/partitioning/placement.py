@@ -31,9 +31,9 @@ def place(
     if call.peers and call.totals and any(tiling.tile_count(x[rank:]) > 1 for x in wanted):
         batch = tiling.whole(rank)
 
-    with_runs = {leaf for leaf, own in zip(call.owners, owners, strict=True) if own is None}
+    with_blocks = {leaf for leaf, own in zip(call.owners, owners, strict=True) if own is None}
     if call.tiled:
-        with_runs = {leaf for leaf, own in enumerate(call.tiled.leaves) if own.has_runs}
+        with_blocks = {leaf for leaf, own in enumerate(call.tiled.leaves) if own.has_blocks}
     leaves = []
     for leaf, own in enumerate(wanted):
         shape, cuts = shapes[call.firsts[leaf]][rank:], own[rank:]
@@ -41,7 +41,7 @@ def place(
             cuts = tiling.whole(len(cuts))
         elif call.attributes.get("positional"):
             has_sums = bool(call.totals or call.tiled)
-            cuts = _usable_cuts(shape, cuts, has_runs=leaf in with_runs, has_sums=has_sums)
+            cuts = _usable_cuts(shape, cuts, has_blocks=leaf in with_blocks, has_sums=has_sums)
         leaves.append(batch + cuts)
         if tiling.tile_count(leaves[-1]) < tiling.tile_count(own):
             _warn_of_a_gather(shapes[call.firsts[leaf]], is_packed=leaf in packed)
@@ -56,13 +56,13 @@ def _for(shape: Shape, cuts: Tiling) -> Tiling:
     return tuple(cut if size > 1 else Cut() for size, cut in zip(shape, cuts, strict=True))
 
 
-def _usable_cuts(shape: Shape, cuts: Tiling, *, has_runs: bool, has_sums: bool) -> Tiling:
+def _usable_cuts(shape: Shape, cuts: Tiling, *, has_blocks: bool, has_sums: bool) -> Tiling:
     """Leaves an axis whole where a kernel that needs element indices cannot take its cut."""
 
     def is_possible(axis: int, tiles: int) -> bool:
         if shape[axis] % tiles:
-            return not (has_runs or has_sums)
-        return not (has_runs and windows.cuts_a_run(shape, axis, tiles))
+            return not (has_blocks or has_sums)
+        return not (has_blocks and windows.cuts_a_block(shape, axis, tiles))
 
     return tuple(cut if is_possible(axis, cut.tiles) else Cut() for axis, cut in enumerate(cuts))
 
@@ -70,7 +70,7 @@ def _usable_cuts(shape: Shape, cuts: Tiling, *, has_runs: bool, has_sums: bool) 
 def _warn_of_a_gather(shape: Shape, *, is_packed: bool) -> None:
     cause = (
         "a kernel cannot follow its sharding. Use shards of equal size, with whole blocks of "
-        f"{windows.RUN} elements for int8 moments, and split all leaves alike along a vmap's axis"
+        f"{windows.BLOCK} elements for int8 moments, and split all leaves alike along a vmap's axis"
     )
     if is_packed:
         cause = "its state is packed. Leave packed=True out"

@@ -24,7 +24,7 @@ def _field(node: object) -> str | None:
 
 
 def fitted(scales: PyTree, params: PyTree) -> PyTree:
-    """`scales`, without the annotations of axes on which a shard may end within a run."""
+    """`scales`, without the annotations of axes on which a shard may end within a block."""
 
     def fit(param: Any, box: Any) -> Any:
         if not (field := _field(param)) or not jax.tree.leaves(box):
@@ -32,7 +32,7 @@ def fitted(scales: PyTree, params: PyTree) -> PyTree:
         names, shape = tuple(getattr(box, field)), jax.tree.leaves(param)[0].shape
         axes = [f"axis {axis}" for axis in range(len(names))]
         counts: dict = {x: _shards(box, names[i], shape, i) for i, x in enumerate(axes)}
-        kept = len(windows.runs_spec(shape, axes, counts))
+        kept = len(windows.blocks_spec(shape, axes, counts))
         if not any(names[kept:]):
             return box
         return box.replace(**{field: (*names[:kept], *[None] * len(names[kept:]))})

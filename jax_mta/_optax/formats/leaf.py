@@ -117,7 +117,7 @@ class StoredLeaf:
         scales = list(self.scales)
         for index, moment in enumerate(stored):
             if isinstance(moment, Quantized):
-                (scales[index],) = intrinsics.first_of_runs.bind(moment.scales)
+                (scales[index],) = intrinsics.first_of_blocks.bind(moment.scales)
         moments = [each.codes if isinstance(each, Quantized) else each for each in stored]
         return Encoded(update, master, moments, scales)
 

@@ -261,7 +261,11 @@ class Precision:
             and dtype_of(leaf.master) == master_dtype(param, self.modes.master_bits)
             and all(
                 getattr(scales, "shape", None)
-                == (windows.runs_shape(shape) if dtype_of(codes) in quantized.CODE_DTYPES else None)
+                == (
+                    windows.blocks_shape(shape)
+                    if dtype_of(codes) in quantized.CODE_DTYPES
+                    else None
+                )
                 for codes, scales in zip(leaf.moments, leaf.scales, strict=True)
             )
         )
