@@ -21,7 +21,7 @@ std::vector<Shared> read_shared(Buffers& buffers, const ffi::Dictionary& attribu
   return shared;
 }
 
-// Makes a leaf of each row, as windows and runs do not lie a leaf's size apart.
+// Makes a leaf of each row, as windows and scale blocks do not lie a leaf's size apart.
 void unroll_rows(Call& call) {
   if (call.rows * call.scalar_sets_per_row > kMaxScalarSets) reject("there are too many rows");
   const size_t leaves = call.leaves.size();
@@ -63,7 +63,7 @@ void open(Call& call, uint64_t rows, uint32_t index, uint32_t slot, const Buffer
   for (uint64_t row = 0; row < rows; ++row) {
     Leaf& leaf = call.leaves[row * leaves + index];
     leaf.data[slot] = static_cast<char*>(buffer.data) + (row * stride + offset) * width;
-    leaf.dtypes[slot] = access == kByRun ? DType::kBytePerRun : buffer.dtype;
+    leaf.dtypes[slot] = access == kByScaleBlock ? DType::kBytePerScaleBlock : buffer.dtype;
     if (!(access & kByColumn)) leaf.slots_without_vectors |= 1u << slot;
   }
 }
@@ -79,12 +79,13 @@ void open_windows(Call& call, uint64_t rows, const std::vector<Shared>& shared,
       reject("a window names a leaf, a slot or a buffer that is not there");
     }
     const Leaf& leaf = call.leaves[index];
-    if (access > kByRun || (access < kFull && (!leaf.tiles.rows || slot % 2))) {
+    if (access > kByScaleBlock || (access < kFull && (!leaf.tiles.rows || slot % 2))) {
       reject("a window of leaf " + to_string(index) + " has an access that it cannot have");
     }
     const Buffer& buffer = slot % 2 ? shared[number].written : shared[number].read;
-    const uint64_t size = access < kFull ? leaf.tiles.elements(access, matrices_of(leaf))
-                                         : blocks_for(leaf.size, access == kByRun ? kRun : 1);
+    const uint64_t size = access < kFull
+                              ? leaf.tiles.elements(access, matrices_of(leaf))
+                              : blocks_for(leaf.size, access == kByScaleBlock ? kScaleBlock : 1);
     if (offset + size > buffer.size / rows) {
       reject("a window of leaf " + to_string(index) + " does not lie within its buffer");
     }

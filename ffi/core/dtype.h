@@ -6,10 +6,20 @@
 namespace mta {
 
 // The codes are part of the call format: see DTYPE_CODES in jax_mta/_base/dtypes.py.
-// Only generated ops take the last four: integers and booleans, and a byte that a run of elements
-// shares.
-enum class DType : uint8_t { kF32, kBF16, kF16, kF64, kBits8, kBits16, kBits32, kBytePerRun };
-constexpr int kRun = 32;
+// Only generated ops take the last four: integers and booleans, and a byte that a block of
+// elements shares.
+enum class DType : uint8_t {
+  kF32,
+  kBF16,
+  kF16,
+  kF64,
+  kBits8,
+  kBits16,
+  kBits32,
+  kBytePerScaleBlock
+};
+// The block of an 8-bit moment. The engine spells it out, to tell it from a block of threads.
+constexpr int kScaleBlock = 32;
 constexpr int kDTypeBits = 2;  // Of a float's code.
 constexpr int kFloatDTypes = 4;
 

@@ -7,7 +7,7 @@
 // them. `codes` has the leaf's `flags()`, and the `dtype(slot)` of each array.
 // core/step.h makes an op from an optimizer's rule, and core/generated.h from generated code.
 // A positional op has `apply<BF16, F16>(scalars, span, tile)` instead. Its tile holds adjacent
-// elements, and `span` has the `index(i)` of each, and `run_max(values)`.
+// elements, and `span` has the `index(i)` of each, and `scale_block_max(values)`.
 // A tiled op is positional, and has the `Access` of each slot: see core/tiles.h.
 // An op that can be skipped has `skips(scalars)`. A skipped leaf that is kInPlace is not touched.
 // A reduction op has kSums, kFold, kRoot, and

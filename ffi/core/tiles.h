@@ -13,7 +13,7 @@ enum Access : uint8_t {
   kByRow = 2,
   kByMatrix = 4,
   kFull = 7,
-  kByRun = 8,
+  kByScaleBlock = 8,
   // A functor may have a `Next`, which runs when the block has finished its rows. These two pass
   // from the one to the other, and never to memory.
   kKept = 9,

@@ -7,7 +7,7 @@ namespace mta::cpu {
 
 // Small enough that the arrays of a leaf stream side by side, and a multiple of any vector width.
 constexpr int kTile = 64;
-static_assert(kTile % kRun == 0);
+static_assert(kTile % kScaleBlock == 0);
 
 // Loads come in bursts between the math, so ask for later tiles early. A prefetch never faults.
 constexpr int kPrefetchBytes = 1024;
@@ -20,14 +20,14 @@ struct Span {
 
   MTA_INLINE uint32_t index(int i) const { return first + i; }
 
-  MTA_INLINE void run_max(int32_t (&values)[kTile]) const {
-    for (int run = 0; run < kTile; run += kRun) {
+  MTA_INLINE void scale_block_max(int32_t (&values)[kTile]) const {
+    for (int block = 0; block < kTile; block += kScaleBlock) {
       int32_t largest = 0;
-      for (int i = run; i < run + kRun; ++i) {
+      for (int i = block; i < block + kScaleBlock; ++i) {
         const int32_t value = values[i] & -int32_t{i < count};
         largest = value > largest ? value : largest;
       }
-      for (int i = run; i < run + kRun; ++i) values[i] = largest;
+      for (int i = block; i < block + kScaleBlock; ++i) values[i] = largest;
     }
   }
 };
@@ -82,10 +82,11 @@ MTA_INLINE void load(const char* data, DType dtype, uint64_t offset, int count,
     for (T& value : values) value = 0;
     return;
   }
-  if (dtype == DType::kBytePerRun) {
-    for (int run = 0; run < kTile; run += kRun) {
-      const T shared = holding<T>(run < count ? uint8_t(data[(offset + run) / kRun]) : 0);
-      for (int i = 0; i < kRun; ++i) values[run + i] = shared;
+  if (dtype == DType::kBytePerScaleBlock) {
+    for (int block = 0; block < kTile; block += kScaleBlock) {
+      const T shared =
+          holding<T>(block < count ? uint8_t(data[(offset + block) / kScaleBlock]) : 0);
+      for (int i = 0; i < kScaleBlock; ++i) values[block + i] = shared;
     }
     return;
   }
@@ -121,9 +122,9 @@ template <class T>
 MTA_INLINE void store(char* data, DType dtype, uint64_t offset, int count,
                       const T (&values)[kTile]) {
   if (!data) return;
-  if (dtype == DType::kBytePerRun) {
-    for (int run = 0; run < kTile && run < count; run += kRun) {
-      data[(offset + run) / kRun] = static_cast<char>(bits_of(values[run]));
+  if (dtype == DType::kBytePerScaleBlock) {
+    for (int block = 0; block < kTile && block < count; block += kScaleBlock) {
+      data[(offset + block) / kScaleBlock] = static_cast<char>(bits_of(values[block]));
     }
     return;
   }

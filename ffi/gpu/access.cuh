@@ -76,7 +76,7 @@ class HalfLane {
   uint64_t first_;
 };
 
-// Two runs of four elements, one in each half of what 32 threads cover together, so that their
+// Two groups of four elements, one in each half of what 32 threads cover together, so that their
 // 128-bit accesses to f32 are contiguous.
 class WideLane {
  public:
@@ -165,7 +165,7 @@ MTA_DEVICE void transfer_singly(const Lane& lane, uint64_t begin, char* data, DT
 // Eight adjacent elements, for a positional op. Unless the lane is `Whole`, they may be unaligned,
 // or past the end of the leaf.
 template <bool Whole>
-struct RunLane {
+struct AdjacentLane {
   static constexpr int kCount = kVector;
 
   uint32_t first;
@@ -175,12 +175,12 @@ struct RunLane {
   MTA_DEVICE uint32_t index(int i) const { return first + i; }
 
   // Of values that are not negative. All of 32 neighbouring threads have to call it.
-  MTA_DEVICE void run_max(int32_t (&values)[kCount]) const {
+  MTA_DEVICE void scale_block_max(int32_t (&values)[kCount]) const {
     int32_t largest = 0;
     MTA_UNROLL
     for (int i = 0; i < kCount; ++i) largest = holds(i) ? max(largest, values[i]) : largest;
     MTA_UNROLL
-    for (int mask = 1; mask < kRun / kCount; mask *= 2) {
+    for (int mask = 1; mask < kScaleBlock / kCount; mask *= 2) {
       largest = max(largest, shuffle_xor(largest, mask));
     }
     MTA_UNROLL
@@ -190,9 +190,9 @@ struct RunLane {
   template <class Direction, class T>
   MTA_DEVICE void transfer(char* data, DType dtype, Raw<T, kCount>& raw) const {
     const int width = byte_width(dtype);
-    if (dtype == DType::kBytePerRun) {
-      if (holds(0) && (Direction::kLoads || first % kRun == 0)) {
-        Direction::template move<uint8_t>(data + first / kRun, raw.words);
+    if (dtype == DType::kBytePerScaleBlock) {
+      if (holds(0) && (Direction::kLoads || first % kScaleBlock == 0)) {
+        Direction::template move<uint8_t>(data + first / kScaleBlock, raw.words);
       }
     } else if (!Whole) {
       transfer_singly<Direction>(*this, 0, data, dtype, raw);
@@ -216,7 +216,7 @@ MTA_DEVICE void decode_halves(const Raw<T, N>& raw, T (&values)[N]) {
 
 template <class T, int N>
 MTA_DEVICE void decode(const Raw<T, N>& raw, DType dtype, T (&values)[N]) {
-  if (dtype == DType::kBytePerRun) {
+  if (dtype == DType::kBytePerScaleBlock) {
     MTA_UNROLL
     for (T& value : values) value = holding<T>(raw.words[0]);
   } else if (dtype >= DType::kBits8) {

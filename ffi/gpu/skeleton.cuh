@@ -115,9 +115,9 @@ MTA_DEVICE void apply_by_position(const Chunk& chunk, Codes codes, T* sums) {
     const int left_for_group = chunk.size - (own & -(kShuffleWidth * kVector));
     const uint32_t first = chunk.begin + own;
     if (chunk.codes.aligned() && left_for_group >= kShuffleWidth * kVector) {
-      apply_to_lane<Op>(chunk, codes, RunLane<true>{first, left}, sums);
+      apply_to_lane<Op>(chunk, codes, AdjacentLane<true>{first, left}, sums);
     } else if (left_for_group > 0) {
-      apply_to_lane<Op>(chunk, codes, RunLane<false>{first, left}, sums);
+      apply_to_lane<Op>(chunk, codes, AdjacentLane<false>{first, left}, sums);
     }
   });
 }

@@ -25,7 +25,7 @@ struct Place {
   int x, y, down;
 };
 
-// A thread's columns of one row. If the rows allow vectors, those are two runs of four, as in a
+// A thread's columns of one row. If the rows allow vectors, those are two quads, as in a
 // WideLane. Otherwise they lie apart, so that a group's single accesses are contiguous.
 struct TileLane {
   static constexpr int kCount = kVector;
@@ -45,7 +45,7 @@ struct TileLane {
   template <class Direction, class T>
   MTA_DEVICE void transfer(char* data, DType dtype, uint64_t row, Raw<T, kCount>& raw) const {
     const int width = byte_width(dtype);
-    if (!has_vectors && dtype != DType::kBytePerRun) {
+    if (!has_vectors && dtype != DType::kBytePerScaleBlock) {
       return transfer_singly<Direction>(*this, row, data, dtype, raw);
     }
     MTA_UNROLL
@@ -53,9 +53,9 @@ struct TileLane {
       if (!holds(quad * kQuad)) continue;
       const uint64_t at = row + index(quad * kQuad);
       uint32_t* words = raw.words + quad * width;
-      if (dtype == DType::kBytePerRun) {  // Here it has the form of four equal bytes.
-        if (Direction::kLoads || at % kRun == 0)
-          Direction::template move<uint8_t>(data + at / kRun, words);
+      if (dtype == DType::kBytePerScaleBlock) {  // Here it has the form of four equal bytes.
+        if (Direction::kLoads || at % kScaleBlock == 0)
+          Direction::template move<uint8_t>(data + at / kScaleBlock, words);
         if (Direction::kLoads) words[0] *= 0x01010101;
       } else if (width == 1) {
         Direction::template move<uint32_t>(data + at, words);
@@ -75,19 +75,19 @@ struct TileLane {
   bool has_vectors;
 };
 
-// What a positional functor gets. Runs need rows of whole runs, and tiles that are 64 wide.
+// What a positional functor gets. Scale blocks must fill the rows, in tiles that are 64 wide.
 struct TileSpan {
   const TileLane& lane;
   uint32_t row;
 
   MTA_DEVICE uint32_t index(int i) const { return row + lane.index(i); }
 
-  MTA_DEVICE void run_max(int32_t (&values)[kVector]) const {
+  MTA_DEVICE void scale_block_max(int32_t (&values)[kVector]) const {
     MTA_UNROLL
     for (int32_t* quad = values; quad != values + kVector; quad += kQuad) {
       int32_t largest = max(max(quad[0], quad[1]), max(quad[2], quad[3]));
       MTA_UNROLL
-      for (int mask = 1; mask < kRun / kQuad; mask *= 2) {
+      for (int mask = 1; mask < kScaleBlock / kQuad; mask *= 2) {
         largest = max(largest, shuffle_xor(largest, mask));
       }
       quad[0] = quad[1] = quad[2] = quad[3] = largest;
@@ -96,7 +96,7 @@ struct TileSpan {
 };
 
 MTA_DEVICE constexpr DType in_a_tile(DType dtype) {
-  return dtype == DType::kBytePerRun ? DType::kBits8 : dtype;
+  return dtype == DType::kBytePerScaleBlock ? DType::kBits8 : dtype;
 }
 
 template <class T>

@@ -48,7 +48,7 @@ def _carried_type(dtype: np.dtype) -> str:
 
 def _storage(dtype: Stored) -> str:
     if isinstance(dtype, str):
-        return "DType::kBytePerRun"
+        return "DType::kBytePerScaleBlock"
     if dtype in DTYPE_CODES:
         return "DType::" + _FLOAT_CODES[DTYPE_CODES[dtype]]
     return "DType::kF32" if dtype is None else f"DType::kBits{8 * dtype.itemsize}"
@@ -137,7 +137,7 @@ def _statements(variant: Variant, arity: Arity, raw: set[int]) -> list[str]:
     maxima = [n for n, each in enumerate(instructions) if each.op == "block_max"]
     for number, body in loops.items():
         lines += ["MTA_UNROLL", "for (int i = 0; i < N; ++i) {", *(f"  {x}" for x in body), "}"]
-        lines += [f"span.run_max(v{n});" for n in maxima if in_loop[n] == number]
+        lines += [f"span.scale_block_max(v{n});" for n in maxima if in_loop[n] == number]
     return lines
 
 
