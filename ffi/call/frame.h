@@ -1,5 +1,59 @@
-// Turns an XLA call frame into a validated Call. docs/architecture.md describes the call format.
-// This folder is a part of handler.cc, as XLA's ffi.h is too slow to compile twice.
+// Turns an XLA call frame into a validated Call. This folder is a part of handler.cc, as XLA's
+// ffi.h is too slow to compile twice.
+//
+// THE CALL FORMAT
+//
+// The targets are `jax_mta_<op>`, for the ops of cmake/op_table.cmake. An elementwise op has
+// numbered arrays. A step's are gradient 0, parameter 1 and then the moments, and the gradient's
+// output is the update. A list operation's are its operands, and its number in
+// jax_mta/_foreach/table.py is in the flags.
+//
+// An elementwise op's first operand has the scalars in the math dtype, with an axis for the rows
+// and one for the sets of values that leaves can choose from. Each leaf's inputs follow. The
+// results are each leaf's outputs, in its operand's buffer or a separate one. A reduction's
+// operands are its leaves.
+//
+// `rows`, `after`, `stacked` and `grouping` are int64, and the other attributes int32 arrays.
+//
+//   rows           The members of a vmap's batch: every array is that many equal rows.
+//   flags          Per leaf: the functor's own bits, such as the decay mask. In an op that can be
+//                  skipped, 16 says that the leaf is in place and that most steps are skipped, so
+//                  the kernel checks that before it loads.
+//   after          How many last operands only order the call. With it, the last result is a
+//                  scalar for later calls to wait for.
+//   views          Optional: four entries for each operand that is only a part of its buffer. They
+//                  are its number, the first part, the part after its last, and how many equal
+//                  parts the buffer has.
+//
+// Only elementwise ops have these:
+//
+//   slots          Per leaf: bit 2a if array a is read, and bit 2a + 1 if it is written.
+//   result_dtypes  Per leaf: what the first result is rounded to, even if it is only added to the
+//                  parameter. f32 is 0, bf16 1, f16 2 and f64 3.
+//   scalar_sets    Per leaf: its set of scalars.
+//   stacked        Optional: one result holds the outputs of all leaves, which have one size.
+//
+// Reductions have sums, and so do the ops that end in `_norms`. Their first result is the
+// workspace, which has the sums of each chunk. A chunk is 8,192 elements of a row in a reduction,
+// and otherwise 2,048. `grouping` says what comes last: 0 the sums over all leaves, 1 those of each
+// leaf in one array, 2 an array for each leaf with its finished result, and 3 nothing, which leaves
+// the adding to XLA.
+//
+// `jax_mta_generated` is elementwise, and describes its op itself: by the int64s `arrays`,
+// `scalars`, `terms` (its sums) and `fold` (a bit for each that is a maximum), and by the strings
+// `code`, `digest` and `target`. A leaf's flags are the number of its expression, which knows its
+// dtypes. `auxiliary` marks a call that moves no leaf, and which `explain` leaves out.
+//
+// If its int64 `positional` is 1, each row of a leaf becomes a leaf, and an array may be a window
+// into a shared buffer. The buffers follow the scalars among the operands. `buffers` says which of
+// them are written, and those come before the leaves' results. `windows` has five entries for each
+// window: the leaf, the slot, the buffer, the offset, and its access. That is 8 for a byte for each
+// scale block, and otherwise has a bit for each axis that the array has: 1 the columns, 2 the rows
+// and 4 the matrices.
+//
+// A tiled call is positional too. `tiles` has four entries for each leaf: the rows and columns of a
+// matrix, and of a tile. `axis_sums` has three for each array of partial sums: the leaf, the array
+// and the access. Those arrays follow the leaves' results.
 #pragma once
 
 #include "call/buffers.h"

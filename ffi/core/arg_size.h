@@ -1,4 +1,11 @@
-// Chooses between 4KB and 32KB kernel arguments. The rules are explained in docs/kernel-args.md.
+// Chooses between 4KB and 32KB kernel arguments, at each call.
+//
+// A kernel finds its leaves in a table of their addresses and sizes. The table is passed by value,
+// so a launch needs no copy to the device and can be captured in a CUDA graph. Its size limits how
+// many leaves a launch takes, but not how large they are. Both sizes give the same bits.
+//
+// Drivers before 580 have been reported to crash on graph nodes with more than 4KB of arguments. A
+// segmentation fault cannot be caught, so the choice goes by the driver's version.
 #pragma once
 
 #include <cstddef>

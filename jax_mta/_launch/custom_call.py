@@ -1,4 +1,4 @@
-"""Emits FFI calls in the format of docs/architecture.md, and the references that replace them."""
+"""Emits FFI calls in the format of ffi/call/frame.h, and the references that replace them."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
