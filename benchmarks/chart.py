@@ -4,11 +4,13 @@ import argparse
 import json
 import pathlib
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from benchmarks.timing import time_of
+from benchmarks.timing_tables import Measured
 
 _CONTENDERS = {
     "optax": ("Optax", "#9aa5b1"),
@@ -55,6 +57,20 @@ def draw(rows: list[dict[str, Any]], device: str) -> Figure:
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
+    return figure
+
+
+def draw_speedups(lines: Sequence[Measured], device: str) -> Figure:
+    """The README's table."""
+    figure = Figure(figsize=(8, 1.2 + 0.32 * len(lines)), layout="constrained")
+    axes, labels = figure.subplots(), [line.label.replace("`", "") for line in lines]
+    bars = axes.barh(labels, [line.speedup for line in lines], color=_CONTENDERS["jax_mta"][1])
+    axes.bar_label(bars, fmt="%.2f", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8, linestyle="--", zorder=0)
+    axes.set(xlabel="times as fast with jax_mta", title=device)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 

@@ -1,105 +1,88 @@
-"""Writes the manual's tables and charts from the raw figures in benchmarks/results."""
+"""Writes the manual's tables and its chart from the raw figures in benchmarks/results."""
 
 import argparse
 import json
 import pathlib
 import re
-from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from benchmarks import timing_tables
+from benchmarks import timing_tables as tables
 from benchmarks.timing_tables import Cells, Figures
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = ROOT / "README.md", ROOT / "docs/benchmarks.md"
+CHART = "docs/speed.png"
 
-# A comment names the table that follows it.
-_TABLE = re.compile(r"^(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*", re.MULTILINE)
+# A comment names the paragraph that follows it.
+_PARAGRAPH = re.compile(r"^(<!-- report: (\w+) -->\n\n)(?:.+\n)+", re.MULTILINE)
+_MISSING = "Not measured for this version."
 
 
 def _read(name: str) -> Figures:
-    return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
+    path = ROOT / f"benchmarks/results/{name}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
 
 
-def _losses(by_seed: list[float]) -> list[str]:
-    return [f"{np.mean(by_seed):.3f}", ", ".join(f"{loss:.3f}" for loss in by_seed)]
+def _table(cells: Cells) -> str:
+    header, *body = (f"| {' | '.join(row)} |" for row in cells)
+    rule = "|---" * (header.count(" | ") + 1) + "|"
+    return "\n".join([header, rule, *body]) if body else _MISSING
 
 
-def _quality(run: Figures) -> Cells:
-    yield ["Mode", "Mean held-out loss", "Each seed's"]
-    yield from ([mode, *_losses([x[-1] for x in curves])] for mode, curves in run.items())
+def _setup(run: Figures) -> str:
+    if not run:
+        return _MISSING
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    return f"Measured on {run['device']}, with {versions}."
 
 
 def _finetune(run: Figures) -> Cells:
-    yield ["Format", "Mean held-out loss", "Each seed's", "Peak MB"]
+    yield ["Optimizer", "Mean held-out loss", "Each seed's"]
     for name, row in run.items():
-        yield [name, *_losses(row["losses"]), f"{row['peak_bytes'] / 1e6:,.0f}"]
+        losses = row["losses"]
+        yield [name, f"{np.mean(losses):.3f}", ", ".join(f"{loss:.3f}" for loss in losses)]
 
 
-def _orthogonality(run: Figures) -> Cells:
-    yield ["Matrices", "Optax", "bf16", "f16", "f16 / bf16, at most"]
-    for name, presets in run.items():
-        found = presets["standard"]
-        means = (f"{np.mean(found[way]):.4f}" for way in ("optax", "bf16", "float16"))
-        yield [name, *means, f"{np.divide(found['float16'], found['bf16']).max():.2f}"]
-
-
-def _by_layout(run: Figures, columns: Mapping[str, Callable[[Figures], float]]) -> Cells:
-    yield ["Layout", *columns]
-    for layout, rows in run.items():
-        cells = ((figure(row) for row in rows.values()) for figure in columns.values())
-        yield [layout, *(" / ".join(f"{x:,.0f}" for x in cell) for cell in cells)]
-
-
-def _exchanged_mb(row: Figures) -> float:
-    return sum(row["collective_bytes"].values()) / 1e6
-
-
-def _tables() -> dict[str, Cells]:
-    of_step: dict[str, Callable[[Figures], float]] = {
-        "Leaves left to XLA": lambda row: row["leaves_left_to_xla"],
-        "Collectives": lambda row: sum(row["collectives"].values()),
-        "MB exchanged": _exchanged_mb,
-        "Temporary MB": lambda row: row["temporary_bytes"] / 1e6,
-    }
-    of_muon = {"A device's GFLOP": lambda row: row["flops"] / 1e9, "MB exchanged": _exchanged_mb}
+def _paragraphs() -> dict[str, str]:
+    gpu, cpu = _read("gpu"), _read("cpu")
+    headlines = tables.measured(gpu, tables.HEADLINES)
+    image = f"![The table's last column, measured on {gpu.get('device')}]({CHART})"
     return {
-        **timing_tables.of_steps(_read("h100_steps")),
-        **timing_tables.of_optimizers(_read("h100_optimizers")),
-        **timing_tables.of_cpu(_read("cpu")),
-        **timing_tables.of_many_leaves(_read("cpu_leaves")),
-        "quality": _quality(_read("quality")),
-        "quality_muon": _quality(_read("quality_muon")),
-        "finetune": _finetune(_read("finetune")),
-        "orthogonality": _orthogonality(_read("orthogonality")),
-        "topology": _by_layout(_read("topology"), of_step),
-        "topology_muon": _by_layout(_read("topology_muon"), of_muon),
+        "headlines": _table(tables.brief(headlines)),
+        "chart": image if headlines else _MISSING,
+        "gpu_setup": _setup(gpu),
+        "alone": _table(tables.detailed(headlines + tables.measured(gpu, tables.OTHERS))),
+        "whole_steps": _table(tables.brief(tables.measured(gpu, tables.WHOLE_STEPS))),
+        "precision": _table(tables.brief(tables.measured(gpu, tables.PRECISION))),
+        "cpu_setup": _setup(cpu),
+        "cpu": _table(tables.brief(tables.measured(cpu, tables.ON_A_CPU))),
+        "finetune": _table(_finetune(_read("finetune"))),
     }
-
-
-def _markdown(cells: Cells) -> str:
-    header, *body = (f"| {' | '.join(row)} |\n" for row in cells)
-    return "".join([header, "|---" * (header.count(" | ") + 1) + "|\n", *body])
 
 
 def rewritten(page: str) -> str:
-    tables = _tables()
-    return _TABLE.sub(lambda match: match[1] + _markdown(tables[match[2]]), page)
+    paragraphs = _paragraphs()
+    return _PARAGRAPH.sub(lambda match: f"{match[1]}{paragraphs[match[2]]}\n", page)
 
 
 def _draw() -> None:
-    # These need matplotlib and Flax, which the tables do without.
-    from benchmarks import chart, quality
+    from benchmarks import chart  # It needs matplotlib, which the tables do without.
 
-    run = _read("h100_optimizers")
-    rows = chart.rows_matching(run, r"^clip\+adamw/(?!ragged)\w+ (optax|torch|jax_mta)$")
-    chart.draw(rows, run["device"]).savefig(ROOT / "docs/h100.png")
-    quality.plot(_read("quality"), quality.STEPS, ROOT / "docs/quality.png")
+    run = _read("gpu")
+    if headlines := tables.measured(run, tables.HEADLINES):
+        chart.draw_speedups(headlines, run["device"]).savefig(ROOT / CHART)
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    comparisons = {"gpu": tables.ON_A_GPU, "cpu": tables.ON_A_CPU}
+    parser.add_argument(
+        "--pattern", choices=comparisons, help="only print the regex for the rows of those tables"
+    )
+    if device := parser.parse_args().pattern:
+        print(tables.pattern(comparisons[device]))
+        return
     for page in PAGES:
         page.write_text(rewritten(page.read_text()))
     _draw()
