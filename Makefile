@@ -21,7 +21,7 @@ installed := $(VENV)/installed-$(firstword $(shell echo '$(subst ',,$(settings))
 sources := CMakeLists.txt pyproject.toml $(shell find cmake ffi jax_mta -type f -not -name '*.pyc')
 native := $(shell find ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-all lint benchmark rules reference wheels docs
+.PHONY: demo test test-all lint benchmark rules wheels docs
 
 demo: $(installed)
 	$(python) examples/train_lm.py $(ARGS)
@@ -41,13 +41,10 @@ rules:
 	$(python) -m jax_mta._headers
 	$(MAKE) $(installed)
 
-reference: $(installed)
-	$(python) scripts/reference.py docs/functions.md
-
-# In an environment of its own, as it needs no build.
+# In an environment of its own, as it needs no build. mkdocstrings formats signatures with ruff.
 docs:
 	$(PYTHON) -m venv $(VENV)-docs
-	$(VENV)-docs/bin/python -m pip install --quiet 'mkdocs>=1.6,<2' mkdocs-material
+	$(VENV)-docs/bin/python -m pip install --quiet 'mkdocs>=1.6,<2' mkdocs-material 'mkdocstrings-python>=2,<3' ruff
 	$(VENV)-docs/bin/python -m mkdocs build $(ARGS)
 
 wheels:

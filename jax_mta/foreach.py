@@ -1,7 +1,17 @@
 """Operations on all leaves of a pytree in a few launches, in place where the tree is donated.
 
 A second operand is a tree of the same structure, whose leaves are scalars or have the shapes of the
-first tree's, or else one scalar for all leaves. Values and dtypes follow jax.numpy.
+first tree's, or else one scalar for all leaves. `alpha` and `value` are one scalar, or a tree of
+scalars. A leaf that is None stays None.
+
+Values and dtypes follow `jax.numpy`, so `sign` keeps a NaN, where PyTorch gives 0. Half types are
+computed in f32 and rounded once, and transcendental functions may differ in the last bits. XLA runs
+integer and complex leaves, and on a CPU the transcendental functions of large leaves.
+
+These take one tree, and apply the function of that name to each leaf: `abs`, `acos`, `asin`,
+`atan`, `ceil`, `cos`, `cosh`, `erf`, `erfc`, `exp`, `expm1`, `floor`, `frac` (`x - trunc(x)`),
+`lgamma`, `log`, `log10`, `log1p`, `log2`, `neg`, `reciprocal`, `round`, `sigmoid`, `sign`, `sin`,
+`sinh`, `sqrt`, `tan`, `tanh` and `trunc`. For any other, use `jax_mta.tree_map`.
 """
 
 import inspect

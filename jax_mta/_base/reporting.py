@@ -30,6 +30,9 @@ class PerformanceWarning(UserWarning):
 class PrecisionWarning(UserWarning):
     """A `UserWarning` that rounding will spoil the training.
 
+    `fuse` gives it for a second moment in f16, and for hyperparameters that
+    `optax.inject_hyperparams` has rounded to a half type.
+
     The message says what to change, and comes once in a process.
     """
 

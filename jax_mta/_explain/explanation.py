@@ -59,6 +59,10 @@ class Route:
 class Explanation:
     """What `explain` has found, as a frozen dataclass. `str` gives the text that it prints.
 
+    Bytes are those of one device. A kernel that may skip its work counts as if it always ran, and a
+    loop's body counts once. The estimate for XLA may be too low, as it assumes that XLA fuses all
+    it can. The wording of reasons and advice may change between releases.
+
     Attributes:
         advice: Sentences that say what to change. It is empty if there is nothing.
         routes: A `Route` for each group of leaves.
@@ -135,11 +139,11 @@ def explain(step: Callable[..., object], /, *args: object, **kwargs: object) -> 
     Returns:
         An `Explanation` with what was printed.
 
-    >>> import jax_mta
+    >>> import jax_mta, optax
     >>> tx, params = jax_mta.sgd(0.1), jax.numpy.ones(1000)
     >>> def step(params, state, grads):
     ...     updates, state = tx.update(grads, state, params)
-    ...     return jax_mta.apply_updates(params, updates), state
+    ...     return optax.apply_updates(params, updates), state
     >>> found = explain(jax.jit(step, donate_argnums=(0, 1)), params, tx.init(params), params)
     function  op   route   leaves  calls  launches  table    moved    least
     sgd       sgd  kernel       1      1         1    4KB  12.0 kB  12.0 kB

@@ -130,7 +130,12 @@ def set_kernel_args(mode: str | None = None) -> None:
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """Returns the `disabled_checks` that let `jax.export.export` accept our kernels.
 
-    The process that runs the exported program has to import the same build of jax_mta.
+    The process that runs the exported program has to import the same build of jax_mta. Call
+    `jax.export.export` by that name, or import `export` after jax_mta. An export for several
+    platforms at once has no kernels, and needs neither the checks nor the import.
+
+    Kernels are compiled for the baseline CPU, or for the GPU that `JAX_MTA_GPU_TARGET` names.
+    Without a name, that is PTX for sm_80, or for AMD the local GPU or else gfx90a.
 
     >>> import jax_mta
     >>> norm, x = jax.jit(jax_mta.global_norm), jax.numpy.array([3.0, 4.0])
@@ -160,7 +165,8 @@ def launch_counts() -> LaunchCounts:
     """Returns the counts since the process started, over all back ends.
 
     JAX runs asynchronously, so wait for a result before reading them. A replayed command buffer
-    does not pass through jax_mta, and counts nothing.
+    does not pass through jax_mta, and counts nothing. Nor does the small kernel that adds up a
+    norm's partial sums.
 
     >>> import jax_mta
     >>> before = launch_counts()

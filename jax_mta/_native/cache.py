@@ -1,4 +1,8 @@
-"""Keeps compiled code by its content: in memory, and in a private folder."""
+"""Keeps compiled code by its content: in memory, and in a private folder.
+
+An entry is named by the digest of its source, compiler and options. It has a checksum, and is made
+again if it is damaged. A folder that others can write to is not used.
+"""
 
 import contextlib
 import hashlib

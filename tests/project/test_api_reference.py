@@ -1,70 +1,57 @@
-"""Checks the API reference. The expected names and signatures come from the code."""
+"""Checks what mkdocstrings makes the API's page from: its list of names, and the docstrings."""
 
-import ast
 import inspect
 import re
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT
 
 import jax_mta
+from jax_mta import foreach
 
-FUNCTIONS = (ROOT / "docs/functions.md").read_text()
+PAGE = (ROOT / "docs/api.md").read_text()
+CALLABLES = {
+    f"{module.__name__}.{name}": export
+    for module in (jax_mta, foreach)
+    for name in module.__all__
+    if callable(export := getattr(module, name)) and not name.endswith("Warning")
+}
 
-# The reference writes an entry with its module, as in `jax_mta.adam(...)` or `foreach.add(...)`.
-each_module = pytest.mark.parametrize(
-    "module", [jax_mta, jax_mta.foreach], ids=lambda module: module.__name__
-)
+
+def names_in_table(heading):
+    section = PAGE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    first_cells = " ".join(re.findall(r"^\|([^|]*)", section, re.MULTILINE))
+    return set(re.findall(r"`(\w+)`", first_cells))
 
 
-def entries(module):
-    """Each name that is written after the module's, with its parameters or an empty string."""
-    prefix = module.__name__.rpartition(".")[2]
-    return re.findall(
-        rf"(?:^|`){prefix}\.(\w+)(\((?:[^()]|\([^()]*\))*\))?", FUNCTIONS, re.MULTILINE
+def test_the_page_has_every_public_name_once():
+    assert sorted(re.findall(r"^::: jax_mta\.(\w+)$", PAGE, re.MULTILINE)) == sorted(
+        jax_mta.__all__
     )
 
 
-def normalized(parameters):
-    return ast.unparse(ast.parse(f"def f{parameters}: ...").body[0].args)
+def test_list_operations_without_an_entry_are_named_in_the_modules_docstring():
+    """mkdocstrings does not run the code, so it cannot see the functions that a factory makes."""
+    made = re.findall(r"^(\w+) = _unary", inspect.getsource(foreach), re.MULTILINE)
+    assert made and set(made) <= set(re.findall(r"`(\w+)`", foreach.__doc__))
 
 
-def real_parameters(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
-    return normalized(re.sub(r"<class 'jax.numpy.(\w+)'>", r"jnp.\1", str(inspect.Signature(bare))))
+@pytest.mark.parametrize("name", CALLABLES)
+def test_a_docstring_describes_the_real_arguments(name):
+    export = CALLABLES[name]
+    lists = re.findall(
+        r"^(?:Args|Attributes):\n((?: .*\n?)+)", inspect.getdoc(export), re.MULTILINE
+    )
+    lines = re.findall(r"^    ([\w*, ]+):", "".join(lists), re.MULTILINE)
+    described, real = set(re.findall(r"\w+", " ".join(lines))), inspect.signature(export).parameters
+    properties = {key for key, value in vars(export).items() if isinstance(value, property)}
+    assert described <= {*real, *properties}
+    assert set(real) <= described | names_in_table("Common options")
 
 
-@each_module
-def test_reference_names_the_exports_and_nothing_else(module):
-    assert {name for name, _ in entries(module)} == set(module.__all__)
-
-
-@each_module
-def test_reference_has_the_real_signatures(module):
-    exports = {name: getattr(module, name) for name in module.__all__}
-    real = {
-        (name, real_parameters(export))
-        for name, export in exports.items()
-        if callable(export) and not name.endswith("Warning")
-    }
-    assert {(name, normalized(text)) for name, text in entries(module) if text} == real
-
-
-def test_the_page_of_functions_is_what_the_docstrings_give(tmp_path):
-    pytest.importorskip("griffe")
-    done = run_python(ROOT / "scripts/reference.py", tmp_path / "page.md")
-    assert done.returncode == 0, done.stderr
-    assert (tmp_path / "page.md").read_text() == FUNCTIONS, "run `make reference`"
-
-
-def test_reference_lists_the_environment_variables():
+def test_the_page_lists_the_environment_variables():
     patterns = "jax_mta/**/*.py", "ffi/**/*.h", "ffi/**/*.cc", "ffi/**/*.cu"
     code = "\n".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
     reads = re.findall(r'\b(?:environ|getenv)\b(?:(?:\.get\(|\(|\[)\s*"(\w+)")?', code)
     assert all(reads), "the environment is read in a way that this test cannot follow"
-
-    page = (ROOT / "docs/api.md").read_text()
-    section = page.partition("\n## Environment variables\n")[2].partition("\n## ")[0]
-    first_cells = " ".join(re.findall(r"^\|([^|]*)", section, re.MULTILINE))
-    assert set(re.findall(r"`(\w+)`", first_cells)) == set(reads)
+    assert names_in_table("Environment variables") == set(reads)

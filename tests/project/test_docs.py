@@ -1,4 +1,4 @@
-"""The docs' examples run, and their links resolve."""
+"""The docs' examples run, and their figures are the measured ones. `make docs` checks links."""
 
 import re
 
@@ -6,7 +6,7 @@ import jax
 import pytest
 from support import FILE_BLOCK, PAGES, ROOT, run_python
 
-from benchmarks import report
+from benchmarks import report, timing_tables
 
 
 def blocks_in(page):
@@ -33,27 +33,26 @@ def test_python_in_the_docs_runs(page):
 def test_the_tables_of_figures_are_those_of_the_raw_results():
     for page in report.PAGES:
         text = page.read_text()
-        assert "<!-- table: " in text
+        assert "<!-- report: " in text
         assert report.rewritten(text) == text, "run `python -m benchmarks.report`"
 
 
-def prose(page):
-    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+def test_a_table_leaves_out_what_the_run_lacks():
+    times = {"adamw/resnet50 optax": 30, "adamw/resnet50 jax_mta": 20, "sgd/resnet50 optax": 10}
+    rows = [
+        {"case": name.split()[0], "contender": name.split()[1], "wall_us": time}
+        for name, time in times.items()
+    ]
+    lines = timing_tables.measured({"rows": rows}, timing_tables.ON_A_CPU)
+    assert list(timing_tables.brief(lines))[1:] == [["AdamW", "30", "20", "1.50"]]
 
 
-def anchors(page):
-    """As GitHub makes them from the headings, where a repeated one gets a number."""
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    slugs = [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    return {f"{slug}-{n}" if n else slug for slug in slugs for n in range(slugs.count(slug))}
+def words_in(page):
+    """Headings and tables count. Code blocks, comments and the targets of links do not."""
+    others = r"^```.*?^```|^:::.*?$|<!--.*?-->|(?<=\])\(.*?\)"
+    prose = re.sub(others, "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    return sum(bool(re.search(r"\w", word)) for word in prose.split())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_relative_links_resolve(page):
-    def resolves(link):
-        path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
-        return target.exists() and (not anchor or anchor in anchors(target))
-
-    links = re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub(r"`[^`]*`", "", prose(page)))
-    assert [link for link in links if not resolves(link)] == []
+def test_the_manual_is_short_enough_to_finish():
+    assert sum(words_in(page) for page in PAGES if page.name != "CONTRIBUTING.md") <= 14_000

@@ -35,6 +35,8 @@ def compress_state(
     It goes leaf by leaf, and keeps each leaf's sharding. An array that needs no change is shared
     with the arguments, and not copied.
 
+    For `with_loss_scaling`, convert for the optimizer inside it, and then wrap that state.
+
     Args:
         tx: The new optimizer: the checkpoint's, with precision options or packed state.
         params: The checkpoint's parameters. What `dtype` cannot hold of them goes to the masters.

@@ -35,6 +35,11 @@ _NOT_PACKED = "-"
 class PackedState(NamedTuple):
     """The state of an optimizer with `packed=True`, as a named tuple.
 
+    A step cannot change a packed array's dtype, and `optax.tree.map_params` does not apply to it.
+    Split parameters are an error, or are gathered with a warning where XLA splits them later.
+    Inside `shard_map` or `pmap`, each device packs its own shards. Outside `jit`, `init` briefly
+    holds the state twice.
+
     Attributes:
         format: The stamp, which identifies the format's version and the layout.
         layout: A dict whose one key lists the dtypes and shapes of the packed arrays.
@@ -196,6 +201,10 @@ def is_packed(node: object) -> bool:
 
 def pack_state(state: optax.OptState, like: optax.OptState = None) -> optax.OptState:
     """Converts an optimizer's state to the one that it has with `packed=True`, exactly.
+
+    `compress_state` does this too. To open a packed checkpoint of jax_mta 0.1 whose bf16 or f16
+    moments are now f32, restore it into `pack_state` of Optax's own `init`. Then unpack it, cast it
+    like `unpack_state(tx.init(params))`, and pack it again.
 
     Args:
         state: An optimizer's state.

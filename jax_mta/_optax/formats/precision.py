@@ -35,6 +35,18 @@ _CAST_BACK = (
 class PrecisionState(NamedTuple):
     """The state under `master_weights`, `stochastic_rounding` or `moments`, as a named tuple.
 
+    Moments are recognized by their Optax state class, so keep nothing else in those classes. One
+    that is not shaped like its parameter, as under `optax.flatten` or `lookahead`, stays in f32.
+    With `lookahead`, give `init` the `LookaheadParams`, which all get masters.
+
+    With masters, moments are f32, unless `stochastic_rounding` makes those of bf16 parameters bf16.
+    f16 parameters need a full master. If other code changes a parameter, its master follows to
+    within a rounding. An infinite parameter stays infinite.
+
+    In 8 bits, a first moment below about 2**-15 of its block's largest becomes zero. A second
+    moment is kept at about 2**-31 of it or more, so an outlier never makes its neighbours' steps
+    larger. An element whose moment overflows or is NaN starts again from zero.
+
     Attributes:
         format: The stamp, which identifies the format's version and the options.
         step: The uint32 count of steps, which varies the random rounding.

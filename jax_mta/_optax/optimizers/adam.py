@@ -115,7 +115,7 @@ def scale_by_adam(
 
     `mu_hat` and `nu_hat` are as in `adam`, or with `nesterov` as in `nadam`.
 
-    The links that follow it in a chain join its pass.
+    The transformations that follow it in a chain run in the same kernel.
 
     Args:
         b1, b2, eps, eps_root, nesterov: As in `adam`.

@@ -44,6 +44,9 @@ def amsgrad(
 
     `weight_decay` is decoupled, as in `adamw`. The other keyword-only options are as in `adam`.
 
+    PyTorch takes the maximum before bias correction. For its steps, up to the scale of `eps`, give
+    `bias_correction_nu=False` and multiply the learning rate by `sqrt(1 - b2**(count + 1))`.
+
     Args:
         b1, b2, eps, eps_root: As in `adam`.
         bias_correction_mu, bias_correction_nu: Whether `mu_hat` and `nu_hat` are corrected for

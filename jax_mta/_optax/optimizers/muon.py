@@ -130,6 +130,23 @@ def muon(
     `mu_hat` is as in `nadam`, or in `adam` without `nesterov`. The factor is
     `sqrt(max(1, fan_out / fan_in))`, or else `consistent_rms * sqrt(max(fan_in, fan_out))`.
 
+    "polar_express" is from Amsel et al., "The Polar Express" (arXiv 2505.16932). In eight steps it
+    converges for singular values down to a thousandth of the norm. To resume its checkpoint in
+    Optax, give that any `ns_coeffs` of shape `(ns_steps, 3)`, as both libraries use the
+    coefficients in the state. "dion" has at most five steps.
+
+    Unlike Optax, it does not round the coefficients, the norm and the decay to a half type, and
+    "schatten" conjugates a complex matrix. A gradient of any norm up to about 1e37 gives the same
+    direction, and a zero one gives zero unless `eps` is 0. An MI200 flushes small f16 values, so it
+    iterates in the leaf's dtype, as do f64 and complex leaves and a step under `grad`.
+
+    Under `pmap` or `check_vma=False`, JAX does not say which leaves are replicated, so each device
+    repeats the work. Such a `shard_map` has to be inside `jax.jit`. In nested `shard_map`s, only
+    the innermost one's devices share the work.
+
+    A process that loads a serialized GPU executable with Muon should first import
+    `jax.experimental.pallas.mosaic_gpu`, which tells XLA where that kernel's runtime is.
+
     Args:
         beta: How much of `mu` a step keeps.
         eps: Added to the norm that a matrix is divided by. It is AdamW's `eps` too.

@@ -8,8 +8,7 @@ from jax_mta._base.trees import FlatTree
 def apply_updates(params: optax.Params, updates: optax.Updates) -> optax.Params:
     """Returns `params + updates` in the parameters' dtypes, as `optax.apply_updates`.
 
-    With a jax_mta optimizer this costs no pass of its own. Nor does Optax's function. This one also
-    names the leaf in its errors.
+    Optax's function is just as fast. This one also names the leaf in its errors.
 
     Args:
         params: A tree of arrays. A leaf that is None stays None.

@@ -69,11 +69,15 @@ def fuse(
         tx: A transformation, or a function to be called under `jax.jit`. The function may be a
             whole training step, or only apply the gradients.
         master_weights, stochastic_rounding, seed, moments: For a transformation, as in `adam`.
-            Every link of it sees f32 parameters and gradients.
+            Every part of it sees f32 parameters and gradients.
         packed: Whether a transformation's state is stored in a few flat buffers.
 
     In a function, it finds the optimizer's part itself, and leaves the model as it is. Logged
     norms, an average of the parameters and a guard against bad steps all join the optimizer's pass.
+
+    Without `jit`, a transformation is traced at each call, so it has to be pure. One that reads the
+    values of arrays or has side effects then runs as it is. With 8-bit moments, a division by a
+    scalar becomes a product with its reciprocal, which may change the last bit.
 
     Returns:
         A function with the signature of `tx`, or a transformation. Without options, its state is

@@ -49,6 +49,8 @@ def with_loss_scaling(
 ) -> optax.GradientTransformationExtraArgs:
     """Returns a transformation that takes the gradients of `loss * loss_scale(state)`.
 
+    For f16 parameters, `inner` gets the gradients in f32, and keeps its state in f32.
+
     Args:
         inner: Gets the unscaled gradients, so put a clip in here.
         initial_scale: The scale of the first step.

@@ -22,7 +22,9 @@ class MultiSteps(stock.MultiSteps):
     """Takes one step of `opt` on the mean of every k gradients, as `optax.MultiSteps`.
 
     A micro-step that only accumulates touches only the gradients and the accumulators. Those start
-    again from zero after each step, so an infinite gradient that a guard skips costs one step.
+    again from zero after each step, so an infinite gradient that a guard skips costs one step. With
+    the guard around `MultiSteps`, it costs only that micro-step. An accumulator in bf16 or f16 is
+    rounded without bias from its 17th gradient on.
 
     Args:
         opt: The optimizer.

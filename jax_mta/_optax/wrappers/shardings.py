@@ -16,7 +16,11 @@ def with_shardings(
 ) -> optax.GradientTransformationExtraArgs:
     """Returns `tx`, and declares to its kernels how the leaves are split on Auto axes.
 
-    Without this, XLA splits the kernels itself. A warning says so in the few cases where it cannot.
+    You need this only if a warning names it, as when a step's arguments are on different meshes.
+
+    Put it around all jax_mta transformations, but inside `optax.MultiSteps`. With wrong shardings
+    the values stay right, but XLA moves the leaves to match them. Under `vmap`, XLA runs the
+    update.
 
     Args:
         tx: Any transformation. Its state and values stay the same.

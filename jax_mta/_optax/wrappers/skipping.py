@@ -44,6 +44,9 @@ def apply_if_finite(
 ) -> optax.GradientTransformationExtraArgs:
     """Returns `inner`, skipping steps with NaN or infinite gradients, as `optax.apply_if_finite`.
 
+    Our optimizers skip inside their kernel. Any other `inner` still runs in a skipped step, on
+    gradients of zero, so a callback in it still fires.
+
     Args:
         inner: Any transformation. A skipped step leaves its state alone, and gives updates of zero.
         max_consecutive_errors: After skipping this many steps in a row, it takes the next anyway.
