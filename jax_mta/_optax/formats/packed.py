@@ -38,7 +38,8 @@ class PackedState(NamedTuple):
     A step cannot change a packed array's dtype, and `optax.tree.map_params` does not apply to it.
     Split parameters are an error, or are gathered with a warning where XLA splits them later.
     Inside `shard_map` or `pmap`, each device packs its own shards. Outside `jit`, `init` briefly
-    holds the state twice.
+    holds the state twice. Under `vmap`, n models take as many launches as n times the leaves, as
+    they do with stochastic rounding and 8-bit moments.
 
     Attributes:
         format: The stamp, which identifies the format's version and the layout.
