@@ -69,7 +69,7 @@ def problem(jaxpr: Jaxpr, consts: Sequence[object]) -> str | None:
     return (
         "jax_mta: the updates of an optimizer with master_weights or stochastic_rounding are "
         f"changed by {accounting.described(changes[0])}. That would "
-        "miss the masters, and the parameters may never move. Make the change a link of a chain, "
+        "miss the masters, and the parameters may never move. Make the change a part of a chain, "
         "and give the option to all of it: jax_mta.fuse(optax.chain(...), master_weights=True)."
     )
 
