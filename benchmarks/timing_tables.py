@@ -39,7 +39,7 @@ def _swap(label: str, case: str) -> Comparison:
 HEADLINES = (
     _swap("clip + AdamW, ResNet-50", "real/plain/resnet50"),
     _swap("clip + AdamW, GPT-2", "real/plain/gpt2"),
-    _swap("with norms, average and guard, GPT-2", "real/all/gpt2"),
+    _swap("the same with logged norms, an average and a guard", "real/all/gpt2"),
     _swap("clip + AdamW, Llama 1B in 11 arrays", "real/plain/stacked1b"),
     _of("Adafactor, GPT-2", "axes/adafactor/gpt2"),
     _of("Muon, GPT-2", "muon/gpt2"),
