@@ -21,7 +21,7 @@ from jax_mta._optax.matrices import blocks
 from jax_mta._optax.matrices.dimensions import Dimensions
 from jax_mta._optax.muon import passes
 from jax_mta._optax.muon.coefficients import Coefficients
-from jax_mta._optax.muon.directions import Options
+from jax_mta._optax.muon.directions import MuonOptions
 from jax_mta._orthogonal.iteration import first_stage
 
 
@@ -62,13 +62,13 @@ class Momentum(NamedTuple):
                     raise TypeError("the gradient and state.mu differ in shape")
                 own = Dimensions.of(numbers[index], leaf.grad.shape)
                 arrays: list = [leaf.grad, *leaf.moments]
-                is_a_block = not per_device[index] and blocks.require_replicas(arrays)
-                unchecked.append(grads.describe(index) if is_a_block else "")
+                is_a_shard = not per_device[index] and blocks.require_replicas(arrays)
+                unchecked.append(grads.describe(index) if is_a_shard else "")
             fans.append(own.fans(leaf.grad.shape))
             dimensions.append(own.as_in_muon())
 
         steps = len(state.ns_coeffs) if np.ndim(state.ns_coeffs) == 2 else self.ns_steps
-        options = Options(
+        options = MuonOptions(
             state.ns_coeffs,
             steps,
             self.eps,
