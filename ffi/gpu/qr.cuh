@@ -11,11 +11,9 @@
 
 namespace mta::gpu::qr {
 
-constexpr int kPanel = kQrPanel, kPanelThreads = kPanel * kPanel;
-static_assert(kPanel == kShuffleWidth, "a panel has a lane for each column");
+constexpr int kPanel = kQrPanel, kPanelThreads = 512;
 // So many panels are applied together, as one alone would wait for memory.
 constexpr int kWide = 4 * kPanel, kLeastSideForWide = 640;
-constexpr int kStrip = 64, kReflectThreads = 256;
 
 template <class T>
 struct alignas(4 * sizeof(T)) Quad {
@@ -25,6 +23,12 @@ struct alignas(4 * sizeof(T)) Quad {
 template <class T>
 MTA_DEVICE Quad<T>& quad(T* first) {
   return *reinterpret_cast<Quad<T>*>(first);
+}
+
+template <class T>
+MTA_DEVICE void add_product(Quad<T>& sum, T factor, const Quad<T>& row) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum.at[i] = fma(factor, row.at[i], sum.at[i]);
 }
 
 // Both pointers are at the panel's diagonal in the first matrix.
@@ -37,7 +41,8 @@ struct Panel {
 
 // Solves Y (D + U) = V row by row, where U is the strict upper part of V'V, and D is 1 / tau.
 template <class T>
-MTA_DEVICE void write_y(T* v, T* y, int side, int rows, T (*inner)[kPanel], const T* taus) {
+MTA_DEVICE void write_y(T* v, T* y, int side, int rows, Quad<T> (*inner)[kPanel / 4],
+                        const T* taus) {
   for (int first = 0; first < rows; first += kPanelThreads) {
     // Within the loop, this also keeps the compiler from loading all of `inner` ahead of it.
     sync_block();
@@ -49,7 +54,8 @@ MTA_DEVICE void write_y(T* v, T* y, int side, int rows, T (*inner)[kPanel], cons
       if (j % 4 == 0) own[j / 4] = quad(v + row * side + j);
       T value = own[j / 4].at[j % 4];
 #pragma unroll
-      for (int k = 0; k < j; ++k) value = fma(-own[k / 4].at[k % 4], inner[j][k], value);
+      for (int k = 0; k < j; ++k)
+        value = fma(-own[k / 4].at[k % 4], inner[j][k / 4].at[k % 4], value);
       own[j / 4].at[j % 4] = taus[j] * value;
       if (j % 4 == 3) quad(y + row * side + j - 3) = own[j / 4];
     }
@@ -58,79 +64,103 @@ MTA_DEVICE void write_y(T* v, T* y, int side, int rows, T (*inner)[kPanel], cons
 
 // Replaces a panel by V, and writes Y. Each sweep over the rows applies one reflection, and takes
 // the inner products of the next column with all others, from which the next reflection follows.
+// A thread has four columns of its rows. The first rows stay in registers, and V is scaled last.
 template <class T>
 __global__ void __launch_bounds__(kPanelThreads, 1) panel_kernel(const Panel<T> panel) {
-  constexpr int kHeld = 32 / sizeof(T), kInFlight = 32 / sizeof(T);  // Rows for each thread.
+  constexpr int kAcross = kPanel / 4, kDown = kPanelThreads / kAcross;
+  constexpr int kWarps = kPanelThreads / kShuffleWidth;
+  // A thread sweeps a batch of rows with no branch between them, and holds several batches.
+  constexpr int kBatch = 16 / sizeof(T), kHeld = 5 * kBatch;
   // Below this, squares that have underflowed would spoil the norm, so the column counts as zero.
-  constexpr T kLeastSquare = sizeof(T) == 4 ? T(0x1p-85) : T(0x1p-900);
-  __shared__ T partial[kPanel][kPanel], diagonal_row[kPanel], keeps[kPanel], weights[kPanel];
-  alignas(16) __shared__ T inner[kPanel][kPanel];
+  constexpr T kLeastSquare = sizeof(T) == 4 ? 0x1p-85 : 0x1p-900;
+  // The first two are doubled, so that a step needs only one barrier.
+  __shared__ Quad<T> partial[2][kWarps][kAcross], diagonal_row[2][kAcross];
+  __shared__ Quad<T> inner[kPanel][kAcross];
   __shared__ T taus[kPanel];
-  const int lane = threadIdx.x % kPanel, group = threadIdx.x / kPanel;
-  const int side = panel.side, rows = panel.rows, count = rows / kPanel, step = kPanel * side;
+  const int x = threadIdx.x % kAcross, y = threadIdx.x / kAcross;
+  const int lane = threadIdx.x % kShuffleWidth, side = panel.side, rows = panel.rows;
   const size_t matrix = size_t(blockIdx.y) * side * side;
-  T* const own = panel.v + matrix + group * side + lane;
-  for (int i = 1; i <= panel.above / kPanel; ++i) {
-    own[-i * step] = (panel.y + matrix)[group * side + lane - i * step] = 0;
-  }
-  T held[kHeld];
+  T *const v = panel.v + matrix, *const other = panel.y + matrix;
+  const auto place = [&](T* of, int row) -> Quad<T>& { return quad(of + row * side + 4 * x); };
+  const auto load = [&](int row) { return row < rows ? place(v, row) : Quad<T>{}; };
+  for (int row = y - panel.above; row < 0; row += kDown) place(v, row) = place(other, row) = {};
+  Quad<T> held[kHeld], weights{}, scales{};
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) held[i] = i < count ? own[i * step] : 0;
+  for (int i = 0; i < kHeld; ++i) held[i] = load(y + i * kDown);
 
-  T keep = 1, weight = 0;
-  for (int j = 0;; ++j) {
-    const auto reflected = [&](T x) { return fma(-shuffle(x, (j - 1) & 31), weight, x * keep); };
-    const T first = reflected(held[0]), beside = shuffle(first, j & 31);
-    if (group >= j) held[0] = first;
-    T dot = group > j ? first * beside : 0;
-    const auto sweep = [&](T& x) { x = reflected(x), dot = fma(x, shuffle(x, j & 31), dot); };
+  for (int first = 0; first < kPanel; first += 4) {
 #pragma unroll
-    for (int i = 1; i < kHeld; ++i) {
-      if (i < count) sweep(held[i]);
-    }
-    for (int start = kHeld; start < count; start += kInFlight) {
-      T loaded[kInFlight];
+    for (int e = 0; e < 4; ++e) {
+      const int j = first + e;
+      const auto column = [&](const Quad<T>& own, int back) {
+        const int source = lane - x + (j - back + kPanel) % kPanel / 4;
+        return shuffle(own.at[(e - back + 4) % 4], source);
+      };
+      Quad<T> dots{};
+      const auto sweep = [&](Quad<T>& own, bool is_reflected, bool is_below) {
+        const T last = column(own, 1);
+        add_product(own, is_reflected ? -last : 0, weights);
+        const T next = column(own, 0);
+        add_product(dots, is_below ? next : 0, own);
+      };
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (start + i < count) loaded[i] = own[(start + i) * step];
+      for (int start = 0; start < kHeld; start += kBatch) {
+        if (start * kDown >= rows) break;
+#pragma unroll
+        for (int i = start; i < start + kBatch; ++i) sweep(held[i], i || y >= j, i || y > j);
+      }
+      for (int start = kHeld * kDown; start < rows; start += kBatch * kDown) {
+        Quad<T> loaded[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) loaded[i] = load(start + y + i * kDown);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) sweep(loaded[i], true, true);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (start + y + i * kDown < rows) place(v, start + y + i * kDown) = loaded[i];
+        }
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (start + i < count) sweep(loaded[i]), own[(start + i) * step] = loaded[i];
-      }
-    }
-    if (j == kPanel) break;
+      for (T& dot : dots.at) dot += shuffle_down(dot, 16), dot += shuffle_down(dot, 8);
+      if (lane < kAcross) partial[e % 2][threadIdx.x / kShuffleWidth][x] = dots;
+      if (y == j) diagonal_row[e % 2][x] = held[0];
+      sync_block();
 
-    partial[group][lane] = dot;
-    if (group == j) {
-      diagonal_row[lane] = first;
-      if (lane >= j) held[0] = lane == j;  // Nothing needs R.
-    }
-    sync_block();
-    if (group == 0) {
-      T sums[4] = {};
+      // Each quarter of a warp adds a quarter of the parts.
+      dots = {};
 #pragma unroll
-      for (int i = 0; i < kPanel; ++i) sums[i % 4] += partial[i][lane];
-      const T total = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-      const T below = shuffle(total, j), alpha = diagonal_row[j];
+      for (int i = 0; i < kWarps / 4; ++i)
+        add_product(dots, T(1), partial[e % 2][4 * i + lane / kAcross][x]);
+#pragma unroll
+      for (T& dot : dots.at) dot += shuffle(dot, lane ^ 16), dot += shuffle(dot, lane ^ 8);
+      const T below = column(dots, 0), alpha = diagonal_row[e % 2][first / 4].at[e];
       // The sign is LAPACK's, and so is leaving a column alone that has only zeros below.
       const T beta = -copysign(sqrt(fma(alpha, alpha, below)), alpha);
       const bool is_done = below < kLeastSquare;
       const T scale = is_done ? 0 : 1 / (alpha - beta), tau = is_done ? 0 : (beta - alpha) / beta;
-      const T with_vector = fma(scale, total, diagonal_row[lane]);
-      inner[j][lane] = with_vector;
-      keeps[lane] = lane == j ? scale : 1;
-      weights[lane] = lane > j ? scale * (tau * with_vector) : 0;
-      if (lane == 0) taus[j] = tau;
-    }
-    sync_block();
-    keep = keeps[lane], weight = weights[lane];
-  }
+      Quad<T> with_vector = diagonal_row[e % 2][x];
+      add_product(with_vector, scale, dots);
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    if (i < count) own[i * step] = held[i];
+      for (int i = 0; i < 4; ++i) {
+        weights.at[i] = 4 * x + i > j ? scale * (tau * with_vector.at[i]) : 0;
+        with_vector.at[i] *= scales.at[i];
+      }
+      if (x == first / 4) scales.at[e] = scale;
+      if (y == 0) inner[j][x] = with_vector;
+      if (threadIdx.x == 0) taus[j] = tau;
+    }
   }
-  write_y(panel.v + matrix, panel.y + matrix, side, rows, inner, taus);
+
+  const auto store = [&](Quad<T> own, int row) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      own.at[i] = row > 4 * x + i ? own.at[i] * scales.at[i] : row == 4 * x + i;
+    if (row < rows) place(v, row) = own;
+  };
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) store(held[i], y + i * kDown);
+  for (int row = y + kHeld * kDown; row < rows; row += kDown) store(place(v, row), row);
+  write_y(v, other, side, rows, inner, taus);
 }
 
 // C -= Left (Right' C). All three have `rows` rows, and the first two have `width` columns.
@@ -140,99 +170,122 @@ struct Reflection {
   int side, rows, width, columns;
 };
 
+// How a block divides a reflection of `Width` columns. A thread sums `kOwn` rows of four columns.
+template <class T, int Width>
+struct Division {
+  static constexpr int kThreads = 256, kStrip = Width > kPanel ? 64 : 32, kOwn = 8;
+  static constexpr int kDepth = 64 / sizeof(T), kAcross = kStrip / 4, kDown = kThreads / kAcross;
+  // Where Right' C has too few elements for all threads, they split its sums.
+  static constexpr int kSplits = kDown * kOwn / Width;
+};
+
 // A part of a matrix on its way to shared memory, with zeros beyond the matrix's edges.
-template <class T, int Rows, int Columns>
+template <class T, int Threads, int Rows, int Columns>
 struct Fetched {
-  static constexpr int kCount = Rows * Columns / 4 / kReflectThreads;
+  static constexpr int kCount = Rows * Columns / 4 / Threads;
   Quad<T> quads[kCount];
 
   MTA_DEVICE void load(T* corner, int side, int rows, int columns) {
+    const int first = 4 * threadIdx.x / Columns, column = 4 * threadIdx.x % Columns;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int index = 4 * (threadIdx.x + i * kReflectThreads);
-      const int row = index / Columns, column = index % Columns;
-      quads[i] = {};
-      if (row < rows && column < columns) quads[i] = quad(corner + row * side + column);
+      const int row = first + i * (Rows / kCount);
+      quads[i] = row < rows && column < columns ? quad(corner + row * side + column) : Quad<T>{};
     }
   }
-  MTA_DEVICE void store(T* shared) const {
+  MTA_DEVICE void store(Quad<T>* shared) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      quad(shared + 4 * (threadIdx.x + i * kReflectThreads)) = quads[i];
+    for (int i = 0; i < kCount; ++i) shared[threadIdx.x + i * Threads] = quads[i];
   }
 };
 
-template <class T>
-MTA_DEVICE void add_product(Quad<T>& sum, T factor, const Quad<T>& row) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sum.at[i] = fma(factor, row.at[i], sum.at[i]);
-}
-
 // A block takes a strip of C's columns, and keeps its part of Right' C in shared memory.
-template <class T, int Width>
-__global__ void __launch_bounds__(kReflectThreads, 2) reflect_kernel(const Reflection<T> given) {
-  constexpr int kDepth = Width == kPanel ? 32 : 16, kAcross = kStrip / 4;
-  constexpr int kDown = kReflectThreads / kAcross, kOwn = Width / kDown;
-  alignas(32) __shared__ T product[Width * kStrip], of_factor[Width * kDepth],
-      of_c[kDepth * kStrip];
-  const int x = threadIdx.x % kAcross * 4, y = threadIdx.x / kAcross;
+template <class T, int Width, class D = Division<T, Width>>
+__global__ void __launch_bounds__(D::kThreads, 2) reflect_kernel(const Reflection<T> given) {
+  constexpr int kOwn = D::kOwn, kDepth = D::kDepth, kAcross = D::kAcross, kDown = D::kDown;
+  constexpr int kChunk = kDepth * D::kSplits, kProduct = Width * kAcross;
+  __shared__ Quad<T> product[kProduct], tiles[kChunk * (Width / 4 + kAcross)];
+  Quad<T>* const of_c = tiles + kChunk * Width / 4;
+  const int x = threadIdx.x % kAcross, y = threadIdx.x / kAcross;
   const int side = given.side, rows = given.rows, width = given.width;
-  const int columns = given.columns - blockIdx.x * kStrip;
+  const int columns = given.columns - blockIdx.x * D::kStrip;
   const size_t matrix = size_t(blockIdx.y) * side * side;
   T *const left = given.left + matrix, *const right = given.right + matrix;
-  T* const c = given.c + matrix + blockIdx.x * kStrip;
+  T* const c = given.c + matrix + blockIdx.x * D::kStrip;
 
+  const int split = y * kOwn / Width, first = y * kOwn % Width;
   Quad<T> sums[kOwn] = {};
-  Fetched<T, kDepth, Width> next_right;
-  Fetched<T, kDepth, kStrip> next_c;
+  Fetched<T, D::kThreads, kChunk, Width> next_right;
+  Fetched<T, D::kThreads, kChunk, D::kStrip> next_c;
   next_right.load(right, side, rows, width), next_c.load(c, side, rows, columns);
-  for (int end = kDepth; end <= rows; end += kDepth) {
-    next_right.store(of_factor), next_c.store(of_c);
+  for (int end = kChunk; end < rows + kChunk; end += kChunk) {
+    next_right.store(tiles), next_c.store(of_c);
     sync_block();
     next_right.load(right + end * side, side, rows - end, width);
     next_c.load(c + end * side, side, rows - end, columns);
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
-      const Quad<T> row = quad(of_c + k * kStrip + x);
+      const int row = split * kDepth + k;
+      const Quad<T> own = of_c[row * kAcross + x];
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) add_product(sums[i], of_factor[k * Width + y * kOwn + i], row);
+      for (int i = 0; i < kOwn / 4; ++i) {
+        const Quad<T> factors = tiles[(row * Width + first) / 4 + i];
+#pragma unroll
+        for (int e = 0; e < 4; ++e) add_product(sums[4 * i + e], factors.at[e], own);
+      }
     }
     sync_block();
   }
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i) quad(product + (y * kOwn + i) * kStrip + x) = sums[i];
-
-  Fetched<T, Width, kDepth> next_left;
+  Fetched<T, D::kThreads, kDown * kOwn, kDepth> next_left;
   next_left.load(left, side, rows, width);
-  for (int top = 0; top < rows; top += Width) {
-    Quad<T> olds[kOwn];
-    const auto is_inside = [&](int i) { return top + y + i * kDown < rows && x < columns; };
-    const auto place = [&](int i) -> Quad<T>& {
-      return quad(c + (top + y + i * kDown) * side + x);
-    };
+  for (int turn = 0; turn < D::kSplits; ++turn) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (split != turn) break;
+      Quad<T>& total = product[(first + i) * kAcross + x];
+      if (turn) add_product(sums[i], T(1), total);
+      total = sums[i];
+    }
+    sync_block();
+  }
+
+  for (int top = 0; top < rows; top += kDown * kOwn) {
+    const auto is_inside = [&](int i) { return top + y + i * kDown < rows && 4 * x < columns; };
+    const auto place = [&](int i) { return c + (top + y + i * kDown) * side + 4 * x; };
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       sums[i] = {};
-      if (is_inside(i)) olds[i] = place(i);
+      if (is_inside(i)) prefetch(place(i));
     }
     for (int start = 0; start < width; start += kDepth) {
-      next_left.store(of_factor);
+      next_left.store(tiles);
       sync_block();
       const bool is_last = start + kDepth == width;
-      const int row = top + Width * is_last, column = is_last ? 0 : start + kDepth;
+      const int row = top + kDown * kOwn * is_last, column = is_last ? 0 : start + kDepth;
       next_left.load(left + row * side + column, side, rows - row, width - column);
 #pragma unroll
-      for (int k = 0; k < kDepth; ++k) {
-        const Quad<T> own = quad(product + (start + k) * kStrip + x);
+      for (int k = 0; k < kDepth / 4; ++k) {
+        Quad<T> own[4];
 #pragma unroll
-        for (int i = 0; i < kOwn; ++i)
-          add_product(sums[i], of_factor[(y + i * kDown) * kDepth + k], own);
+        for (int e = 0; e < 4; ++e) own[e] = product[(start + 4 * k + e) * kAcross + x];
+#pragma unroll
+        for (int i = 0; i < kOwn; ++i) {
+          const Quad<T> factors = tiles[(y + i * kDown) * kDepth / 4 + k];
+#pragma unroll
+          for (int e = 0; e < 4; ++e) add_product(sums[i], factors.at[e], own[e]);
+        }
       }
       sync_block();
     }
+    // All loads come before the first store, which the compiler may not move them past.
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      if (is_inside(i)) add_product(olds[i], T(-1), sums[i]), place(i) = olds[i];
+      Quad<T> old = is_inside(i) ? quad(place(i)) : Quad<T>{};
+      add_product(old, T(-1), sums[i]), sums[i] = old;
+    }
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (is_inside(i)) quad(place(i)) = sums[i];
     }
   }
 }
@@ -262,9 +315,11 @@ void factor(T* v, T* y, T* q, int side, Launch launch) {
     Reflection<T> argument{
         left + top + first, right + top + first, c + top + begin, side, side - first, width,
         end - begin};
-    const void* kernel =
-        width == kPanel ? reflect_handle<T, kPanel>() : reflect_handle<T, kWidest<T>>();
-    launch(kernel, (end - begin + kStrip - 1) / kStrip, kReflectThreads, &argument);
+    const auto run = [&](const void* kernel, auto division) {
+      launch(kernel, (end - begin - 1) / division.kStrip + 1, division.kThreads, &argument);
+    };
+    if (width == kPanel) return run(reflect_handle<T, kPanel>(), Division<T, kPanel>{});
+    run(reflect_handle<T, kWidest<T>>(), Division<T, kWidest<T>>{});
   };
   for (int first = 0; first < side; first += group) {
     const int last = std::min(first + group, side);

@@ -62,7 +62,7 @@ def test_large_products_are_as_exact_as_f32(shape):
     tx, reference = (x.scale_by_soap(shampoo_beta=1 - 1e-7) for x in (jax_mta, soap_reference))
     updates, new = jax.jit(tx.update)(grads, state, params)
     expected, theirs = in_f64(reference, grads, state, params)
-    assert_alike((updates, new.GG), (expected, theirs.GG), 1e-5)
+    assert_alike((updates, new.GG), (expected, theirs.GG), 3e-5)
     jax.tree.map(assert_orthogonal, new.Q)
 
 

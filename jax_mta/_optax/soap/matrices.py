@@ -7,40 +7,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
+from jax.lax import PrecisionLike
 
 from jax_mta._base.dtypes import math_dtype
-from jax_mta._base.sharding import Shape
 from jax_mta._base.trees import FlatTree, PyTree
-from jax_mta._native.backends import BACKENDS
 from jax_mta._optax.matrices.dimensions import Dimensions
 from jax_mta._optax.matrices.mapping import Arguments, mapped
+from jax_mta._optax.soap import products
 from jax_mta._stacks.layout import Form
 
 ByAxis = dict[int, jax.Array]  # For each axis of a matrix that has a preconditioner.
-
-# On these GPUs, six bf16 products are as exact as one in f32, and take half the time.
-_WITH_FAST_BF16 = "8.0", "9.0", "10.0", "10.3"
-_LEAST_SPLIT_SIDE = 512  # Smaller products take longer to launch than to compute.
 
 
 class Products(NamedTuple):
     precision: PrecisionLike
 
-    def _contract(self, x: jax.Array, y: jax.Array, axes: tuple[Shape, Shape]) -> jax.Array:
-        dtype = math_dtype([x.dtype, y.dtype])
-        x, y = x.astype(dtype), y.astype(dtype)
-
-        def product(precision: PrecisionLike) -> jax.Array:
-            return jax.lax.dot_general(x, y, (axes, ((), ())), precision)
-
-        is_large = min(x.size, y.size) >= _LEAST_SPLIT_SIDE**2 and dtype == np.float32
-        if self.precision != Precision.HIGHEST or not is_large or not _has_fast_bf16():
-            return product(self.precision)
-        return jax.lax.platform_dependent(
-            cuda=lambda: product(DotAlgorithmPreset.BF16_BF16_F32_X6),
-            default=lambda: product(self.precision),
-        )
+    def _contract(self, x: jax.Array, y: jax.Array, axes: products.Axes) -> jax.Array:
+        return products.contract(x, y, axes, self.precision)
 
     def rotated(self, x: jax.Array, bases: ByAxis, *, back: bool = False) -> jax.Array:
         for axis, q in bases.items():
@@ -90,11 +73,6 @@ class Products(NamedTuple):
 
 def _permuted(array: jax.Array, order: jax.Array, axis: int) -> jax.Array:
     return jnp.take(array, order, axis, mode="clip")
-
-
-def _has_fast_bf16() -> bool:
-    gpus = BACKENDS["cuda"].local_devices()
-    return bool(gpus) and all(gpu.compute_capability in _WITH_FAST_BF16 for gpu in gpus)
 
 
 def _eigenvectors(statistic: jax.Array) -> jax.Array:
