@@ -58,6 +58,7 @@ nav:
       - numerics.md
       - precision.md
       - muon.md
+      - soap.md
       - matrices.md
       - sharding.md
       - frameworks.md

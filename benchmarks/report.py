@@ -44,8 +44,20 @@ def _finetune(run: Figures) -> Cells:
         yield [name, f"{np.mean(losses):.3f}", ", ".join(f"{loss:.3f}" for loss in losses)]
 
 
+def _whole_runs(report: Figures) -> Cells:
+    yield ["Run", "First", "Later", "Results without jax_mta", "With it"]
+    for name, row in report.get("runs", {}).items():
+        sides = row["stock"], row["ours"]
+        yield [
+            f"{name}, {row['steps']:,} steps",
+            " / ".join(f"{side['seconds'][0]:.0f}" for side in sides),
+            " / ".join(f"{np.mean(side['seconds'][1:]):.1f}" for side in sides),
+            *(", ".join(f"{x:#.3g}" for x in side["results"]) for side in sides),
+        ]
+
+
 def _paragraphs() -> dict[str, str]:
-    gpu, cpu = _read("gpu"), _read("cpu")
+    gpu, cpu, runs = _read("gpu"), _read("cpu"), _read("whole_runs")
     headlines = tables.measured(gpu, tables.HEADLINES)
     image = f"![The table's last column, measured on {gpu.get('device')}]({CHART})"
     return {
@@ -55,6 +67,8 @@ def _paragraphs() -> dict[str, str]:
         "alone": _table(tables.detailed(headlines + tables.measured(gpu, tables.OTHERS))),
         "whole_steps": _table(tables.brief(tables.measured(gpu, tables.WHOLE_STEPS))),
         "precision": _table(tables.brief(tables.measured(gpu, tables.PRECISION))),
+        "runs_device": f"Measured on {runs['device']}." if runs else _MISSING,
+        "whole_runs": _table(_whole_runs(runs)),
         "cpu_setup": _setup(cpu),
         "cpu": _table(tables.brief(tables.measured(cpu, tables.ON_A_CPU))),
         "finetune": _table(_finetune(_read("finetune"))),

@@ -50,14 +50,15 @@ OTHERS = (
     _of("`MultiSteps` of 4, GPT-2", "real/multisteps/gpt2"),
     _of("Optax's Muon under `fuse`, GPT-2", "muon/gpt2", "decorator"),
     _of("Adan under `fuse`, ResNet-50", "fuse/adan/resnet50", "fuse"),
+    _of("SOAP with TF32 products, GPT-2", "soap/gpt2", "tf32", stock="reference"),
     _of("SOAP, PINN", "soap/pinn", stock="reference"),
     _of("`foreach.lerp`, ResNet-50", "foreach/lerp/resnet50", stock="tree_map"),
 )
 WHOLE_STEPS = (
     _of("GPT-2, 4 x 512 tokens, AdamW", "step/gpt2/cast-at-use/clip+adamw/4x512"),
-    _swap("GPT-2, 1 x 512 tokens, AdamW with norms", "step/gpt2/logged-norms/1x512"),
     _of("GPT-2, 8 x 1024 tokens, Muon", "step/gpt2/clip+muon/8x1024"),
     _of("PINN, SOAP", "soap/pinn-step", stock="reference"),
+    _of("the same, against Adam", "soap/pinn-step", stock="adam"),
 )
 PRECISION = tuple(
     Comparison(label, "adamw/gpt2 optax", f"precision/{name}/gpt2 jax_mta")
@@ -71,6 +72,7 @@ ON_A_CPU = (
     _of("SGD", "sgd/resnet50"),
     _of("AdamW", "adamw/resnet50"),
     _swap("clip + AdamW", "real/plain/resnet50"),
+    _of("SOAP, PINN", "soap/pinn", stock="reference"),
 )
 
 

@@ -21,6 +21,7 @@ import jax_mta
 VISCOSITY = 0.01 / np.pi
 DEFAULTS = {"steps": 3000, "width": 256, "blocks": 3, "points": 4096}
 Params = dict[str, jax.Array]
+Curve = list[tuple[float, float]]  # Seconds and errors.
 
 
 def shapes(width: int, blocks: int) -> dict[str, tuple[int, ...]]:
@@ -96,8 +97,7 @@ def optimizers(steps: int, soap: Callable[..., Any] = jax_mta.soap) -> dict[str,
     }
 
 
-def train(tx: Any, params: Params, steps: int, points: int) -> list[tuple[float, float]]:
-    """Seconds and errors. The time includes the compilation, but not the measuring of errors."""
+def trainer(tx: Any, steps: int, points: int) -> Callable[[Params], Curve]:
     tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
 
     @jax.jit(donate_argnums=(0, 1))
@@ -106,15 +106,19 @@ def train(tx: Any, params: Params, steps: int, points: int) -> list[tuple[float,
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    state, seconds, curve = tx.init(params), 0.0, []
-    for numbers in np.array_split(np.arange(steps), min(steps, 20)):
-        start = time.perf_counter()
-        for number in numbers.tolist():
-            params, state = step(params, state, number)
-        jax.block_until_ready(params)
-        seconds += time.perf_counter() - start
-        curve.append((seconds, float(error(params))))
-    return curve
+    def train(params: Params) -> Curve:
+        """The time includes any compilation, but not the measuring of errors."""
+        state, seconds, curve = tx.init(params), 0.0, []
+        for numbers in np.array_split(np.arange(steps), min(steps, 20)):
+            start = time.perf_counter()
+            for number in numbers.tolist():
+                params, state = step(params, state, number)
+            jax.block_until_ready(params)
+            seconds += time.perf_counter() - start
+            curve.append((seconds, float(error(params))))
+        return curve
+
+    return train
 
 
 def main() -> None:
@@ -135,7 +139,7 @@ def main() -> None:
     axes = figure.add_subplot(xlabel="seconds", ylabel="relative error", yscale="log")
     for name, tx in optimizers(options.steps).items():
         params = initial(options.seed, options.width, options.blocks)
-        curve = train(tx, params, options.steps, options.points)
+        curve = trainer(tx, options.steps, options.points)(params)
         print(f"{name}: error {curve[-1][1]:.2e} after {curve[-1][0]:.1f} s", flush=True)
         axes.plot(*zip(*curve, strict=True), label=name)
     axes.legend()

@@ -1,7 +1,4 @@
-"""Trains a small character-level transformer twice: with Optax, then under `@jax_mta.fuse`.
-
-With `--optimizer muon`, the second run also swaps Optax's Muon for ours.
-"""
+"""Trains a small character-level transformer twice: with Optax's optimizer, then with ours."""
 
 import argparse
 import pathlib
@@ -91,10 +88,7 @@ class Result(NamedTuple):
     compile_s: float
 
 
-def train(
-    name: str, decorator: Callable[..., Any], tx: Any, model: nn.Module, batches: np.ndarray
-) -> Result:
-    steps = len(batches)
+def trainer(tx: Any, model: nn.Module, steps: int) -> Callable[..., Result]:
     window = max(1, steps // 10)
 
     def loss_of(params: Any, batch: jax.Array) -> jax.Array:
@@ -102,7 +96,6 @@ def train(
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
     @jax.jit(donate_argnums=0)
-    @decorator
     def step(state: State, batch: jax.Array) -> tuple[State, jax.Array]:
         loss, grads = jax.value_and_grad(loss_of)(state.params, batch)
         updates, optimizer = tx.update(grads, state.optimizer, state.params)
@@ -112,32 +105,35 @@ def train(
         logged = jnp.stack([loss, optax.tree.norm(grads), optax.tree.norm(updates)])
         return State(params, optimizer, average), logged
 
-    print(f"{name}: compiling", flush=True)
-    params = model.init(jax.random.key(0), batches[0, :, :-1])
-    # The average starts as a copy, because one buffer cannot be donated twice.
-    state = State(params, tx.init(params), jax.tree.map(jnp.copy, params))
-    start = time.perf_counter()
-    compiled = step.lower(state, batches[0]).compile()
-    compile_s = time.perf_counter() - start
+    init, evaluate = jax.jit(model.init), jax.jit(loss_of)
 
-    logs, seconds = [], []
-    for number, batch in enumerate(batches, 1):
+    def train(batches: np.ndarray, seed: int = 0) -> Result:
+        params = init(jax.random.key(seed), batches[0, :, :-1])
+        # The average starts as a copy, because one buffer cannot be donated twice.
+        state = State(params, tx.init(params), jax.tree.map(jnp.copy, params))
         start = time.perf_counter()
-        state, logged = compiled(state, batch)
-        logs.append(logged.tolist())
-        seconds.append(time.perf_counter() - start)
-        if number % window == 0:
-            loss, gradient_norm, update_norm = np.mean(logs[-window:], axis=0)
-            norms = f"gradient norm {gradient_norm:.4f}  update norm {update_norm:.4f}"
-            print(f"  step {number:5}/{steps}  loss {loss:.4f}  {norms}", flush=True)
+        compiled = step.lower(state, batches[0]).compile()
+        compile_s = time.perf_counter() - start
 
-    evaluate = jax.jit(loss_of)
-    return Result(
-        statistics.fmean(loss for loss, *_ in logs[-window:]),
-        statistics.fmean(float(evaluate(state.average, batch)) for batch in batches[-window:]),
-        1e3 * statistics.median(seconds),
-        compile_s,
-    )
+        logs, seconds = [], []
+        for number, batch in enumerate(batches, 1):
+            start = time.perf_counter()
+            state, logged = compiled(state, batch)
+            logs.append(logged.tolist())
+            seconds.append(time.perf_counter() - start)
+            if number % window == 0:
+                loss, gradient_norm, update_norm = np.mean(logs[-window:], axis=0)
+                norms = f"gradient norm {gradient_norm:.4f}  update norm {update_norm:.4f}"
+                print(f"  step {number:5}/{steps}  loss {loss:.4f}  {norms}", flush=True)
+
+        return Result(
+            statistics.fmean(loss for loss, *_ in logs[-window:]),
+            statistics.fmean(float(evaluate(state.average, batch)) for batch in batches[-window:]),
+            1e3 * statistics.median(seconds),
+            compile_s,
+        )
+
+    return train
 
 
 def positive(text: str) -> int:
@@ -152,6 +148,12 @@ def read_text(path: pathlib.Path | None) -> bytes:
     from pydoc_data.topics import topics
 
     return "\n".join(topics.values()).encode()
+
+
+def batches_of(text: bytes, steps: int, batch: int, context: int, seed: int = 0) -> np.ndarray:
+    _, tokens = np.unique(np.frombuffer(text, np.uint8), return_inverse=True)
+    starts = np.random.default_rng(seed).integers(len(tokens) - context, size=(steps, batch, 1))
+    return tokens.astype(np.int32)[starts + np.arange(context + 1)]
 
 
 def main() -> None:
@@ -172,20 +174,16 @@ def main() -> None:
     if len(text) <= options.context:
         parser.error(f"the text has {len(text)} bytes; it needs more than --context")
 
-    alphabet, tokens = np.unique(np.frombuffer(text, np.uint8), return_inverse=True)
-    starts = np.random.default_rng(0).integers(
-        len(tokens) - options.context, size=(options.steps, options.batch, 1)
-    )
-    batches = tokens.astype(np.int32)[starts + np.arange(options.context + 1)]
-    model = Transformer(alphabet.size, options.width, options.layers)
+    batches = batches_of(text, options.steps, options.batch, options.context)
+    model = Transformer(len(set(text)), options.width, options.layers)
     print(f"{len(text):,} bytes of text, on {jax.devices()[0].device_kind}")
 
-    # With AdamW, nothing but the step's decorator differs between the two runs.
-    stock = swapped = make_optimizer(optax, options.steps)
-    if options.optimizer == "muon":
-        stock, swapped = make_muon(optax, options.steps), make_muon(jax_mta, options.steps)
-    theirs = train("optax", lambda step: step, stock, model, batches)
-    ours = train("jax_mta", jax_mta.fuse, swapped, model, batches)
+    make = make_muon if options.optimizer == "muon" else make_optimizer
+    stock, swapped = make(optax, options.steps), make(jax_mta, options.steps)
+    print("optax: compiling", flush=True)
+    theirs = trainer(stock, model, options.steps)(batches)
+    print("jax_mta: compiling", flush=True)
+    ours = trainer(swapped, model, options.steps)(batches)
     print(f"\n{'':18}{'optax':>10}{'jax_mta':>10}")
     print(f"{'final loss':18}{theirs.loss:10.4f}{ours.loss:10.4f}")
     print(f"{'loss of average':18}{theirs.average_loss:10.4f}{ours.average_loss:10.4f}")

@@ -131,6 +131,16 @@ def test_a_real_steps_contenders_agree_with_optax(case):
 
 
 @pytest.mark.long
+def test_ppo_learns_with_both_libraries(tmp_path):
+    path = tmp_path / "out.json"
+    done = run_python("-m", "benchmarks.whole_runs", "PPO", "--steps=20", "--json", path)
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads(path.read_text())["runs"].values()
+    # With random pushes, the pole falls in one step of 22.
+    assert max(*row["stock"]["results"], *row["ours"]["results"]) < 1 / 50
+
+
+@pytest.mark.long
 def test_quality_benchmark_trains(tmp_path):
     sizes = "--steps=20", "--seeds=1", "--layers=1", "--width=32"
     done = run_python("-m", "benchmarks.quality", "8 bits", *sizes, "--json", tmp_path / "out.json")
