@@ -18,6 +18,7 @@ GENERATED = "generated"  # The op that runs what a run-time compiler has made.
 # Work on stacks of matrices. It has no handler, and is only split.
 ORTHOGONALIZE, MAP_MATRICES = "orthogonalize", "map_matrices"
 PACK = "pack"  # The op of ffi/ops/pack.h.
+QR = "qr"  # The handler of ffi/gpu/qr.cuh, which is no op: it takes a stack, and has no table.
 _SMALL_TABLE = 4096
 _KERNEL_ARGS = os.environ.get("JAX_MTA_KERNEL_ARGS", "auto")
 
@@ -107,7 +108,7 @@ def _load(platform: str, module_name: str, xla_platform: str) -> Backend:
     _check_jaxlib(module)
     module.set_kernel_args(_KERNEL_ARGS)
     handlers = module.registrations()
-    for op, handler in handlers.items():
+    for op, handler in (handlers | {QR: module.qr_registration()}).items():
         jax.ffi.register_ffi_target(TARGET_PREFIX + op, handler, platform=xla_platform)
     return Backend(platform, module_name, module, frozenset(handlers))
 
@@ -130,7 +131,12 @@ def set_kernel_args(mode: str | None = None) -> None:
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """Returns the `disabled_checks` that let `jax.export.export` accept our kernels.
 
-    The process that runs the exported program has to import the same build of jax_mta.
+    The process that runs the exported program has to import the same build of jax_mta. Call
+    `jax.export.export` by that name, or import `export` after jax_mta. An export for several
+    platforms at once has no kernels, and needs neither the checks nor the import.
+
+    Kernels are compiled for the baseline CPU, or for the GPU that `JAX_MTA_GPU_TARGET` names.
+    Without a name, that is PTX for sm_80, or for AMD the local GPU or else gfx90a.
 
     >>> import jax_mta
     >>> norm, x = jax.jit(jax_mta.global_norm), jax.numpy.array([3.0, 4.0])
@@ -140,7 +146,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """
     targets = (prefix + op for prefix in (TARGET_PREFIX, SPLIT_PREFIX) for op in OPS)
     check = jax.export.DisabledSafetyCheck.custom_call
-    return [*map(check, targets), check(SPLIT_PREFIX + ORTHOGONALIZE)]
+    return [*map(check, targets), check(SPLIT_PREFIX + ORTHOGONALIZE), check(TARGET_PREFIX + QR)]
 
 
 class LaunchCounts(NamedTuple):
@@ -160,7 +166,8 @@ def launch_counts() -> LaunchCounts:
     """Returns the counts since the process started, over all back ends.
 
     JAX runs asynchronously, so wait for a result before reading them. A replayed command buffer
-    does not pass through jax_mta, and counts nothing.
+    does not pass through jax_mta, and counts nothing. Nor does the small kernel that adds up a
+    norm's partial sums.
 
     >>> import jax_mta
     >>> before = launch_counts()

@@ -1,7 +1,7 @@
 """Products of stacked matrices whose result is symmetric: in full by XLA, or half by a kernel.
 
-The kernel is in Pallas, for Hopper GPUs. A block computes one tile on or below the diagonal, and
-stores it twice, the second time transposed.
+The kernel is in Pallas, for Hopper GPUs. A thread block computes one tile on or below the diagonal,
+and stores it twice, the second time transposed.
 """
 
 import functools
@@ -16,12 +16,14 @@ from jax_mta._base.dtypes import HALF_DTYPES, math_dtype, widen
 from jax_mta._base.sharding import Shape
 
 _TILE, _DEPTH = 128, 64
-_STAGES = 3  # Tiles that are loading. With three, two blocks fit a multiprocessor's shared memory.
+_STAGES = (
+    3  # Tiles that are loading. With three, two thread blocks fit a multiprocessor's shared memory.
+)
 _MAX_WASTE = 1.2  # The kernel also saves a pass over the result, so its tiles may be a bit more.
 _LEAST_TILES = 64  # With fewer, half of the GPU would idle, while XLA can split the sums too.
 
 
-class Product(NamedTuple):
+class SymmetricProduct(NamedTuple):
     """`scale * P + added * right + diagonal * I`, with each factor named by its column of scalars.
 
     `P` is `left @ right`. With no `right`, it is `left @ left.T`, or `left.T @ left` if `is_tall`.
@@ -34,7 +36,7 @@ class Product(NamedTuple):
 
 
 def in_full(
-    product: Product, scalars: jax.Array, left: jax.Array, right: jax.Array | None = None
+    product: SymmetricProduct, scalars: jax.Array, left: jax.Array, right: jax.Array | None = None
 ) -> jax.Array:
     if right is None:
         axes = "...ji,...jk->...ik" if product.is_tall else "...ij,...kj->...ik"
@@ -88,7 +90,7 @@ def padded(stack: jax.Array) -> jax.Array:
 
 
 def by_halves(
-    product: Product, scalars: jax.Array, left: jax.Array, right: jax.Array | None = None
+    product: SymmetricProduct, scalars: jax.Array, left: jax.Array, right: jax.Array | None = None
 ) -> jax.Array:
     """As `in_full`, for a `right` that is symmetric, and that commutes with `left`."""
     # The columns are an operand, so that products share kernels, each of which is slow to compile.

@@ -1,5 +1,6 @@
 """`orthogonalize`."""
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
@@ -13,7 +14,7 @@ from jax_mta._optax.matrices.dimensions import Dimensions
 from jax_mta._optax.muon import coefficients, directions
 from jax_mta._optax.muon.checks import checked
 from jax_mta._optax.muon.coefficients import Coefficients
-from jax_mta._optax.muon.directions import Matrices, Options
+from jax_mta._optax.muon.directions import Matrices, MuonOptions
 from jax_mta._optax.muon.momentum import Momentum
 from jax_mta._orthogonal.iteration import first_stage
 
@@ -65,18 +66,22 @@ def orthogonalize(
                 "jax_mta.orthogonalize: ns_coeffs must have the shape (3,) or (steps, 3), "
                 f"not {table.shape}"
             )
+        if table.ndim == 2 and isinstance(ns_steps, jax.core.Tracer):
+            raise TypeError(
+                "jax_mta.orthogonalize: with rows of ns_coeffs, ns_steps cannot be traced"
+            )
         steps = len(table) if table.ndim == 2 else ns_steps
         stage = first_stage(own.ns_coeffs, table.shape, preconditioning)
-        options = Options(table, steps, eps, False, preconditioning, stage, own.iteration_dtype)
+        options = MuonOptions(table, steps, eps, False, preconditioning, stage, own.iteration_dtype)
         matrices = []
         for index, (leaf, name) in enumerate(zip(leaves, flat.names(), strict=True)):
             with flat.naming(index):
                 axes = Dimensions.of(numbers[index], leaf.shape).as_in_muon()
-                is_a_block = not per_device[index] and blocks.require_replicas([leaf])
+                is_a_shard = not per_device[index] and blocks.require_replicas([leaf])
             direction = directions.from_stored(options, leaf, None, axes)
             facts = leaf.shape, leaf.dtype, deferred.IdentityTuple(), name
             matrices.append(
-                Matrices(direction, axes, *facts, flat.describe(index) if is_a_block else "")
+                Matrices(direction, axes, *facts, flat.describe(index) if is_a_shard else "")
             )
         results = zip(directions.orthogonalized(options, matrices), leaves, strict=True)
         return flat.structure.unflatten(new.astype(old.dtype) for new, old in results)
