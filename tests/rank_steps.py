@@ -45,6 +45,10 @@ CASES = {
     "int8": Case(lambda _: jax_mta.adamw(0.05, moments="int8")),
     "adafactor": Case(fused(lambda lib: lib.adafactor(0.05, min_dim_size_to_factor=32))),
     "muon": Case(clip_muon, tolerance=1e-4),
+    # The signs of its eigenvectors are arbitrary, and with them a part of its state.
+    "soap": Case(
+        lambda _: jax_mta.soap(0.05, precondition_frequency=2), 1e-3, SQUARES, compares_state=False
+    ),
 }
 
 
