@@ -33,10 +33,14 @@ STACKED_NUMBERS = {
 }
 
 
-def muon(library, *arguments, **options):
+def home_of_muon(library):
     if library is optax and IS_OLD_OPTAX:
         pytest.skip("it compares with the Muon of Optax 0.2.8 or newer")
-    return (jax_mta if library is jax_mta else optax.contrib).muon(*arguments, **options)
+    return jax_mta if library is jax_mta else optax.contrib
+
+
+def muon(library, *arguments, **options):
+    return home_of_muon(library).muon(*arguments, **options)
 
 
 def clip_muon(library, **options):

@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, every_axis_type, make_mesh
-from muon_steps import MOVED_AXES, Numbers, clip_muon, flops, muon
+from muon_steps import MOVED_AXES, Numbers, clip_muon, flops, home_of_muon, muon
 from support import assert_close, by_kernel, make_step, random_tree, run_python, warm_state
 
 import jax_mta
@@ -206,7 +206,7 @@ def test_devices_with_matrices_of_their_own_keep_them_apart(axes):
 
 
 def direction(library, **options):
-    tx = (jax_mta if library is jax_mta else optax.contrib).scale_by_muon(ns_steps=1, **options)
+    tx = home_of_muon(library).scale_by_muon(ns_steps=1, **options)
     return lambda grads: tx.update(grads, tx.init(grads))[0]
 
 
