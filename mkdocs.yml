@@ -62,6 +62,7 @@ nav:
       - matrices.md
       - sharding.md
       - frameworks.md
+      - libraries.md
   - Look up:
       - api.md
       - benchmarks.md

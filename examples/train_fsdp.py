@@ -5,7 +5,6 @@ eight accelerators simulates the devices on its CPU.
 """
 
 import argparse
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,8 +35,8 @@ def whole(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P())
 
 
-def train(decorator: Callable[..., Any], model: Transformer, mesh: Mesh, batches: Any) -> float:
-    tx = make_optimizer(optax, len(batches))
+def train(library: Any, model: Transformer, mesh: Mesh, batches: Any) -> float:
+    tx = make_optimizer(library, len(batches))
 
     def init() -> tuple[Any, Any]:
         params = model.init(jax.random.key(0), batches[0, :, :-1])
@@ -51,7 +50,6 @@ def train(decorator: Callable[..., Any], model: Transformer, mesh: Mesh, batches
     shardings = jax.tree.map(lambda leaf: split(mesh, leaf), jax.eval_shape(init))
 
     @jax.jit(donate_argnums=0, out_shardings=(shardings, None))
-    @decorator
     def step(state: Any, batch: jax.Array) -> tuple[Any, jax.Array]:
         params, moments = state
         loss, grads = jax.value_and_grad(loss_of)(params, batch)
@@ -85,10 +83,9 @@ def main() -> None:
     model = Transformer(alphabet.size, WIDTH, options.layers)
 
     losses = []
-    decorators: dict[str, Any] = {"optax": lambda step: step, "jax_mta": jax_mta.fuse}
-    for name, decorator in decorators.items():
+    for name, library in {"optax": optax, "jax_mta": jax_mta}.items():
         print(f"{name}, on {DEVICES} x {devices[0].device_kind}", flush=True)
-        losses.append(train(decorator, model, mesh, batches))
+        losses.append(train(library, model, mesh, batches))
     print(f"final loss: optax {losses[0]:.4f}, jax_mta {losses[1]:.4f}")
     print(f"jax_mta's kernels: {jax_mta.launch_counts()}")
 

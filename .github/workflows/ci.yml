@@ -44,9 +44,12 @@ jobs:
         with:
           python-version: "3.13"
       - run: pip install '.[test]'
-      - run: >-
-          pip install --upgrade --pre --no-deps jax jaxlib
-          --index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax/simple/
+      # The source that JAX's nightly is built from. It runs on the last release of jaxlib.
+      - uses: actions/checkout@v4
+        with:
+          repository: jax-ml/jax
+          path: build/jax
+      - run: pip install --no-deps ./build/jax
       - run: python -m jax_mta
       - run: >-
           python -m pytest -q -n auto --dist worksteal -m 'not long'

@@ -15,6 +15,7 @@ from jax.extend.core import Jaxpr
 from jax_mta._base import reporting
 from jax_mta._base.dtypes import DTYPE_CODES, math_dtype
 from jax_mta._ir import jaxprs
+from jax_mta._ir.operations import FACTORIZATIONS
 from jax_mta._native.backends import MAP_MATRICES
 from jax_mta._stacks import plain, qr, split
 from jax_mta._stacks.lowering import has_no_mesh
@@ -23,6 +24,13 @@ from jax_mta._stacks.work import Arrays, Source, Work
 
 # XLA joins a few arrays, or tiny ones, as fast as a kernel does, and can fuse that with more.
 _LEAST_PACKED, _LEAST_ELEMENTS = 4, 1 << 10
+
+# jaxlib's batched factorizations wait for XLA's thread pool from within it. As many at once as
+# the pool has threads would wait for ever.
+_ON_A_CPU = {
+    name: functools.partial(plain.in_turn, getattr(jax.lax.linalg, f"{name}_p"))
+    for name in FACTORIZATIONS
+}
 
 _lowered: weakref.WeakValueDictionary[str, "Function"] = weakref.WeakValueDictionary()
 
@@ -35,7 +43,7 @@ class Function(Work):
     def __init__(self, jaxpr: Jaxpr, shared: int, platform: str, *, may_pack: bool) -> None:
         self._jaxpr, self._platform, self._may_pack = jaxpr, platform, may_pack
         on_a_gpu = {"qr": functools.partial(qr.on_a_gpu, by_kernel=may_pack)}
-        stand_ins = {} if platform == "cpu" else on_a_gpu
+        stand_ins = _ON_A_CPU if platform == "cpu" else on_a_gpu
         self._plain = functools.partial(plain.evaluate, jaxpr, stand_ins=stand_ins)
         self.inputs = jaxprs.avals(jaxpr.invars[shared:])
         self._mapped = jax.jit(jax.vmap(self._plain, (None,) * shared + (0,) * len(self.inputs)))

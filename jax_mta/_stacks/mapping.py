@@ -18,6 +18,7 @@ from jax_mta._base import reporting, sharding
 from jax_mta._base.eligibility import EMPTY, SYMBOLIC, placement_reason
 from jax_mta._base.reporting import MatrixStack, Name
 from jax_mta._ir import jaxprs
+from jax_mta._ir.operations import FACTORIZATIONS
 from jax_mta._launch import primitive
 from jax_mta._launch.custom_call import Operand, device_count, emit_reference
 from jax_mta._native.backends import MAP_MATRICES
@@ -119,11 +120,14 @@ class Mapped:
         """Leaf by leaf. XLA splits the work as it likes."""
         shared, results = operands[: self.scalar_count], list[jax.Array]()
         types = self.layout.outputs(self.result_avals(list(map(jax.typeof, operands))))
+        # See function.py on batched factorizations.
+        factors = any(x.primitive.name in FACTORIZATIONS for x in jaxprs.all_eqns(self.jaxpr))
+        in_turn = factors or bool(self.reason_against)
         rows = zip(self.leaves, self.layout.inputs(operands), types, strict=True)
         for (item, *_), inputs, own_types in rows:
             function: Any = functools.partial(jax.core.eval_jaxpr, self.jaxpr, (), *shared)
             for _ in range(item.batch_rank):
-                function = functools.partial(_for_each_member, function, bool(self.reason_against))
+                function = functools.partial(_for_each_member, function, in_turn)
             outputs = function(*(x.arranged(y) for x, y in zip(item.inputs, inputs, strict=True)))
             each = zip(item.outputs, outputs, own_types, strict=True)
             results += (form.restored(jnp.asarray(x), like) for form, x, like in each)

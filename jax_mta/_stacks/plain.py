@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
 
 from jax_mta._ir import jaxprs
 from jax_mta._ir.operations import CONTROL_FLOW, FACTORIZATIONS
@@ -65,6 +65,11 @@ def branches_apart(jaxpr: Jaxpr, differs: Sequence[bool]) -> bool:
 def _is_long(branch: Jaxpr) -> bool:
     names = {eqn.primitive.name for eqn in jaxprs.all_eqns(branch)}
     return not names.isdisjoint(["dot_general", "while", "scan", *FACTORIZATIONS])
+
+
+def in_turn(primitive: Primitive, *args: jax.Array, **params: Any) -> Any:
+    """Under vmap, the members run one after another."""
+    return jax.custom_batching.sequential_vmap(functools.partial(primitive.bind, **params))(*args)
 
 
 def bare(aval: Any) -> ShapedArray:

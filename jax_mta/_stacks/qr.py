@@ -1,6 +1,5 @@
 """The QR factorization of a stack on a GPU, where JAX's batched one is slower than a loop."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from jax.extend.core import Jaxpr
 
 from jax_mta._ir import jaxprs
 from jax_mta._native.backends import BACKENDS, QR, TARGET_PREFIX
+from jax_mta._stacks import plain
 
 _NATIVE = BACKENDS["cpu"].native
 _MAX_BATCHED_SIDE = 64  # Up to here, JAX's batched form still beats a loop.
@@ -29,12 +29,19 @@ def reason_against(matrices: ShapedArray, *, pivoting: bool) -> str | None:
     return None
 
 
+def normalized(array: jax.Array, axis: int | None) -> jax.Array:
+    """Divided by its largest magnitude along the axis. Zeros stay zeros."""
+    largest = jnp.max(jnp.abs(array), axis, keepdims=True)
+    # XLA multiplies by the reciprocal, which is zero or infinite at the ends of the range.
+    factor = jnp.where(largest > 1, 2.0**-64, 2.0**64).astype(array.dtype)
+    is_extreme = (largest > 2.0**100) | (largest < 2.0**-100)
+    array, largest = (jnp.where(is_extreme, x * factor, x) for x in (array, largest))
+    return array / jnp.where(largest < jnp.finfo(array.dtype).tiny, 1, largest)
+
+
 def orthonormal(matrices: jax.Array) -> jax.Array:
     """The Q of each, with LAPACK's signs. The scale of a column does not change it."""
-    side, largest = matrices.shape[-1], jnp.max(jnp.abs(matrices), -2, keepdims=True)
-    # A quotient by a number near the largest may be computed as a product with zero.
-    factor = jnp.where(largest > _COLUMN_SCALE, 1 / _COLUMN_SCALE, 1).astype(matrices.dtype)
-    scaled = matrices * factor / jnp.where(largest == 0, 1, largest * factor) * _COLUMN_SCALE
+    side, scaled = matrices.shape[-1], normalized(matrices, -2) * _COLUMN_SCALE
     padded = jnp.pad(scaled, [(0, 0)] * (matrices.ndim - 2) + [(0, -side % _NATIVE.QR_PANEL)] * 2)
     identities = jnp.broadcast_to(jnp.eye(padded.shape[-1], dtype=padded.dtype), padded.shape)
     _, q, _ = jax.ffi.ffi_call(
@@ -51,9 +58,9 @@ def on_a_gpu(matrices: jax.Array, *, by_kernel: bool, **params: Any) -> Sequence
     if by_kernel and not reason_against(jax.typeof(matrices), pivoting=params["pivoting"]):
         q = orthonormal(matrices)
         return [q, jnp.triu(jnp.matmul(q.mT, matrices, precision="highest"))]
-    bind = functools.partial(jax.lax.linalg.qr_p.bind, **params)
-    is_small = min(matrices.shape[-2:]) <= _MAX_BATCHED_SIDE
-    return (bind if is_small else jax.custom_batching.sequential_vmap(bind))(matrices)
+    if min(matrices.shape[-2:]) <= _MAX_BATCHED_SIDE:
+        return jax.lax.linalg.qr_p.bind(matrices, **params)
+    return plain.in_turn(jax.lax.linalg.qr_p, matrices, **params)
 
 
 def routes(jaxpr: Jaxpr, *, by_kernel: bool) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """Work that a stack could get wrong: wider dtypes, branches, and operations that vmap lacks."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,3 +123,12 @@ def test_settings_that_would_be_ignored_are_refused():
         jax_mta.map_matrices(jnp.negative, jnp.ones((2, 3)), dimension_numbers=Numbers(1, 2))
     with pytest.raises(TypeError, match="ns_steps cannot be traced"):
         jax.jit(lambda steps: jax_mta.orthogonalize(jnp.eye(2), [(1.5, -0.5, 0)] * 5, steps))(2)
+
+
+def test_a_cpu_factorizes_one_matrix_at_a_time():
+    """Several of jaxlib's batched factorizations at once would wait for each other for ever."""
+    tree = jax.device_put(random_tree(0, [(8, 8)] * 3), jax.devices("cpu")[0])
+    step = jax.jit(lambda tree: jax_mta.map_matrices(lambda x: jnp.linalg.qr(x).R, tree))
+    calls = re.findall(r"@lapack_sgeqrf.*: \(tensor<(\w+)>", step.lower(tree).as_text())
+    assert calls == ["8x8xf32"]
+    assert_close(step(tree), [np.linalg.qr(x).R for x in tree], 1e-5)

@@ -34,3 +34,9 @@ def test_the_derivative_does_not_pass_through_f16():
         return 1e20 * products.in_halves(((1,), (0,)), x, jnp.eye(2)).sum()
 
     assert_alike(jax.grad(total)(jnp.ones((2, 2))), np.full((2, 2), 1e20))
+
+
+@pytest.mark.parametrize("scale", [1e-33, 1e37])
+def test_the_range_is_that_of_f32(scale):
+    x = np.float32(scale * np.random.default_rng(0).uniform(1, 2, (4, 4)))
+    assert_alike(jax.jit(lambda x: products.in_halves(((1,), (0,)), x, jnp.eye(4)))(x), x, 1e-6)

@@ -68,6 +68,12 @@ def test_q_is_lapacks(dtype, side, tolerance):
 
 
 @needs_the_kernels
+def test_subnormal_statistics_give_no_nan():
+    """Those of a leaf whose gradient has stopped. A GPU does not flush them to zero."""
+    assert_orthogonal(orthonormal(statistics(5)[3:4] * np.float32(1e-41)))
+
+
+@needs_the_kernels
 def test_a_nan_stays_in_its_matrix():
     matrices = np.random.default_rng(0).normal(size=(2, 5, 5)).astype("float32")
     matrices[0, 2, 1] = np.nan

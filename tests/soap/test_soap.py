@@ -19,7 +19,7 @@ from soap_steps import (
     settled,
     types_of,
 )
-from support import SCHEDULE, assert_same_bits, by_kernel, make_step, random_tree
+from support import SCHEDULE, assert_same_bits, by_kernel, compilations, make_step, random_tree
 
 import jax_mta
 from benchmarks import soap_reference
@@ -244,6 +244,7 @@ def test_leaves_without_elements_and_none():
         ("b2", -0.1),
         ("shampoo_beta", -0.5),
         ("eps", 0.0),
+        ("eps", 1e-50),
         ("eps", "1e-8"),
         ("weight_decay", -1.0),
         ("correct_bias", "false"),
@@ -268,6 +269,8 @@ def test_a_bad_tree_is_named():
         jax_mta.soap(batch_axes=1).init(params)
     with pytest.raises(ValueError, match=r"\['w'\].*preconditioners"):
         jax_mta.soap(batch_axes=0).update(params, tx.init(params), params)
+    with pytest.raises(ValueError, match="Give each subtree a tuple"):
+        jax_mta.soap(batch_axes=[0, 1]).init([jnp.zeros((2, 2, 2))] * 2)
     with pytest.raises(ValueError, match="needs params"):
         tx.update(params, tx.init(params))
     with pytest.raises(ValueError, match="not one that this optimizer's init made"):
@@ -281,3 +284,14 @@ def test_the_products_do_not_grow_with_the_layers():
         return text.count("dot_general"), text.count("stablehlo.sort")
 
     assert products(2) == products(6) and all(products(2))
+
+
+def test_eager_steps_compile_once_and_a_huge_count_means_never():
+    tx = jax_mta.soap(precondition_frequency=10**10, max_precond_dim=float("inf"))
+    grads = random_tree(0, SMALL)
+    _, first = tx.update(grads, tx.init(grads))
+    _, state = tx.update(grads, first)
+    with compilations() as compiled:
+        _, state = tx.update(grads, state)
+    assert not compiled
+    assert_same_bits(state[0].Q, first[0].Q)

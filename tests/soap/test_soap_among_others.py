@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -117,8 +118,16 @@ def test_on_a_mesh_each_device_refreshes_its_share(axis_type, spec):
             start = tx.init(placed[2])
             assert types_of(jax.jit(tx.update)(placed[0], start)[1]) == types_of(start)
     assert_alike(found, in_f64(soap_reference.soap(0.1), *given))
-    factored = re.findall(r"= \(f32\[([\d,]+)\].*lapack_sgeqrf", compiled.as_text())
-    assert sorted(factored) == ["1,16,16", "2,8,8"]
+    # Of 10 short sides and 8 long ones, each of the 8 devices takes its share.
+    shares = re.findall(r"= \(?f32\[(\d+,(?:8|16))\].* sort\(", compiled.as_text())
+    assert sorted(shares) == ["1,16", "2,8"]
+
+
+def test_state_that_was_made_outside_of_an_explicit_mesh():
+    tx, mesh = jax_mta.soap(), make_mesh(AxisType.Explicit)
+    grads = jax.device_put(random_tree(0, [(4, 4)]), NamedSharding(mesh, P("data")))
+    _, state = jax.jit(tx.update)(grads, tx.init(grads))
+    assert_alike(state[0].GG[0].matrices[0], 0.05 * np.asarray(grads[0]) @ np.asarray(grads[0]).T)
 
 
 @pytest.mark.parametrize("check_vma", [False, True])

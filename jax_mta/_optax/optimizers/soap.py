@@ -170,16 +170,27 @@ def _direction(
 ) -> optax.GradientTransformationExtraArgs:
     for name, value in {"b1": b1, "b2": b2, "shampoo_beta": shampoo_beta, "eps": eps}.items():
         check_scalar(caller, name, value)
-    if not isinstance(eps, jax.core.Tracer) and np.asarray(eps) == 0:
-        raise ValueError(f"jax_mta.{caller}: eps must be above 0, as rotated gradients have zeros")
-    check_count(caller, "precondition_frequency", frequency, least=1)
-    check_count(caller, "max_precond_dim", max_precond_dim, least=1)
+    if (
+        not isinstance(eps, jax.core.Tracer)
+        and np.asarray(eps, np.float32) < np.finfo(np.float32).tiny
+    ):
+        raise ValueError(f"jax_mta.{caller}: eps must be above 0 in f32, as gradients can be zero")
+    frequency = _count(caller, "precondition_frequency", frequency)
+    max_precond_dim = _count(caller, "max_precond_dim", max_precond_dim)
     dtypes = _state_dtype(caller, "mu_dtype", mu_dtype), _state_dtype(caller, "qr_dtype", qr_dtype)
     for_vectors = check_flag(caller, "precondition_1d", precondition_1d)
     layout = Layout(caller, max_precond_dim, for_vectors, *dtypes, batch_axes)
     rule = b1, b2, shampoo_beta, eps, check_flag(caller, "correct_bias", correct_bias), frequency
     settings = step.Settings(caller, *rule, _products(caller, precision), batch_axes)
     return adapters.transformation(layout.init, lambda g, state, _: step.update(settings, g, state))
+
+
+def _count(caller: str, name: str, value: Any) -> Any:
+    """People write 1e4, and infinity or a huge number for "never"."""
+    if type(value) in (int, float) and (value := min(value, 2**31 - 1)) % 1 == 0:
+        value = int(value)
+    check_count(caller, name, value, least=1)
+    return value
 
 
 def _state_dtype(caller: str, name: str, given: DTypeLike | None) -> np.dtype | None:

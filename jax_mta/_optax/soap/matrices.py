@@ -15,6 +15,7 @@ from jax_mta._optax.matrices.dimensions import Dimensions
 from jax_mta._optax.matrices.mapping import Arguments, mapped
 from jax_mta._optax.soap import products
 from jax_mta._stacks.layout import Form
+from jax_mta._stacks.qr import normalized
 
 ByAxis = dict[int, jax.Array]  # For each axis of a matrix that has a preconditioner.
 
@@ -77,8 +78,7 @@ def _permuted(array: jax.Array, order: jax.Array, axis: int) -> jax.Array:
 
 def _eigenvectors(statistic: jax.Array) -> jax.Array:
     """In falling order. They do not depend on the scale, which could overflow the solver."""
-    largest = jnp.max(jnp.abs(statistic))
-    return jnp.linalg.eigh(statistic / jnp.where(largest == 0, 1, largest))[1][:, ::-1]
+    return jnp.linalg.eigh(normalized(statistic, None))[1][:, ::-1]
 
 
 class Stacker(NamedTuple):

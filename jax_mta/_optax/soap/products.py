@@ -49,20 +49,20 @@ def _has_fast_f16() -> bool:
     return bool(gpus) and all(gpu.compute_capability in _WITH_FAST_F16 for gpu in gpus)
 
 
+def _power_of_two(exponent: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type((exponent + 127) << 23, np.float32)
+
+
 def _halves(x: jax.Array, summed: Shape) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Two f16 arrays whose sum has 22 of its bits, and the power of two that scales that back.
+    """Two f16 arrays whose sum has 22 of its bits, and the exponent that scales that back.
 
     Each row is scaled to the top of f16's range, so that nothing above 2^-39 of its largest
     element is lost.
     """
     exponent = jnp.clip(jnp.frexp(jnp.max(jnp.abs(x), summed))[1] - 15, -120, 120)
-
-    def power(exponent: jax.Array) -> jax.Array:
-        return jax.lax.bitcast_convert_type((exponent + 127) << 23, np.float32)
-
-    scaled = x * jnp.expand_dims(power(-exponent), summed)
+    scaled = x * jnp.expand_dims(_power_of_two(-exponent), summed)
     high = jax.lax.reduce_precision(scaled, 5, 10)  # XLA would drop a cast down and up again.
-    return high.astype(np.float16), (scaled - high).astype(np.float16), power(exponent)
+    return high.astype(np.float16), (scaled - high).astype(np.float16), exponent
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -73,7 +73,9 @@ def in_halves(axes: Axes, x: jax.Array, y: jax.Array) -> jax.Array:
     right = jnp.concatenate([y_high, y_low, y_high], axes[1][0])
     rows = x_scale.reshape(x_scale.shape + (1,) * y_scale.ndim)
     columns = y_scale.reshape((1,) * x_scale.ndim + y_scale.shape)
-    return _apart(axes, Precision.DEFAULT, left, right) * rows * columns
+    # In two equal steps, so that neither leaves f32's range unless the result does.
+    half, product = (rows + columns) >> 1, _apart(axes, Precision.DEFAULT, left, right)
+    return product * _power_of_two(half) * _power_of_two(rows + columns - half)
 
 
 @in_halves.defjvp

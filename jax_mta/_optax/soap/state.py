@@ -68,8 +68,14 @@ def batch_axes_of(flat: FlatTree, given: PyTree) -> list[Shape]:
 
     if (leaves := jax.tree.leaves(given)) and all(map(callable, leaves)):
         given = given(flat.tree)
-    found = []
-    for index, axes in enumerate(flat.spread("batch_axes", without_variables(given), is_leaf)):
+    own, found = FlatTree(flat.caller, "batch_axes", without_variables(given), is_leaf), []
+    for axes, below in zip(own.leaves, own.flatten_up_to("the leaves", flat.tree), strict=True):
+        if all(isinstance(x, tuple | list) for x in (axes, below)) and len(axes) == len(below):
+            raise ValueError(
+                f"jax_mta.{flat.caller}: batch_axes={axes!r} could mean one axis for each of "
+                f"{len(axes)} subtrees, or all of them for each. Give each subtree a tuple."
+            )
+    for index, axes in enumerate(flat.spread("batch_axes", own.tree, is_leaf)):
         rank, listed = np.ndim(flat.leaves[index]), [] if axes is None else np.ravel(axes).tolist()
         if not all(type(axis) is int and -rank <= axis < rank for axis in listed):
             raise ValueError(

@@ -53,9 +53,13 @@ def _unless(is_held: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
 
 
 def _placed_like(old: jax.Array, new: jax.Array) -> jax.Array:
-    placed = jax.typeof(old).sharding
-    is_alike = placed.spec == jax.typeof(new).sharding.spec
-    return new if is_alike else jax.sharding.reshard(new, placed)
+    wanted, placed = jax.typeof(old).sharding, jax.typeof(new).sharding
+    if wanted.spec == placed.spec:
+        return new
+    # State that `init` has made outside of `set_mesh` names no mesh.
+    return jax.sharding.reshard(
+        new, placed.update(spec=wanted.spec) if wanted.mesh.empty else wanted
+    )
 
 
 @functools.partial(jax.jit, inline=True)
@@ -74,13 +78,16 @@ def _statistic(average: Average, old: jax.Array, gram: jax.Array) -> jax.Array:
     return average.stored(old, average.of(old, _placed_like(old, gram)))
 
 
-@jax.custom_batching.custom_vmap
+_any_member = jax.custom_batching.custom_vmap(lambda flag: flag)
+_any_member.def_vmap(
+    lambda _, mapped, flag: (_any_member(flag.any(0) if mapped[0] else flag), False)
+)
+
+
+@jax.jit  # Traced once, so that equal eager steps have equal jaxprs, and compile once.
 def _for_any(flag: jax.Array) -> jax.Array:
     """Under vmap, a branch on this stays a branch. On the flag itself, both sides would run."""
-    return flag
-
-
-_for_any.def_vmap(lambda _, batched, flag: (_for_any(flag.any(0) if batched[0] else flag), False))
+    return _any_member(flag)
 
 
 def update(settings: Settings, updates: PyTree, state: SOAPState) -> tuple[PyTree, SOAPState]:
@@ -144,9 +151,8 @@ def _step(
     if rotating:
         refresh = functools.partial(_refresh, products, stacked, is_first, is_due, new)
         changing = {i: (new[i].mu, new[i].nu, new[i].bases) for i in rotating}
-        for index, (mu, nu, bases) in jax.lax.cond(
-            _for_any(is_due), refresh, dict, changing
-        ).items():
+        changed = jax.lax.cond(_for_any(is_due), refresh, dict, changing)
+        for index, (mu, nu, bases) in changed.items():
             new[index] = Leaf(restored[index,], mu, nu, new[index].statistics, bases)
     return [
         x._replace(grad=x.grad.astype(old.grad.dtype)) for x, old in zip(new, leaves, strict=True)
