@@ -64,8 +64,8 @@ class NewtonSchulz(Work):
         table = jnp.where(
             is_weight, scalars[:, : WEIGHT_COUNT + 1], shared[0].astype(scalars.dtype)
         )
-        tiles = source.by_kernel(terms, table, dtype, mostly_skips=self.mostly_skips)
-        return {0: scalars, self.terms: tiles}
+        shards = source.by_kernel(terms, table, dtype, mostly_skips=self.mostly_skips)
+        return {0: scalars, self.terms: shards}
 
     def waves(self, stacks: Sequence[Stack]) -> Iterator[list[Stack]]:
         open_waves = collections.defaultdict[int, list[Stack]](list)

@@ -59,7 +59,7 @@ class Lowering:
         self._ctx, self._layout, self._names = ctx, layout, names
         # The types are final only now. A vmap with `spmd_axis_name` adds its axis after the trace.
         invariant = tracked.difference(*(x.aval.manual_axis_type.varying for x in operands))
-        # An outer shard_map may lack `check_vma`. The types then call blocks equal that are not.
+        # An outer shard_map may lack `check_vma`. The types then call shards equal that are not.
         around = ownership.surroundings.get()
         self._devices = Devices.of(ctx, invariant & (around.manual_axes if around else frozenset()))
         # Without their shardings: from here on, the arrays are one device's.
@@ -91,7 +91,7 @@ class Lowering:
             record.calls.append(call)
 
     def _shapes(self, stack: Stack, array: int) -> Iterator[Shape]:
-        return (self._items[piece.item].tile_shape(array) for piece in stack.pieces)
+        return (self._items[piece.item].shard_shape(array) for piece in stack.pieces)
 
     def emit(self, work: Work) -> list[ir.Value]:
         ctx, layout, devices = self._ctx, self._layout, self._devices

@@ -31,7 +31,7 @@ from jax_mta._stacks.lowering import Lowering
 class Leaf(NamedTuple):
     item: Item
     name: Name
-    # How an error names it, if it is a block of a shard_map that has to hold whole matrices.
+    # How an error names it, if it is a shard of a shard_map that has to hold whole matrices.
     unchecked: str = ""
 
 
@@ -120,9 +120,9 @@ class Mapped:
         """Leaf by leaf. XLA splits the work as it likes."""
         shared, results = operands[: self.scalar_count], list[jax.Array]()
         types = self.layout.outputs(self.result_avals(list(map(jax.typeof, operands))))
-        # See function.py on batched factorizations.
-        factors = any(x.primitive.name in FACTORIZATIONS for x in jaxprs.all_eqns(self.jaxpr))
-        in_turn = factors or bool(self.reason_against)
+        # Under vmap a cond takes all its branches. See function.py on batched factorizations.
+        names = {eqn.primitive.name for eqn in jaxprs.all_eqns(self.jaxpr)}
+        in_turn = bool(names & {"cond", *FACTORIZATIONS} or plain.reason_against(self.jaxpr))
         rows = zip(self.leaves, self.layout.inputs(operands), types, strict=True)
         for (item, *_), inputs, own_types in rows:
             function: Any = functools.partial(jax.core.eval_jaxpr, self.jaxpr, (), *shared)
@@ -132,13 +132,6 @@ class Mapped:
             each = zip(item.outputs, outputs, own_types, strict=True)
             results += (form.restored(jnp.asarray(x), like) for form, x, like in each)
         return results
-
-    @functools.cached_property
-    def reason_against(self) -> str | None:
-        """Why the function cannot run under vmap."""
-        if plain.branches_apart(self.jaxpr, [False] * self.scalar_count + [True] * self._inputs):
-            return "each matrix takes a branch of its own, and a stack would take them all"
-        return plain.reason_against(self.jaxpr)
 
 
 def _varying(avals: Sequence[ShapedArray]) -> sharding.Axes:
@@ -221,19 +214,6 @@ def _of_data(aval: ShapedArray) -> ShapedArray:
     return aval.update(shape=(*aval.shape, 2), dtype=jnp.dtype("uint32")) if _is_key(aval) else aval
 
 
-def _reason_not_to_batch(call: Mapped) -> str | None:
-    """Only a trial shows that each operation has a rule for vmap."""
-    avals, count = jaxprs.avals(call.jaxpr.invars), call.scalar_count
-    types = [*avals[:count], *(x.update(shape=(2, *x.shape)) for x in avals[count:])]
-    function = functools.partial(jax.core.eval_jaxpr, call.jaxpr, ())
-    try:
-        with lowering.has_no_mesh():
-            jax.eval_shape(jax.vmap(function, (None,) * count + (0,) * len(avals[count:])), *types)
-    except NotImplementedError as error:
-        return f"it cannot run under vmap ({error})"
-    return None
-
-
 def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Mapped) -> list[ir.Value]:
     avals: Sequence[Any] = ctx.avals_in
     operands, is_split = list(map(Operand, values, avals)), device_count(ctx) > 1
@@ -241,7 +221,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Mapped) -> li
     if not (is_split and ctx.module_context.lowering_parameters.for_export):
         reason = lowering.reference_reason(ctx, values)
     call, operands = _on_bare_data(call, operands)
-    if reason := reason or _reason_not_to_batch(call):
+    if reason := reason or plain.reason_not_to_batch(call.jaxpr, call.scalar_count):
         with lowering.has_no_mesh():
             bare = [each._replace(aval=plain.bare(each.aval)) for each in operands]
             return emit_reference(ctx, call, bare, reason)
@@ -270,7 +250,7 @@ def reference_reason(call: Mapped, avals: Sequence[ShapedArray]) -> str | None:
     if any(0 in shape for shape in shapes) or not call.jaxpr.outvars:
         return EMPTY
     placed = map(placement_reason, (*avals, *jaxprs.avals(call.jaxpr.outvars)))
-    return next(filter(None, placed), call.reason_against)
+    return next(filter(None, placed), plain.reason_against(call.jaxpr))
 
 
 def run(call: Mapped, operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -1,14 +1,22 @@
 """Runs a jaxpr that was traced on a mesh as plain code, on one device's whole matrices."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    jaxprs_in_params,
+    primitives,
+)
 
 from jax_mta._ir import jaxprs
 from jax_mta._ir.operations import CONTROL_FLOW, FACTORIZATIONS
@@ -16,6 +24,8 @@ from jax_mta._stacks.lowering import has_no_mesh
 
 # These only say where an array is.
 _PLACEMENTS = "pvary", "reshard", "sharding_constraint", "layout_constraint", "jax_mta_label"
+# Unrolled calls can run side by side. XLA 0.10.2 can also hang on a loop of one trip on a mesh.
+_MAX_UNROLLED = 32
 _OTHER_KEYS = "its kind of random keys gives other numbers in a batch"
 # By a primitive's name, a function that takes its operands and parameters, and runs in its place.
 StandIns = Mapping[str, Callable[..., Any]]
@@ -42,34 +52,53 @@ def _has_other_keys(atoms: Sequence[jaxprs.Atom]) -> bool:
     return any(x[:3] == "key" and x != "key<fry>" for x in dtypes)
 
 
-def branches_apart(jaxpr: Jaxpr, differs: Sequence[bool]) -> bool:
-    """Whether members may take different long branches. Under vmap each would take all of them.
-
-    `differs` says which inputs differ between the members.
-    """
-    varying = set(itertools.compress(jaxpr.invars, differs))
-    for eqn in jaxpr.eqns:
-        flags, name = [isinstance(x, Var) and x in varying for x in eqn.invars], eqn.primitive.name
-        if not any(flags):
-            continue
-        varying.update(eqn.outvars)
-        if name == "cond" and flags.pop(0) and any(map(_is_long, jaxprs_in_params(eqn.params))):
-            return True
-        for body in jaxprs_in_params(eqn.params):
-            is_direct = name == "cond" or jaxprs.is_a_call(eqn)
-            if branches_apart(body, flags if is_direct else [True] * len(body.invars)):
-                return True
-    return False
+def _refuse_a_batch(_: int, is_mapped: Sequence[bool], index: jax.Array) -> tuple[jax.Array, bool]:
+    if is_mapped[0]:
+        raise NotImplementedError("each matrix takes a branch of its own, and would take them all")
+    return index, False
 
 
-def _is_long(branch: Jaxpr) -> bool:
-    names = {eqn.primitive.name for eqn in jaxprs.all_eqns(branch)}
-    return not names.isdisjoint(["dot_general", "while", "scan", *FACTORIZATIONS])
+_shared = jax.custom_batching.custom_vmap(lambda index: index)
+_shared.def_vmap(_refuse_a_batch)
+
+
+def _checked_cond(index: jax.Array, *args: Any, **params: Any) -> Any:
+    names = {x.primitive.name for body in jaxprs_in_params(params) for x in jaxprs.all_eqns(body)}
+    is_long = not names.isdisjoint(["dot_general", "while", "scan", *FACTORIZATIONS])
+    return primitives.cond_p.bind(_shared(index) if is_long else index, *args, **params)
+
+
+def reason_not_to_batch(jaxpr: Jaxpr, shared: int) -> str | None:
+    """A trial shows whether each operation has a rule for vmap, and each long branch stays one."""
+    avals = jaxprs.avals(jaxpr.invars)
+    types = [*avals[:shared], *(x.update(shape=(2, *x.shape)) for x in avals[shared:])]
+    function = functools.partial(evaluate, jaxpr, stand_ins={"cond": _checked_cond})
+    try:
+        with has_no_mesh():
+            jax.eval_shape(
+                jax.vmap(function, (None,) * shared + (0,) * len(avals[shared:])), *types
+            )
+    except NotImplementedError as error:
+        return f"it cannot run under vmap ({error})"
+    return None
 
 
 def in_turn(primitive: Primitive, *args: jax.Array, **params: Any) -> Any:
     """Under vmap, the members run one after another."""
-    return jax.custom_batching.sequential_vmap(functools.partial(primitive.bind, **params))(*args)
+    one = jax.custom_batching.custom_vmap(functools.partial(primitive.bind, **params))
+
+    @one.def_vmap
+    def each(size: int, is_mapped: Sequence[bool], *args: jax.Array) -> tuple[Any, Any]:
+        def member(number: Any) -> Any:
+            return one(*(x[number] if own else x for x, own in zip(args, is_mapped, strict=True)))
+
+        if size > _MAX_UNROLLED:
+            results = jax.lax.map(member, np.arange(size, dtype=np.int32))
+        else:
+            results = jax.tree.map(lambda *xs: jnp.stack(xs), *map(member, range(size)))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return one(*args)
 
 
 def bare(aval: Any) -> ShapedArray:

@@ -28,8 +28,8 @@ class Placed(NamedTuple):
     def whole(cls, item: Item, batch: Shape) -> "Placed":
         return cls(item, batch, [tiling.whole(len(batch) + len(x.sizes)) for x in item.forms])
 
-    def tile_shape(self, array: int) -> Shape:
-        return tiling.tile_shape((*self.batch, *self.item.forms[array].sizes), self.tilings[array])
+    def shard_shape(self, array: int) -> Shape:
+        return tiling.shard_shape((*self.batch, *self.item.forms[array].sizes), self.tilings[array])
 
     def team(self, array: int, devices: Devices) -> Team:
         return self._mosaic(array, devices)[0]
@@ -38,8 +38,8 @@ class Placed(NamedTuple):
         return tuple(self._mosaic(array, devices)[1] for array in range(len(self.tilings)))
 
     def _mosaic(self, array: int, devices: Devices) -> tuple[Team, Mosaic]:
-        tile, cuts = self.tile_shape(array)[len(self.batch) :], self.tilings[array]
-        return Mosaic.of(tile, devices.extended(cuts), self.item.forms[array].order, devices.total)
+        shard, cuts = self.shard_shape(array)[len(self.batch) :], self.tilings[array]
+        return Mosaic.of(shard, devices.extended(cuts), self.item.forms[array].order, devices.total)
 
 
 class Piece(NamedTuple):
@@ -86,7 +86,7 @@ def stacks(
         if may_transpose and team.size > 1 and shape[0] > shape[1]:
             placed = placed._replace(item=item.transposed())
         mosaics, shapes = placed.mosaics(devices), tuple(x.shape for x in placed.item.forms)
-        members = range(math.prod(placed.tile_shape(0)[:rank]))
+        members = range(math.prod(placed.shard_shape(0)[:rank]))
         key = team, shapes, tuple(each.is_whole for each in mosaics)
         matrices[key] += [(number, mosaics, member) for member in members]
     for (team, shapes, _), own in matrices.items():

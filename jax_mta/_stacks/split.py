@@ -97,11 +97,11 @@ def _split(
 
 
 def _placed(item: Item, batch: Shape, given: Sequence[Tiling], devices: Devices) -> Placed:
-    """A matrix keeps its tiles if the same devices hold them as the lead's. Others are whole."""
+    """A matrix keeps its shards if the same devices hold them as the lead's. Others are whole."""
     shapes, rank = [(*batch, *form.sizes) for form in item.forms], len(batch)
-    # XLA would pad the last tiles of an axis that is not divided evenly.
+    # XLA would pad the last shards of an axis that is not divided evenly.
     even = [
-        tuple(Cut() if size % cut.tiles else cut for size, cut in zip(*each, strict=True))
+        tuple(Cut() if size % cut.shards else cut for size, cut in zip(*each, strict=True))
         for each in zip(shapes, given, strict=True)
     ]
     asked, lead = Placed(item, batch, even), even[item.lead]

@@ -1,4 +1,4 @@
-"""Moves a stack between the tiles that devices hold, and whole matrices that they share out."""
+"""Moves a stack between the shards that devices hold, and whole matrices that they share out."""
 
 import functools
 import math
@@ -43,15 +43,15 @@ class Devices(NamedTuple):
         """Extends a tiling over peers to all devices, with a first cut for the arrays' values."""
         group, peer = np.divmod(np.argsort(self.peers, axis=None), len(self.peers[0]))
         first = Cut(max(self.values) + 1, tuple(np.take(self.values, group).tolist()))
-        rest = (Cut(x.tiles, tuple(np.take(x.held, peer).tolist())) if x.held else x for x in cuts)
+        rest = (Cut(x.shards, tuple(np.take(x.held, peer).tolist())) if x.held else x for x in cuts)
         return first, *rest
 
 
 class Team(NamedTuple):
-    """The devices that hold tiles or copies of the same matrices, and so share their work."""
+    """The devices that hold shards or copies of the same matrices, and so share their work."""
 
-    holders: Groups  # Each of these groups has every tile once.
-    replicas: Groups  # In each of these, all devices have the same tile.
+    holders: Groups  # Each of these groups has every shard once.
+    replicas: Groups  # In each of these, all devices have the same shard.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -65,18 +65,18 @@ class Team(NamedTuple):
         """The entries of the matrices that this device works on."""
         return _part(_part(jnp.asarray(by_matrix), self.replicas), self.holders)
 
-    def collect(self, tiles: jax.Array, *, is_whole: bool) -> jax.Array:
-        """From this device's tile of each matrix to each holder's tiles of its own matrices."""
+    def collect(self, shards: jax.Array, *, is_whole: bool) -> jax.Array:
+        """From this device's shard of each matrix to each holder's shards of its own matrices."""
         if is_whole:
-            return self.own(tiles)[None]
-        by_owner = _part(tiles, self.replicas).reshape(len(self.holders[0]), -1, tiles.shape[-1])
+            return self.own(shards)[None]
+        by_owner = _part(shards, self.replicas).reshape(len(self.holders[0]), -1, shards.shape[-1])
         return collectives.all_to_all(by_owner, self.holders)
 
     def hand_back(self, by_holder: jax.Array, *, is_whole: bool) -> jax.Array:
         """The inverse of `collect`."""
         exchange = collectives.all_gather if is_whole else collectives.all_to_all
-        tiles = exchange(by_holder, self.holders).reshape(-1, by_holder.shape[-1])
-        return collectives.all_gather(tiles, self.replicas)
+        shards = exchange(by_holder, self.holders).reshape(-1, by_holder.shape[-1])
+        return collectives.all_gather(shards, self.replicas)
 
 
 def _places(groups: Groups) -> np.ndarray:
@@ -92,21 +92,21 @@ def _part(array: jax.Array, groups: Groups) -> jax.Array:
 
 
 class Mosaic(NamedTuple):
-    """How an array's tiles make up its matrices."""
+    """How an array's shards make up its matrices."""
 
-    tile: Shape  # Without the batch's axes.
-    counts: Shape  # How many tiles each of those axes has.
+    shard: Shape  # Without the batch's axes.
+    counts: Shape  # How many shards each of those axes has.
     axes: tuple[int, ...]  # In the order in which the matrix has them.
-    # For each device and each tile, the place of the tile's holder in the device's group.
+    # For each device and each shard, the place of the shard's holder in the device's group.
     places: tuple[tuple[int, ...], ...]
 
     @classmethod
     @functools.lru_cache(maxsize=256)
     def of(
-        cls, tile: Shape, cuts: Tiling, axes: tuple[int, ...], devices: int
+        cls, shard: Shape, cuts: Tiling, axes: tuple[int, ...], devices: int
     ) -> tuple[Team, Self]:
         """`cuts` has the batch's axes too."""
-        counts = tuple(cut.tiles for cut in cuts[len(cuts) - len(tile) :])
+        counts = tuple(cut.shards for cut in cuts[len(cuts) - len(shard) :])
         grid = tiling.to_grid(cuts, devices)
         grid = grid.reshape(-1, math.prod(counts), grid.shape[-1])
         by_tile = grid.swapaxes(1, 2).reshape(-1, math.prod(counts))
@@ -115,24 +115,24 @@ class Mosaic(NamedTuple):
         group_of = np.argsort(by_tile, axis=None) // by_tile.shape[1]
         places = _places(team.holders)[by_tile[group_of]]
         places = places[:1] if (places == places[0]).all() else places
-        return team, cls(tile, counts, axes, tuple(map(tuple, places.tolist())))
+        return team, cls(shard, counts, axes, tuple(map(tuple, places.tolist())))
 
     @property
     def is_whole(self) -> bool:
         return math.prod(self.counts) == 1
 
     def _interleaved(self) -> list[int]:
-        """From the axes (tiles..., matrix, tile...) to those of the stack."""
-        rank = len(self.tile)
+        """From the axes (shards..., matrix, shard...) to those of the stack."""
+        rank = len(self.shard)
         return [rank, *(each for axis in self.axes for each in (axis, rank + 1 + axis))]
 
     def join(self, by_holder: jax.Array, matrix: Shape) -> jax.Array:
         by_tile = _permuted(by_holder, np.array(self.places))
-        parts = by_tile.reshape(*self.counts, -1, *self.tile)
+        parts = by_tile.reshape(*self.counts, -1, *self.shard)
         return _transposed(parts, self._interleaved()).reshape(-1, *matrix)
 
     def cut(self, stack: jax.Array) -> jax.Array:
-        shape, order = (*self.counts, len(stack), *self.tile), self._interleaved()
+        shape, order = (*self.counts, len(stack), *self.shard), self._interleaved()
         parts = _transposed(stack.reshape([shape[axis] for axis in order]), np.argsort(order))
         by_tile = parts.reshape(math.prod(self.counts), len(stack), -1)
         return _permuted(by_tile, np.argsort(self.places))

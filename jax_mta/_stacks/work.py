@@ -1,4 +1,4 @@
-"""What one device runs: it packs its tiles into stacks, works on its share, and unpacks them."""
+"""What one device runs: it packs its shards into stacks, works on its share, and unpacks them."""
 
 import abc
 import collections
@@ -25,7 +25,7 @@ Arrays = dict[int, jax.Array]  # A stack of each of the function's inputs, by it
 
 
 class Source(NamedTuple):
-    """This device's tiles of one stack's inputs."""
+    """This device's shards of one stack's inputs."""
 
     stack: Stack
     items: Sequence[Placed]
@@ -33,7 +33,7 @@ class Source(NamedTuple):
 
     def _count(self, piece: Piece) -> int:
         placed = self.items[piece.item]
-        return math.prod(placed.tile_shape(0)[: len(placed.batch)])
+        return math.prod(placed.shard_shape(0)[: len(placed.batch)])
 
     def rows(self, piece: Piece, number: int) -> jax.Array:
         """A row for each of the piece's matrices."""
@@ -61,7 +61,7 @@ class Source(NamedTuple):
             "views": views,
             "stacked": 1,
         }
-        length = math.prod(self.stack.pieces[0].mosaics[numbers[0]].tile)
+        length = math.prod(self.stack.pieces[0].mosaics[numbers[0]].shard)
         result = jax.ShapeDtypeStruct((size, length), dtype)
         return launch(PACK, operands, [result], attributes, batch_rank=0)[0]
 
@@ -113,7 +113,7 @@ class Work(abc.ABC):
 def run(
     work: Work, layout: Layout, items: Sequence[Placed], devices: Devices, *operands: jax.Array
 ) -> list[jax.Array]:
-    """Takes and returns this device's tiles."""
+    """Takes and returns this device's shards."""
     shared, inputs = operands[: layout.shared], layout.inputs(operands)
     parts, first = collections.defaultdict(list), len(inputs[0])
     for wave in work.waves(work.plan(items, devices)):
@@ -128,7 +128,7 @@ def run(
                 for array, rows in enumerate(results, first):
                     parts[piece.item, array].append(jax.lax.slice_in_dim(rows, start, stop))
     return [
-        jnp.concatenate(own).reshape(items[item].tile_shape(array))
+        jnp.concatenate(own).reshape(items[item].shard_shape(array))
         for (item, array), own in sorted(parts.items())
     ]
 
@@ -137,7 +137,7 @@ def _zeros(
     wave: Sequence[Stack], dtypes: Sequence[np.dtype], first: int, *_: object
 ) -> list[list[jax.Array]]:
     def of(stack: Stack, mosaic: Mosaic, dtype: np.dtype) -> jax.Array:
-        return jnp.zeros((stack.share * stack.team.size, math.prod(mosaic.tile)), dtype)
+        return jnp.zeros((stack.share * stack.team.size, math.prod(mosaic.shard)), dtype)
 
     return [
         [of(stack, *each) for each in zip(stack.pieces[0].mosaics[first:], dtypes, strict=True)]
@@ -152,7 +152,7 @@ def _applied(
     shared: Sequence[jax.Array],
     packed: Sequence[Arrays],
 ) -> list[list[jax.Array]]:
-    """Takes and returns a row for each matrix, with this device's tile of it."""
+    """Takes and returns a row for each matrix, with this device's shard of it."""
     pairs = zip(wave, packed, strict=True)
     whole = [{i: _collected(stack, i, rows) for i, rows in own.items()} for stack, own in pairs]
     return [

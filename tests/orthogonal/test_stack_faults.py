@@ -125,10 +125,11 @@ def test_settings_that_would_be_ignored_are_refused():
         jax.jit(lambda steps: jax_mta.orthogonalize(jnp.eye(2), [(1.5, -0.5, 0)] * 5, steps))(2)
 
 
-def test_a_cpu_factorizes_one_matrix_at_a_time():
+@pytest.mark.parametrize("count", [3, 40])
+def test_a_cpu_factorizes_one_matrix_at_a_time(count):
     """Several of jaxlib's batched factorizations at once would wait for each other for ever."""
-    tree = jax.device_put(random_tree(0, [(8, 8)] * 3), jax.devices("cpu")[0])
+    tree = jax.device_put(random_tree(0, [(8, 8)] * count), jax.devices("cpu")[0])
     step = jax.jit(lambda tree: jax_mta.map_matrices(lambda x: jnp.linalg.qr(x).R, tree))
     calls = re.findall(r"@lapack_sgeqrf.*: \(tensor<(\w+)>", step.lower(tree).as_text())
-    assert calls == ["8x8xf32"]
+    assert set(calls) == {"8x8xf32"}
     assert_close(step(tree), [np.linalg.qr(x).R for x in tree], 1e-5)

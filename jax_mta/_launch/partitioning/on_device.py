@@ -1,4 +1,4 @@
-"""What one device runs of a split call: the kernel on its tiles, and one all-reduce of the sums."""
+"""What one device runs of a split call: the kernel on its shards, and an all-reduce of the sums."""
 
 import functools
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class OnDevice:
         self._call, self._devices = call, devices
         self._shapes = [shapes[first] for first in call.firsts]
         self._tilings = [tilings[first] for first in call.firsts]
-        self._is_split = any(tiling.tile_count(x[call.batch_rank :]) > 1 for x in self._tilings)
+        self._is_split = any(tiling.shard_count(x[call.batch_rank :]) > 1 for x in self._tilings)
 
     def __call__(self, *local: jax.Array) -> list[jax.Array]:
         call, totals, device = self._call, self._call.totals, local[-1][0]
@@ -61,7 +61,7 @@ class OnDevice:
     def _rows_that_count(self, groups: np.ndarray) -> tuple[list[tuple[int, Shape]], np.ndarray]:
         """Returns corners, and for each device and leaf which row of sums to take, or -1 for none.
 
-        A padded tile's sums would have the padding in them. So its *corner*, the part that is the
+        A padded shard's sums would have the padding in them. So its *corner*, the part that is the
         array's own, becomes a further leaf, of which only the sums are used.
         """
         rank, count = self._call.batch_rank, len(self._shapes)
@@ -70,9 +70,9 @@ class OnDevice:
         rows = np.empty((self._devices, count), np.int32)
         for leaf, (shape, cuts) in enumerate(zip(self._shapes, self._tilings, strict=True)):
             rows[:, leaf], shape = leaf, shape[rank:]
-            if any(size % cut.tiles for size, cut in zip(shape, cuts[rank:], strict=True)):
+            if any(size % cut.shards for size, cut in zip(shape, cuts[rank:], strict=True)):
                 unpadded = tiling.unpadded_shapes(shape, cuts[rank:], self._devices)
-                row_of = {tiling.tile_shape(shape, cuts[rank:]): leaf}
+                row_of = {tiling.shard_shape(shape, cuts[rank:]): leaf}
                 for corner in sorted(set(filter(all, unpadded)) - row_of.keys()):
                     row_of[corner] = count + len(corners)
                     corners.append((leaf, corner))
@@ -113,14 +113,14 @@ class OnDevice:
         return values
 
     def _holders(self, leaf: int, axes: range) -> collectives.Groups:
-        """Groups of devices that each have all tiles along these axes, and one of the others."""
+        """Groups of devices that each have all shards along these axes, and one of the others."""
         cuts = self._tilings[leaf]
         summed = tuple(cuts[axis] for axis in axes)
-        if tiling.tile_count(summed) == 1:
+        if tiling.shard_count(summed) == 1:
             return ()
         others = (cut for axis, cut in enumerate(cuts, -len(cuts)) if axis not in axes)
         grid = tiling.to_grid((*others, *summed), self._devices)
-        by_group = grid.reshape(-1, tiling.tile_count(summed), grid.shape[-1]).swapaxes(1, 2)
+        by_group = grid.reshape(-1, tiling.shard_count(summed), grid.shape[-1]).swapaxes(1, 2)
         return tuple(sorted(map(tuple, np.sort(by_group.reshape(-1, by_group.shape[-1])).tolist())))
 
 

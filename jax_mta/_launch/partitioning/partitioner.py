@@ -31,7 +31,7 @@ _VERDICT, _PATIENCE_MS = "jax_mta/compiler", 60_000
 
 
 class Split(NamedTuple):
-    """One device's function of its tiles, and the tilings that it takes and gives."""
+    """One device's function of its shards, and the tilings that it takes and gives."""
 
     on_device: ArrayFunction
     platform: str
@@ -88,7 +88,7 @@ class _Partitioner:
         return tiling.from_grid(grid, rank)
 
     def _sharding(self, cuts: Tiling, devices: int) -> HloSharding:
-        if tiling.tile_count(cuts) == 1:
+        if tiling.shard_count(cuts) == 1:
             return self._type.replicate()
         grid = tiling.to_grid(cuts, devices)
         return self._type.subgroup_with_device_ordering(grid, self._replicas)
@@ -110,7 +110,7 @@ class _Partitioner:
         def read(sharding: HloSharding, of: XlaShape) -> Tiling:
             cuts = to_tiling(sharding, len(of.dimensions()))
             has_only_replicas = set(sharding.subgroup_types()) <= set(self._replicas)
-            if tiling.tile_count(cuts) > 1 and has_only_replicas:
+            if tiling.shard_count(cuts) > 1 and has_only_replicas:
                 known.setdefault(cuts, sharding)
             return cuts
 
@@ -124,7 +124,7 @@ class _Partitioner:
         on_device, platform, operands, results = self._splitter(text, shapes, operands, results)
         rows = zip(shapes, operands, types, strict=True)
         local = [
-            ShapedArray(tiling.tile_shape(shape, cuts), x.numpy_dtype()) for shape, cuts, x in rows
+            ShapedArray(tiling.shard_shape(shape, cuts), x.numpy_dtype()) for shape, cuts, x in rows
         ]
         program = self._lowered(on_device, local, platform)
         placed = self._type.tuple_sharding(result_type, list(map(write, results)))

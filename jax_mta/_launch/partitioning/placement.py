@@ -20,7 +20,7 @@ def place(
     for (like, _), each in zip(call.results, results, strict=True):
         written[owners[like]] += [each] * (owners[like] not in packed)
     # XLA computes its own arithmetic where the results lie, too.
-    wanted = [max(written[leaf] or [tie], key=tiling.tile_count) for leaf, tie in enumerate(ties)]
+    wanted = [max(written[leaf] or [tie], key=tiling.shard_count) for leaf, tie in enumerate(ties)]
 
     # All leaves of a call hold the same members of a vmap's batch. The most elements decide which.
     elements = collections.Counter[Tiling]()
@@ -28,7 +28,7 @@ def place(
         elements[own[:rank]] += math.prod(shapes[first])
     ((batch, _),) = elements.most_common(1)
     # Inside a shard_map, sums are added over all peers, so those must hold the same members.
-    if call.peers and call.totals and any(tiling.tile_count(x[rank:]) > 1 for x in wanted):
+    if call.peers and call.totals and any(tiling.shard_count(x[rank:]) > 1 for x in wanted):
         batch = tiling.whole(rank)
 
     with_blocks = {leaf for leaf, own in zip(call.owners, owners, strict=True) if own is None}
@@ -37,13 +37,13 @@ def place(
     leaves = []
     for leaf, own in enumerate(wanted):
         shape, cuts = shapes[call.firsts[leaf]][rank:], own[rank:]
-        if leaf in packed or (own[:rank] != batch and tiling.tile_count(batch) > 1):
+        if leaf in packed or (own[:rank] != batch and tiling.shard_count(batch) > 1):
             cuts = tiling.whole(len(cuts))
         elif call.attributes.get("positional"):
             has_sums = bool(call.totals or call.tiled)
             cuts = _usable_cuts(shape, cuts, has_blocks=leaf in with_blocks, has_sums=has_sums)
         leaves.append(batch + cuts)
-        if tiling.tile_count(leaves[-1]) < tiling.tile_count(own):
+        if tiling.shard_count(leaves[-1]) < tiling.shard_count(own):
             _warn_of_a_gather(shapes[call.firsts[leaf]], is_packed=leaf in packed)
     return [
         batch + tiling.whole(len(shape) - rank) if leaf is None else _for(shape, leaves[leaf])
@@ -59,12 +59,12 @@ def _for(shape: Shape, cuts: Tiling) -> Tiling:
 def _usable_cuts(shape: Shape, cuts: Tiling, *, has_blocks: bool, has_sums: bool) -> Tiling:
     """Leaves an axis whole where a kernel that needs element indices cannot take its cut."""
 
-    def is_possible(axis: int, tiles: int) -> bool:
-        if shape[axis] % tiles:
+    def is_possible(axis: int, shards: int) -> bool:
+        if shape[axis] % shards:
             return not (has_blocks or has_sums)
-        return not (has_blocks and windows.cuts_a_block(shape, axis, tiles))
+        return not (has_blocks and windows.cuts_a_block(shape, axis, shards))
 
-    return tuple(cut if is_possible(axis, cut.tiles) else Cut() for axis, cut in enumerate(cuts))
+    return tuple(cut if is_possible(axis, cut.shards) else Cut() for axis, cut in enumerate(cuts))
 
 
 def _warn_of_a_gather(shape: Shape, *, is_packed: bool) -> None:

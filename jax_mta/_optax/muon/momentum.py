@@ -17,7 +17,7 @@ from jax_mta._optax import deferred, scaling
 from jax_mta._optax.builtin.leaf_step import Step
 from jax_mta._optax.builtin.recipe import at_least_f32, bias_correction
 from jax_mta._optax.builtin.tree_step import step_leaves
-from jax_mta._optax.matrices import blocks
+from jax_mta._optax.matrices import shards
 from jax_mta._optax.matrices.dimensions import Dimensions
 from jax_mta._optax.muon import passes
 from jax_mta._optax.muon.coefficients import Coefficients
@@ -62,7 +62,7 @@ class Momentum(NamedTuple):
                     raise TypeError("the gradient and state.mu differ in shape")
                 own = Dimensions.of(numbers[index], leaf.grad.shape)
                 arrays: list = [leaf.grad, *leaf.moments]
-                is_a_shard = not per_device[index] and blocks.require_replicas(arrays)
+                is_a_shard = not per_device[index] and shards.require_replicas(arrays)
                 unchecked.append(grads.describe(index) if is_a_shard else "")
             fans.append(own.fans(leaf.grad.shape))
             dimensions.append(own.as_in_muon())

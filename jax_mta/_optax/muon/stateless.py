@@ -9,7 +9,7 @@ from jax_mta._fuse import marks
 from jax_mta._fuse.marks import Mark
 from jax_mta._fuse.steps import hook
 from jax_mta._optax import deferred
-from jax_mta._optax.matrices import blocks, dimensions
+from jax_mta._optax.matrices import dimensions, shards
 from jax_mta._optax.matrices.dimensions import Dimensions
 from jax_mta._optax.muon import coefficients, directions
 from jax_mta._optax.muon.checks import checked
@@ -57,7 +57,7 @@ def orthogonalize(
         FlatTree("orthogonalize", "tree", tree, lambda _: False),
     )
     numbers = dimensions.spread(flat, "weight_dimension_numbers", weight_dimension_numbers)
-    per_device, leaves = blocks.declared(flat, per_device_matrices), flat.inexact_arrays()
+    per_device, leaves = shards.declared(flat, per_device_matrices), flat.inexact_arrays()
 
     def apply() -> PyTree:
         table = jnp.asarray(own.ns_coeffs)
@@ -77,7 +77,7 @@ def orthogonalize(
         for index, (leaf, name) in enumerate(zip(leaves, flat.names(), strict=True)):
             with flat.naming(index):
                 axes = Dimensions.of(numbers[index], leaf.shape).as_in_muon()
-                is_a_shard = not per_device[index] and blocks.require_replicas([leaf])
+                is_a_shard = not per_device[index] and shards.require_replicas([leaf])
             direction = directions.from_stored(options, leaf, None, axes)
             facts = leaf.shape, leaf.dtype, deferred.IdentityTuple(), name
             matrices.append(

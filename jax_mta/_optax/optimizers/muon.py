@@ -17,7 +17,7 @@ from jax_mta._base.trees import FlatTree, PyTree
 from jax_mta._optax import adapters
 from jax_mta._optax.builtin import COUPLED_DECAY, Recipe, built_in
 from jax_mta._optax.formats.options import StateFormat
-from jax_mta._optax.matrices import blocks, dimensions
+from jax_mta._optax.matrices import dimensions, shards
 from jax_mta._optax.muon import coefficients
 from jax_mta._optax.muon.checks import checked
 from jax_mta._optax.muon.coefficients import Coefficients
@@ -67,7 +67,7 @@ def scale_by_muon(
     def update(updates: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         grads = FlatTree(caller, "updates", updates)
         numbers = dimensions.spread(grads, "weight_dimension_numbers", weight_dimension_numbers)
-        return momentum.update(grads, state, numbers, blocks.declared(grads, per_device_matrices))
+        return momentum.update(grads, state, numbers, shards.declared(grads, per_device_matrices))
 
     stored = StateFormat(caller, {"seed": seed, "moments": moments})
     return stored.around(adapters.transformation(momentum.init, update))
@@ -207,7 +207,7 @@ def muon(
         labels = flat.structure.unflatten("adam" if x is None else "muon" for x in numbers)
         if (record := reporting.record()) and role != "params":
             record.remarks += _division(flat.paths(), numbers)
-        per_device = list(itertools.compress(blocks.declared(flat, per_device_matrices), numbers))
+        per_device = list(itertools.compress(shards.declared(flat, per_device_matrices), numbers))
         of_matrices = _of_matrices(
             momentum, descent, [*filter(None, numbers)], per_device, factor_of
         )
