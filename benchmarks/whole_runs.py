@@ -51,8 +51,8 @@ def _demo(name: str, ours: bool, steps: int) -> Run:
 RUNS: dict[str, tuple[Callable[[bool, int], Run], int]] = {
     "PPO with Adam, 32 runs under vmap": (_ppo, 200),
     "the demo with AdamW": (functools.partial(_demo, "adamw"), 1500),
-    "the demo with SOAP": (functools.partial(_demo, "soap"), 300),
-    "the PINN with SOAP": (_pinn, 600),
+    "the demo with SOAP": (functools.partial(_demo, "soap"), 150),
+    "the PINN with SOAP": (_pinn, 400),
 }
 
 

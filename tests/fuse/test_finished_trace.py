@@ -1,6 +1,7 @@
 """The swap alone gives a step all that the decorator does, wherever the step is traced."""
 
 import functools
+import gc
 import re
 
 import hypothesis
@@ -289,6 +290,7 @@ def test_no_array_outlives_its_step(place):
     def live_bytes(library):
         tx = optax.chain(library.clip_by_global_norm(1.0), library.adamw(0.01))
         step, state = jax.jit(PLACES[place](whole(functools.partial(plain, tx=tx)))), initial(tx)
+        gc.collect()  # Or an earlier test's arrays might be freed meanwhile.
         before = sum(x.nbytes for x in jax.live_arrays())
         for x in BATCHES:
             state, _ = step(state, x)

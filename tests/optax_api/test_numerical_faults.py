@@ -342,7 +342,8 @@ def test_loss_scaling_trains_on_gradients_that_f16_cannot_hold(library, dtype):
 
     def step(_, carry):
         grads = jnp.full(4, 1e5 * jax_mta.loss_scale(carry[1])).astype(F16)
-        return make_step(tx)(*carry, grads)
+        # On a GPU, XLA would drop the cast down and up again, and nothing would overflow.
+        return make_step(tx)(*carry, jax.lax.optimization_barrier(grads))
 
     params = jnp.zeros(4, dtype)
     params, state = jax.jit(lambda: jax.lax.fori_loop(0, 66, step, (params, tx.init(params))))()

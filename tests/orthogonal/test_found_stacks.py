@@ -231,6 +231,7 @@ def test_a_mesh_shares_them_out_with_no_collective_in_the_iteration(axis_type, s
     values, placed = on_mesh(mesh, spec, plain, shapes)
     with jax.set_mesh(mesh):
         compiled = jax.jit(jax_mta.fuse(make_step(tx))).lower(*placed).compile()
+    values = jax.device_put(values, jax.devices("cpu")[0])
     alone = jax.jit(make_step(plain)).lower(*values).compile()
     assert collectives(compiled) == expected and flops(compiled) == flops(alone) / 8
     assert_close(compiled(*placed), alone(*values), 1e-4)

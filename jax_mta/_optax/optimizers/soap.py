@@ -43,7 +43,12 @@ def scale_by_soap(
     *,
     batch_axes: PyTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """SOAP's direction, without a learning rate or a decay. The arguments are those of `soap`.
+    """SOAP's direction, without a learning rate or a decay.
+
+    Args:
+        b1, b2, shampoo_beta, eps, correct_bias, precondition_frequency: As in `soap`.
+        max_precond_dim, precondition_1d, precision, qr_dtype, batch_axes: As in `soap`.
+        mu_dtype: The dtype of both moments.
 
     Returns:
         A transformation whose state is `SOAPState(count, exp_avg, exp_avg_sq, GG, Q)`.

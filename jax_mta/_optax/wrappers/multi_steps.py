@@ -31,7 +31,8 @@ class MultiSteps(stock.MultiSteps):
         every_k_schedule: k, or a function from the number of steps taken to k.
         use_grad_mean: Whether `opt` gets the mean of the gradients, or their sum.
         should_skip_update_fn: Says whether to leave a micro-step's gradients out.
-        accumulator_dtype: The dtype that the gradients are accumulated in.
+        accumulator_dtype: The dtype that the gradients are accumulated in, also those in f64. A
+            complex leaf keeps its own, unless this one is complex too.
 
     Returns:
         An `optax.MultiSteps`, with its `has_updated`, `inner_opt` and `gradient_transformation`.
@@ -78,7 +79,12 @@ class MultiSteps(stock.MultiSteps):
             _, skip_state = self._should_skip(optax.tree.zeros_like(params), gradient_step, params)
         dtype = self._total_dtype
         dtype = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
-        totals = optax.tree.zeros_like(params, dtype=dtype)
+
+        def total(param: jax.Array) -> jax.Array:
+            is_too_narrow = dtype is not None and dtype.kind != "c" and jnp.iscomplexobj(param)
+            return jnp.zeros_like(param, None if is_too_narrow else dtype)
+
+        totals = jax.tree.map(total, params)
         inner = self.inner_opt.init(params)
         return optax.MultiStepsState(mini_step, gradient_step, inner, totals, skip_state)
 

@@ -191,6 +191,9 @@ def test_inside_shard_map_each_device_packs_its_own_shards():
 
 @every_axis_type
 @pytest.mark.filterwarnings("ignore:.*is gathered for the optimizer")
+@pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="init takes the default devices for the mesh"
+)
 def test_flaxs_annotations_fit_scales_whose_blocks_are_cut(axis_type):
     mesh, tx = make_mesh(axis_type), jax_mta.adamw(0.1, moments="int8")
     names = None, ("data", "model")  # 16 hidden units on each device.

@@ -252,3 +252,9 @@ def test_a_gradient_of_another_shape_is_named():
     tx, params = jax_mta.MultiSteps(jax_mta.sgd(0.1), 2), {"w": jnp.ones(3)}
     with pytest.raises(TypeError, match=r"leaf \['w'\] has incompatible shapes"):
         tx.update({"w": jnp.ones(4)}, tx.init(params), params)
+
+
+def test_a_complex_gradient_keeps_its_imaginary_part():
+    tx, grads = jax_mta.MultiSteps(optax.sgd(1.0), 2), jnp.full(2, 1 + 2j)
+    _, state = tx.update(grads, tx.init(grads), grads)
+    assert_close(tx.update(grads, state, grads)[0], -grads)
