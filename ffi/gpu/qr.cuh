@@ -203,8 +203,8 @@ struct Fetched {
 template <class T, int Width, class D = Division<T, Width>>
 __global__ void __launch_bounds__(D::kThreads, 2) reflect_kernel(const Reflection<T> given) {
   constexpr int kOwn = D::kOwn, kDepth = D::kDepth, kAcross = D::kAcross, kDown = D::kDown;
-  constexpr int kChunk = kDepth * D::kSplits, kProduct = Width * kAcross;
-  __shared__ Quad<T> product[kProduct], tiles[kChunk * (Width / 4 + kAcross)];
+  constexpr int kChunk = kDepth * D::kSplits, kChunksInASum = 4;
+  __shared__ Quad<T> product[Width * kAcross], tiles[kChunk * (Width / 4 + kAcross)];
   Quad<T>* const of_c = tiles + kChunk * Width / 4;
   const int x = threadIdx.x % kAcross, y = threadIdx.x / kAcross;
   const int side = given.side, rows = given.rows, width = given.width;
@@ -235,20 +235,22 @@ __global__ void __launch_bounds__(D::kThreads, 2) reflect_kernel(const Reflectio
       }
     }
     sync_block();
-  }
-  Fetched<T, D::kThreads, kDown * kOwn, kDepth> next_left;
-  next_left.load(left, side, rows, width);
-  for (int turn = 0; turn < D::kSplits; ++turn) {
+    // One long sum of like terms would round the same way each time, and cost Q its orthogonality.
+    if (end % (kChunksInASum * kChunk) != 0 && end < rows) continue;
+    for (int turn = 0; turn < D::kSplits; ++turn) {
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      if (split != turn) break;
-      Quad<T>& total = product[(first + i) * kAcross + x];
-      if (turn) add_product(sums[i], T(1), total);
-      total = sums[i];
+      for (int i = 0; i < kOwn; ++i) {
+        if (split != turn) break;
+        Quad<T>& total = product[(first + i) * kAcross + x];
+        if (turn || end > kChunksInASum * kChunk) add_product(sums[i], T(1), total);
+        total = sums[i], sums[i] = {};
+      }
+      if (D::kSplits > 1) sync_block();
     }
-    sync_block();
   }
 
+  Fetched<T, D::kThreads, kDown * kOwn, kDepth> next_left;
+  next_left.load(left, side, rows, width);
   for (int top = 0; top < rows; top += kDown * kOwn) {
     const auto is_inside = [&](int i) { return top + y + i * kDown < rows && 4 * x < columns; };
     const auto place = [&](int i) { return c + (top + y + i * kDown) * side + 4 * x; };

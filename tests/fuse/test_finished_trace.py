@@ -272,8 +272,9 @@ def test_no_kernel_gives_a_nan_where_xla_simplifies_it_away(name, mapped):
 
     for ours, theirs in zip(results(jax_mta.tree_map), results(jax.tree.map), strict=True):
         is_number = np.isfinite(theirs)
+        # On a GPU, XLA flushes exp(-100) to zero, and 1e30 times that is 4e-14.
         np.testing.assert_allclose(
-            np.float32(ours[is_number]), np.float32(theirs[is_number]), 1e-4, 1e-30
+            np.float32(ours[is_number]), np.float32(theirs[is_number]), 1e-4, 1e-13
         )
 
 

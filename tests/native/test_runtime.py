@@ -109,7 +109,8 @@ jax.ffi.register_ffi_target = lambda name, handler, platform: print(name, platfo
 import jax_mta
 """
     names = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
-    expected = {f"jax_mta_{op} {names[p]}" for p, backend in BACKENDS.items() for op in backend.ops}
+    built = {names[platform]: x.ops for platform, x in BACKENDS.items() if x.module}
+    expected = {f"jax_mta_{op} {name}" for name, ops in built.items() for op in (*ops, "qr")}
     assert set(run_python("-c", code).stdout.splitlines()) == expected
 
 

@@ -84,9 +84,11 @@ def test_a_nan_stays_in_its_matrix():
 
 @pytest.mark.gpu
 def test_the_largest_side():
+    """Equal elements are the worst case, as their sums round the same way each time."""
     noise = jax.random.normal(jax.random.key(0), (10_000, 100))
-    q = jnp.asarray(orthonormal((noise @ noise.T)[None])[0])
-    assert jnp.abs(jnp.dot(q.T, q, precision="highest") - jnp.eye(10_000)).max() < 1e-5
+    for q in orthonormal(jnp.stack([noise @ noise.T, jnp.ones((10_000, 10_000))])):
+        some = np.float64(q[:, np.r_[:300, 300:10_000:20]])
+        assert np.abs(some.T @ some - np.eye(some.shape[1])).max() < 1e-5
 
 
 def test_a_users_qr_gives_both_factors_and_explain_names_its_route():
