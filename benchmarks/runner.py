@@ -161,7 +161,9 @@ def _measure_case(compiled: Sequence[_Compiled], rounds: int) -> Iterator[Figure
     # Muon's kernel loads only after this import, which a process that has not lowered it lacks.
     if jax.default_backend() == "gpu" and any("muon" in each.row[0].name for each in compiled):
         importlib.import_module("jax.experimental.pallas.mosaic_gpu")
-    jax.jit(jnp.linalg.qr).lower(np.eye(2))  # Likewise, JAX finds LAPACK only when it lowers a call.
+    jax.jit(jnp.linalg.qr).lower(
+        np.eye(2)
+    )  # Likewise, JAX finds LAPACK only when it lowers a call.
     measurers = (
         _measurer(each.row, serialize_executable.deserialize_and_load(*each.executable))
         if each.executable

@@ -27,6 +27,9 @@ from jax_mta._stacks.function import Function
 from jax_mta._stacks.layout import Form, Item, Layout
 from jax_mta._stacks.lowering import Lowering
 
+# A CPU has no launches to save, and a stack of larger matrices would not stay in its cache.
+_MAX_ON_ONE_CPU = 1 << 15
+
 
 class Leaf(NamedTuple):
     item: Item
@@ -220,6 +223,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Mapped) -> li
     reason: str | None = "another process would not have the function"
     if not (is_split and ctx.module_context.lowering_parameters.for_export):
         reason = lowering.reference_reason(ctx, values)
+    largest = max(aval.size for aval in jaxprs.avals(call.jaxpr.invars[call.scalar_count :]))
+    if primitive.platforms(ctx)[0] == "cpu" and not is_split and largest > _MAX_ON_ONE_CPU:
+        reason = reason or "on one CPU, large matrices are faster one by one"
     call, operands = _on_bare_data(call, operands)
     if reason := reason or plain.reason_not_to_batch(call.jaxpr, call.scalar_count):
         with lowering.has_no_mesh():

@@ -133,3 +133,10 @@ def test_a_cpu_factorizes_one_matrix_at_a_time(count):
     calls = re.findall(r"@lapack_sgeqrf.*: \(tensor<(\w+)>", step.lower(tree).as_text())
     assert set(calls) == {"8x8xf32"}
     assert_close(step(tree), [np.linalg.qr(x).R for x in tree], 1e-5)
+
+
+def test_one_cpu_takes_large_matrices_one_by_one():
+    tree = jax.device_put(random_tree(0, [(256, 256)] * 2), jax.devices("cpu")[0])
+    step = jax.jit(lambda tree: jax_mta.map_matrices(lambda x: x @ x.T, tree))
+    assert "faster one by one" in str(jax_mta.explain(step, tree))
+    assert_close(step(tree), [x @ x.T for x in tree], 1e-5)
