@@ -4,6 +4,7 @@ import re
 import sys
 
 import optax
+import pytest
 
 import jax_mta
 
@@ -26,6 +27,13 @@ def is_about_another_optimizer(item):
 def pytest_collection_modifyitems(items):
     # These cases would test only Optax, for minutes.
     items[:] = [item for item in items if not is_about_another_optimizer(item)]
+    # These inject Adam's decays in bf16, which we refuse, as 0.999 then becomes 1.
+    for item in items:
+        if re.match("test_hyperparam_(default_dtype|dtypes_bf16hyp)", item.name):
+            item.add_marker(pytest.mark.xfail(raises=ValueError))
+        # These expect an error for f16, where our Adam keeps f32 moments and takes the right step.
+        if re.fullmatch("test_eps(_root)?_underflow_raises_adam", item.name):
+            item.add_marker(pytest.mark.xfail(raises=AssertionError))
 
 
 def pytest_terminal_summary(terminalreporter):

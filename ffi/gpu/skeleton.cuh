@@ -154,8 +154,7 @@ MTA_DEVICE void run_elementwise(TableView table) {
   }
 }
 
-#define MTA_BOUNDS(Op, T, threads) \
-  __launch_bounds__(threads, (mta::gpu::resident_threads<T, Op>() / threads))
+#define MTA_BOUNDS(Op, T, threads) MTA_RESIDENT(threads, (mta::gpu::resident_threads<T, Op>()))
 
 template <class Op, class T, size_t Bytes>
 __global__ void MTA_BOUNDS(Op, T, kMostThreads<Op>)

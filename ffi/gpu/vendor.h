@@ -12,6 +12,14 @@
 
 #define MTA_DEVICE __device__ __forceinline__
 
+// Caps a kernel's registers, so that this many threads fit on a multiprocessor. CUDA counts that in
+// blocks, and HIP in wavefronts for each of four units.
+#if defined(__HIP__)
+#define MTA_RESIDENT(threads, resident) __launch_bounds__(threads, resident / 256)
+#else
+#define MTA_RESIDENT(threads, resident) __launch_bounds__(threads, resident / threads)
+#endif
+
 // Lets a kernel index its argument where it lies, instead of copying it to each thread.
 #if defined(__HIP__) || (defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700)
 #define MTA_GRID_CONSTANT

@@ -68,7 +68,8 @@ class Optimizer:
         self._nu_dtype = None if self.format.is_precise else self.format.nu_dtype
         self._stock_init = stock(**{**self._oracle.arguments, **counted}).init
         options = {x: DTYPE_OPTIONS[x] for x in self._moments if x in DTYPE_OPTIONS}
-        dtypes = {x: float_dtype(caller, y, arguments.get(y)) for x, y in options.items()}
+        real = {x: y for x, y in options.items() if not _is_complex(arguments.get(y))}
+        dtypes = {x: float_dtype(caller, y, arguments.get(y)) for x, y in real.items()}
         has_count = len(jax.tree.leaves(self._layout)) > len(self._moments)
         asked = {name: dtype for name, dtype in dtypes.items() if dtype is not None}
         self._storage = MomentDtypes(caller, recipe, has_count or self.format.is_precise, asked)
@@ -197,3 +198,7 @@ class Optimizer:
                 "tx.init(params))"
             )
         return {name: ResultType(np.dtype(half)) for name in names}
+
+
+def _is_complex(dtype: Any) -> bool:
+    return not isinstance(dtype, jax.Array | None) and np.dtype(dtype).kind == "c"

@@ -189,3 +189,9 @@ def test_the_trust_ratio_is_one_where_a_norm_is_zero(name):
         return jax.jit(make_step(tx))(params, tx.init(params), grads)
 
     assert_close(by_kernel(lambda: step(jax_mta)), step(optax))
+
+
+def test_a_moment_may_be_complex_as_in_optax():
+    grads = jnp.array([1 + 2j, 3j])
+    ours, theirs = (x.adam(0.1, mu_dtype="complex64") for x in (jax_mta, optax))
+    assert_close(*(tx.update(grads, tx.init(grads)) for tx in (ours, theirs)))
