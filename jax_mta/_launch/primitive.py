@@ -74,6 +74,9 @@ def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
 
 
 def run(call: Call, operands: Sequence[jax.Array], reference_reason: str | None) -> list[jax.Array]:
+    # Not every JAX that has this mode takes the rules of `register_plain_form`.
+    if jax.config.values.get("jax_partitioning") and jax.sharding.get_abstract_mesh().explicit_axes:
+        reference_reason = reference_reason or "jax_partitioning is on"
     if reference_reason is None:
         return bind(call, *operands)
     with reporting.by_reference(call.name, call.leaves, reference_reason):
