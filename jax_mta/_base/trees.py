@@ -141,10 +141,13 @@ class FlatTree:
 
     def mask(self, mask: PyTree) -> list[bool]:
         """Spreads an Optax mask, a prefix of the tree or a function that gives one, over leaves."""
+        return list(map(bool, self.spread("mask", self.resolved(mask))))
+
+    def resolved(self, option: PyTree) -> PyTree:
+        """The option itself, or if it is a function, what that gives for this tree."""
         # A tree can be callable too, as an Equinox model is; it then holds leaves that are not.
-        if (leaves := jax.tree.leaves(mask)) and all(map(callable, leaves)):
-            mask = mask(self.tree)
-        return list(map(bool, self.spread("mask", mask)))
+        leaves = jax.tree.leaves(option)
+        return option(self.tree) if leaves and all(map(callable, leaves)) else option
 
     def spread(
         self, role: str, prefix: PyTree, is_leaf: Callable[[PyTree], bool] = _is_none

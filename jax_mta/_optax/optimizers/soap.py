@@ -25,7 +25,7 @@ from jax_mta._optax import adapters
 from jax_mta._optax.formats.options import StateFormat
 from jax_mta._optax.soap import step
 from jax_mta._optax.soap.matrices import Products
-from jax_mta._optax.soap.state import Layout, PostDecayState, flattened, without_variables
+from jax_mta._optax.soap.state import PostDecayState, StateOptions, flattened, without_variables
 
 
 def scale_by_soap(
@@ -184,7 +184,7 @@ def _direction(
     max_precond_dim = _count(caller, "max_precond_dim", max_precond_dim)
     dtypes = _state_dtype(caller, "mu_dtype", mu_dtype), _state_dtype(caller, "qr_dtype", qr_dtype)
     for_vectors = check_flag(caller, "precondition_1d", precondition_1d)
-    layout = Layout(caller, max_precond_dim, for_vectors, *dtypes, batch_axes)
+    layout = StateOptions(caller, max_precond_dim, for_vectors, *dtypes, batch_axes)
     rule = b1, b2, shampoo_beta, eps, check_flag(caller, "correct_bias", correct_bias), frequency
     settings = step.Settings(caller, *rule, _products(caller, precision), batch_axes)
     return adapters.transformation(layout.init, lambda g, state, _: step.update(settings, g, state))

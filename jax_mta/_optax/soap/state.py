@@ -66,8 +66,7 @@ def batch_axes_of(flat: FlatTree, given: PyTree) -> list[Shape]:
         is_axes = isinstance(node, tuple | list) and all(isinstance(x, int) for x in node)
         return node is None or (is_axes and type(node) in (tuple, list))
 
-    if (leaves := jax.tree.leaves(given)) and all(map(callable, leaves)):
-        given = given(flat.tree)
+    given = flat.resolved(given)
     own, found = FlatTree(flat.caller, "batch_axes", without_variables(given), is_leaf), []
     for axes, below in zip(own.leaves, own.flatten_up_to("the leaves", flat.tree), strict=True):
         if all(isinstance(x, tuple | list) for x in (axes, below)) and len(axes) == len(below):
@@ -94,7 +93,7 @@ def check_dtype(flat: FlatTree, index: int, dtype: np.dtype) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class StateOptions:
     """The options that decide what the state holds."""
 
     caller: str

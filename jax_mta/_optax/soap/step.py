@@ -125,7 +125,8 @@ def _step(
 ) -> list[Leaf]:
     """`count` is the number of earlier steps. Each result has its direction as `grad`."""
     is_first, products = count == 0, settings.products
-    b1, b2, beta, eps = map(at_least_f32, settings[1:5])
+    scalars = settings.b1, settings.b2, settings.shampoo_beta, settings.eps
+    b1, b2, beta, eps = map(at_least_f32, scalars)
     threshold = rounding.threshold(count)
     with jax.numpy_dtype_promotion("standard"):
         first, second = (Average(b, 1 - b, is_first | skip, threshold) for b in (b1, b2))
