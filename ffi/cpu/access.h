@@ -45,9 +45,9 @@ MTA_INLINE void write_at(char* data, size_t index, Stored stored) {
   __builtin_memcpy(data + index * sizeof(Stored), &stored, sizeof(Stored));
 }
 
-template <class Stored, class T, class Convert>
-MTA_INLINE void read_as(const char* data, T (&values)[kTile], Convert convert) {
-  for (int i = 0; i < kTile; ++i) values[i] = convert(read_at<Stored>(data, i));
+template <class Stored, class T, int N, class Convert>
+MTA_INLINE void read_as(const char* data, T (&values)[N], Convert convert) {
+  for (int i = 0; i < N; ++i) values[i] = convert(read_at<Stored>(data, i));
 }
 
 template <class Stored, class T, class Convert>
@@ -74,16 +74,21 @@ MTA_INLINE void write_one(char* data, size_t index, float value) {
   }
 }
 
+MTA_INLINE void prefetch_tile(const char* data, DType dtype) {
+  for (int line = 0; line < kTile * byte_width(dtype); line += kCacheLine) {
+    __builtin_prefetch(data + line);
+  }
+}
+
 // Elements past `count`, and all of them if `data` is null, read as zero.
-template <class T>
-MTA_INLINE void load(const char* data, DType dtype, uint64_t offset, int count,
-                     T (&values)[kTile]) {
+template <class T, int N>
+MTA_INLINE void load(const char* data, DType dtype, uint64_t offset, int count, T (&values)[N]) {
   if (!data) {
     for (T& value : values) value = 0;
     return;
   }
   if (dtype == DType::kBytePerScaleBlock) {
-    for (int block = 0; block < kTile; block += kScaleBlock) {
+    for (int block = 0; block + kScaleBlock <= N; block += kScaleBlock) {
       const T shared =
           holding<T>(block < count ? uint8_t(data[(offset + block) / kScaleBlock]) : 0);
       for (int i = 0; i < kScaleBlock; ++i) values[block + i] = shared;
@@ -91,12 +96,10 @@ MTA_INLINE void load(const char* data, DType dtype, uint64_t offset, int count,
     return;
   }
   data += offset * byte_width(dtype);
-  for (int line = 0; line < kTile * byte_width(dtype); line += kCacheLine) {
-    __builtin_prefetch(data + kPrefetchBytes + line);
-  }
+  if (N == kTile) prefetch_tile(data + kPrefetchBytes, dtype);
   // The end of a leaf goes through a whole tile, so that every loop has a constant count.
   char padded[sizeof(values)];
-  if (count < kTile) {
+  if (count < N) {
     __builtin_memset(padded, 0, sizeof(padded));
     data = static_cast<const char*>(__builtin_memcpy(padded, data, count * byte_width(dtype)));
   }

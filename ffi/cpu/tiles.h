@@ -8,13 +8,17 @@
 namespace mta::cpu {
 
 // One running sum per position fixes the order of additions, whatever the vector width.
-template <class T>
-MTA_INLINE T folded(Fold fold, T (&running)[kTile]) {
-  MTA_UNROLLED
-  for (int half = kTile / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) running[i] = combine(fold, running[i], running[i + half]);
+// It recurses because GCC would keep a loop over the halves, and its sums in memory.
+template <class T, int N>
+MTA_INLINE T folded(Fold fold, const T (&running)[N]) {
+  if constexpr (N == 1) {
+    return running[0];
+  } else {
+    T halved[N / 2];
+    MTA_ROLLED
+    for (int i = 0; i < N / 2; ++i) halved[i] = combine(fold, running[i], running[i + N / 2]);
+    return folded(fold, halved);
   }
-  return running[0];
 }
 
 template <class T>
@@ -45,6 +49,20 @@ struct Held {
   T totals[Op::kArrays];
 };
 
+// A row's two phases take turns. Each asks for the other's arrays, so that memory never idles.
+template <class Op>
+MTA_INLINE void prefetch_for(const Chunk& chunk, uint64_t first) {
+  for_each_number<Op::kArrays>([&](auto number) MTA_INLINE_LAMBDA {
+    constexpr typename Op::Codes codes;
+    constexpr int slot = input_slot(number.kValue);
+    constexpr DType dtype = codes.dtype(slot);
+    if constexpr (codes.may_use(slot) && Op::Access::of(slot) == kFull &&
+                  dtype != DType::kBytePerScaleBlock) {
+      prefetch_tile(chunk.array(slot) + first * byte_width(dtype), dtype);
+    }
+  });
+}
+
 template <class Op, class First, class T, int Sums>
 MTA_INLINE void apply_to_row(const Chunk& chunk, const Tile& at, uint32_t row, uint32_t end,
                              Held<First, T>& held, T (&running)[Sums][kTile]) {
@@ -60,9 +78,9 @@ MTA_INLINE void apply_to_row(const Chunk& chunk, const Tile& at, uint32_t row, u
     } else if constexpr (in == kRowTotal) {
       fill(of_row[a], held.totals[a]);
     } else if constexpr (in < kFull && !(in & kByColumn) && codes.may_use(input_slot(a))) {
-      load(chunk.array(input_slot(a)), codes.dtype(input_slot(a)), at.offset(in, row), 1,
-           of_row[a]);
-      fill(of_row[a], of_row[a][0]);
+      T value[1];
+      load(chunk.array(input_slot(a)), codes.dtype(input_slot(a)), at.offset(in, row), 1, value);
+      fill(of_row[a], value[0]);
     }
   });
 
@@ -70,6 +88,11 @@ MTA_INLINE void apply_to_row(const Chunk& chunk, const Tile& at, uint32_t row, u
     const int count = end - column < kTile ? end - column : kTile,
               within = column - at.first_column;
     const uint64_t first = at.offset(kFull, row) + column;
+    if constexpr (Op::kHasNext) {
+      prefetch_for<typename Op::Next>(chunk, first);
+    } else if constexpr (First::kHasNext) {
+      prefetch_for<First>(chunk, first + at.columns);
+    }
     alignas(64) T tile[Op::kArrays + Op::kSums][kTile];
     for_each_number<Op::kArrays>([&](auto number) MTA_INLINE_LAMBDA {
       constexpr int a = number.kValue, slot = input_slot(a), in = Access::of(slot);

@@ -33,8 +33,10 @@ def split(variant: Variant) -> tuple[Variant, Variant]:
 
     ends = {n for n in (*variant.results, *variant.sums, *variant.maxima) if n is not None}
     early = needed([*(ends - late), *(code[number].args[0] for number in totals)], set())
-    # An early result may overwrite any of the arrays.
-    if any(number is not None and number not in late for number in variant.results):
+    # An early result may overwrite any of the arrays, unless it is only summed.
+    results = enumerate(variant.results)
+    stored = {n for array, n in results if variant.access[output_slot(array)] == Access.FULL}
+    if stored - late - {None}:
         early |= loads
     early &= varying
     kept = sorted(needed(ends & late, {*early, *totals}) & early)
@@ -44,14 +46,14 @@ def split(variant: Variant) -> tuple[Variant, Variant]:
             return tuple(n if (n in late) == is_late else None for n in numbers)
 
         passed = [*kept, *(code[number].args[0] for number in totals)]
-        results = (*own(variant.results), *([None] * len(passed) if is_late else passed))
+        outputs = (*own(variant.results), *([None] * len(passed) if is_late else passed))
         folds = (Access.MAXIMA * (ROW_TOTALS[code[number].op] == "max") for number in totals)
         kinds = [Access.KEPT] * len(kept) + [Access.ROW_TOTAL | fold for fold in folds]
         access = [*variant.access, *(kind for kind in kinds for _ in range(2))]
-        for array in (array for array, result in enumerate(results) if result is None):
+        for array in (array for array, result in enumerate(outputs) if result is None):
             access[output_slot(array)] = Access.FULL
         ends = own(variant.sums), own(variant.maxima)
-        new = Variant(tuple(instructions), results, *ends, (), (), variant.positional, (*access,))
+        new = Variant(tuple(instructions), outputs, *ends, (), (), variant.positional, (*access,))
         return cases.without_dead_code(new)
 
     arrays = {number: len(variant.results) + i for i, number in enumerate([*kept, *totals])}

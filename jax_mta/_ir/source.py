@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_mta._base.dtypes import DTYPE_CODES, HALF_DTYPES
-from jax_mta._base.slots import input_slot, output_slot, slot_mask
+from jax_mta._base.slots import Access, input_slot, output_slot, slot_mask
 from jax_mta._ir import cases, phases
 from jax_mta._ir.expressions import cpp_type, expression, half_from_bits, half_to_bits
 from jax_mta._ir.kernel import Variant
-from jax_mta._ir.operations import BOOL
+from jax_mta._ir.operations import BOOL, POSITIONAL
 
 _FLOAT_CODES = ("kF32", "kBF16", "kF16", "kF64")
 PER_BLOCK = "a byte for each block"
@@ -73,13 +73,18 @@ def _raw_slots(variant: Variant, stored: Sequence[Stored]) -> set[int]:
     }
 
 
+def _has_columns(variant: Variant, array: int) -> bool:
+    """Otherwise the array has one value for the tile, and what follows from it needs no loop."""
+    return not variant.access or bool(variant.access[input_slot(array)] & Access.COLUMN)
+
+
 def _expression(
     variant: Variant, number: int, values: Sequence[str], arity: Arity, raw: set[int]
 ) -> str:
     """Of the instruction with this number. `values` are those of its arguments."""
     op, args, dtype, detail = variant.instructions[number]
     if op == "array":
-        element = f"tile[{detail}][i]"
+        element = f"tile[{detail}][{'i' if _has_columns(variant, detail) else 0}]"
         if input_slot(detail) in raw:
             return half_from_bits(f"bits_of({element})", dtype)
         return element if dtype in DTYPE_CODES else f"bits_of({element})"
@@ -97,8 +102,9 @@ def _expression(
 def _statements(variant: Variant, arity: Arity, raw: set[int]) -> list[str]:
     """Loops over the tile, with the maxima of blocks between them. Those need a whole tile."""
     instructions, ready, in_loop = variant.instructions, list[int](), list[int | None]()
-    for op, args, *_ in instructions:
-        varies = op == "array" or any(in_loop[arg] is not None for arg in args)
+    for op, args, _, detail in instructions:
+        varies = _has_columns(variant, detail) if op == "array" else op in POSITIONAL
+        varies |= any(in_loop[arg] is not None for arg in args)
         loop = max((ready[arg] for arg in args), default=0)
         in_loop.append(loop if varies else None)
         ready.append(loop + (op == "block_max"))

@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
 
 from jax_mta._base import reporting
@@ -54,7 +55,9 @@ class Function(Work):
 
     def scratch(self) -> int:
         arrays = (var.aval for eqn in jaxprs.all_eqns(self._jaxpr) for var in eqn.outvars)
-        return max((getattr(each, "size", 0) for each in arrays), default=0)
+        # The bound is on memory, and is stated for f32.
+        sizes = (x.size * x.dtype.itemsize // 4 for x in arrays if isinstance(x, ShapedArray))
+        return max(sizes, default=0)
 
     @functools.cached_property
     def _digest(self) -> str:

@@ -125,6 +125,17 @@ def test_unit_norms_after_a_swapped_adamw_take_the_least_bytes(axis, size):
     assert_close(by_kernel(lambda: step(*jax.tree.map(jnp.copy, arguments))), expected, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("clip", "least"), [(optax.identity(), 12), (optax.clip_by_global_norm(1.0), 16)]
+)
+def test_a_moving_average_of_each_row_shares_the_pass_that_uses_it(clip, least):
+    params, tx = random_tree(0, [(40, 3000), (9, 8192)]), optax.chain(clip, row_statistics())
+    step, arguments = jax.jit(make_step(fuse(tx)), donate_argnums=(0, 1)), (params, tx.init(params))
+    moved = sum(route.bytes_moved for route in jax_mta.explain(step, *arguments, params).routes)
+    assert moved / sum(x.size for x in params) == pytest.approx(least, 0.01)
+    assert_close(by_kernel(lambda: train_steps(fuse(tx), params)), train_steps(tx, params), 1e-5)
+
+
 def test_the_count_of_kernels_does_not_grow_with_the_leaves():
     def work(count):
         params = [jax.ShapeDtypeStruct((128 + i, 200 - i), "f4") for i in range(count)]

@@ -41,7 +41,7 @@ CPU_LIBM_ELEMENTS = 1 << 10
 _MAX_SHORT_ROWS, _SHORT_ROW = 1 << 12, 1 << 8
 
 # On the CPU, each row has a fixed cost, which XLA does not have.
-_CPU_LEAST_COLUMNS, _CPU_MAX_SHORT_ROWS = 256, 512
+_CPU_LEAST_COLUMNS, _CPU_MAX_SHORT_ROWS = 256, 256
 
 _MAX_POSITIONS = 2**32 - 2**11  # An element's index is 32 bits, with room for one more chunk.
 

@@ -50,6 +50,11 @@ def _before_reshapes(node: Node) -> Node:
     return node
 
 
+def _is_cheap_to_repeat(node: Node) -> bool:
+    calls_libm = getattr(OPERATIONS.get(node.op), "calls_libm", False)
+    return node.is_pointwise and node.depth <= _MAX_DEPTH and not calls_libm
+
+
 class Axes:
     def __init__(
         self, graph: Graph, views: Views, opaque: Callable[[JaxprEqn, Sequence[Node]], list[Node]]
@@ -154,19 +159,22 @@ class Axes:
             is_whole = not any(term.spec[view.columns :]) and not term.has_row_total
             is_last = is_whole and node.level >= level
             return self._graph.row_total(node.detail, term, view) if is_last else None
-        if not node.is_pointwise or getattr(OPERATIONS.get(node.op), "calls_libm", False):
+        if not _is_cheap_to_repeat(node):
             return None
         found = [self._in_rows(arg, view, spec, level) for arg in node.args]
         others = [arg for arg, own in zip(node.args, found, strict=True) if not own]
         if not any(found) or any(arg.level >= level for arg in others):
             return None
-        args = (
-            own
-            or (
-                self._graph.broadcast(_before_reshapes(arg), view, Access.ROW_SUMS, spec)
-                if arg.shape
-                else arg
-            )
-            for arg, own in zip(node.args, found, strict=True)
-        )
+        pairs = zip(node.args, found, strict=True)
+        args = (own or self._along_rows(arg, view, spec, level) for arg, own in pairs)
+        return self._graph.apply(node.op, *args, dtype=node.dtype)
+
+    def _along_rows(self, node: Node, view: View, spec: Spec, level: int) -> Node:
+        """Each element computes it too, if storing it first would part the sums from their use."""
+        if not node.shape:
+            return node
+        node = _before_reshapes(node)
+        if node.level + 1 < level or not _is_cheap_to_repeat(node):
+            return self._graph.broadcast(node, view, Access.ROW_SUMS, spec)
+        args = (self._along_rows(arg, view, spec, level) for arg in node.args)
         return self._graph.apply(node.op, *args, dtype=node.dtype)
