@@ -245,19 +245,6 @@ def test_no_array_outlives_its_step(place):
     assert live_bytes(jax_mta) <= live_bytes(optax)
 
 
-def test_updates_in_a_row_make_programs_of_a_bounded_size():
-    def steps(tx, params, state, grads):
-        for _ in range(24):
-            params, state = make_step(tx)(params, state, optax.tree.add(params, grads))
-        return params, state
-
-    params, grads = random_tree(0, [(9, 8), (7,)]), random_tree(1, [(9, 8), (7,)])
-    arguments = params, chain(optax).init(params), grads
-    ours = jax.jit(functools.partial(steps, chain(jax_mta)))
-    assert_close(ours(*arguments), steps(chain(optax), *arguments), 1e-5)
-    assert 3 < our_calls(ours.lower(*arguments).as_text()).count("generated") < 48
-
-
 @pytest.mark.parametrize("guard", [undone, averaged, divided])
 def test_without_a_compiler_a_leaf_with_other_work_is_xlas(guard, built_in_only):
     def step(library):

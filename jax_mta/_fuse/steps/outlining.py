@@ -19,6 +19,8 @@ from jax_mta._launch.primitive import is_our_call
 # Updates that follow each other with no model between them would make one program without end. So
 # a chain of work on arrays is cut at this length, in which a built-in call is a whole update.
 _MAX_CHAIN, _BUILT_IN_LENGTH = 256, 40
+# Whoever needs cheap work repeats it. Without a bound, each update would count up from the first.
+_MAX_REPEATED = 32
 
 
 class Outliner:
@@ -38,6 +40,10 @@ class Outliner:
             return True
         if var in self._optimizer.reduced:
             return size_of(var) <= sum(map(size_of, eqn.invars))
+        # An average of sums, as in Adafactor, would need those of all earlier updates again.
+        sums = self._optimizer.reduced.intersection(variables(eqn.invars))
+        if size_of(var) > 1 and size_of(var) in map(size_of, sums & self._costly):
+            return True
         origins, base, _ = self._optimizer.lineages.of(var)
         is_cheap = (
             base and base not in self._producers and Mark.MAP not in self._optimizer.mark(eqn)
@@ -47,6 +53,7 @@ class Outliner:
     def _number_phases(self) -> None:
         ready: dict[Var, int] = collections.defaultdict(int)  # The phase in which XLA can read it.
         chains: dict[Var, tuple[int, int]] = {}  # A program's phase, and the chain's length in it.
+        repeated: dict[Var, int] = collections.defaultdict(int)  # The longest chain of cheap work.
         last_effect = 0
         for eqn in self._jaxpr.eqns:
             inputs = list(variables(eqn.invars))
@@ -63,11 +70,14 @@ class Outliner:
                 own, length = (
                     (own + 1, step) if length + step > _MAX_CHAIN else (own, length + step)
                 )
+            depth = 1 + max(map(repeated.__getitem__, inputs), default=0)
             for var in eqn.outvars:
                 self._program_phase[var], chains[var] = own, (own, length)
-                if self._is_costly(var, eqn):
+                if depth > _MAX_REPEATED or self._is_costly(var, eqn):
                     self._costly.add(var)
                     ready[var] = own + 1
+                else:
+                    repeated[var] = depth
 
     def _split_off_the_rest(self) -> list[JaxprEqn]:
         """Returns the equations that XLA runs or repeats, and notes what they need of programs."""
