@@ -1,5 +1,6 @@
 """Compiles and measures the rows."""
 
+import fcntl
 import functools
 import importlib.util
 import itertools
@@ -33,14 +34,23 @@ def _pool(workers: int, tasks_each: int | None = None) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(workers, context, max_tasks_per_child=tasks_each)
 
 
+def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
+
+
 def _compile(row: Row) -> tuple[Any, Figures]:
     case, contender = row
     jnp.zeros(1).block_until_ready()
     step, arguments = case.step(contender), case.arguments(contender)
-    start = time.perf_counter()
-    compiled = step.lower(*arguments).compile()
+    lowered, lowering_s = _timed(step.lower, *arguments)
+    # On a GPU, XLA times kernels for each product, and chooses badly while others use the device.
+    is_tuned = jax.default_backend() != "cpu" and "dot_general" in lowered.as_text()
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if is_tuned else fcntl.LOCK_SH)
+        compiled, compiling_s = _timed(lowered.compile)
     figures = {
-        "compile_s": time.perf_counter() - start,
+        "compile_s": lowering_s + compiling_s,
         "temporary_mb": compiled.memory_analysis().temp_size_in_bytes / 1e6,
     }
     if case.holds_an_optimizer:
