@@ -6,7 +6,9 @@ import importlib.util
 import itertools
 import multiprocessing
 import operator
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -26,6 +28,7 @@ Figures = dict[str, Any]
 
 # Smaller arrays come from the host, as each new shape would cost a compilation on the device.
 _HOST_ELEMENTS = 1 << 22
+_LOCK = os.path.join(tempfile.gettempdir(), f"jax_mta-benchmarks-{os.getuid()}.lock")
 
 
 def _pool(workers: int, tasks_each: int | None = None) -> ProcessPoolExecutor:
@@ -46,7 +49,7 @@ def _compile(row: Row) -> tuple[Any, Figures]:
     lowered, lowering_s = _timed(step.lower, *arguments)
     # On a GPU, XLA times kernels for each product, and chooses badly while others use the device.
     is_tuned = jax.default_backend() != "cpu" and "dot_general" in lowered.as_text()
-    with open(__file__) as lock:
+    with open(_LOCK, "a+") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX if is_tuned else fcntl.LOCK_SH)
         compiled, compiling_s = _timed(lowered.compile)
     figures = {
