@@ -136,6 +136,21 @@ def test_a_moving_average_of_each_row_shares_the_pass_that_uses_it(clip, least):
     assert_close(by_kernel(lambda: train_steps(fuse(tx), params)), train_steps(tx, params), 1e-5)
 
 
+@pytest.mark.parametrize("root", [lambda v: jnp.sqrt(v)[:, None], lambda v: jnp.sqrt(v[:, None])])
+def test_so_does_an_average_that_is_stored_as_a_vector(root):
+    def leaf_step(param, average, grad):
+        average = 0.9 * average + 0.1 * jnp.mean(grad**2, -1)
+        return param - grad / root(average), average
+
+    params, grads = (random_tree(seed, [(40, 3000), (9, 8192)]) for seed in range(2))
+    arguments = params, [jnp.arange(40.0), jnp.arange(9.0)], grads
+    step = functools.partial(jax.tree.map, leaf_step)
+    fused = jax.jit(fuse(step))
+    moved = sum(route.bytes_moved for route in jax_mta.explain(fused, *arguments).routes)
+    assert moved / sum(x.size for x in params) == pytest.approx(12, 0.01)
+    assert_close(by_kernel(lambda: fused(*arguments)), step(*arguments), 1e-5)
+
+
 def test_the_count_of_kernels_does_not_grow_with_the_leaves():
     def work(count):
         params = [jax.ShapeDtypeStruct((128 + i, 200 - i), "f4") for i in range(count)]

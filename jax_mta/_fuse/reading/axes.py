@@ -55,6 +55,13 @@ def _is_cheap_to_repeat(node: Node) -> bool:
     return node.is_pointwise and node.depth <= _MAX_DEPTH and not calls_libm
 
 
+def _level_without_reshapes(node: Node) -> int:
+    """A reshape starts a level, but is not needed if each element computes its row's value."""
+    if node.shape and _is_cheap_to_repeat(node):
+        return max(map(_level_without_reshapes, node.args))
+    return _before_reshapes(node).level
+
+
 class Axes:
     def __init__(
         self, graph: Graph, views: Views, opaque: Callable[[JaxprEqn, Sequence[Node]], list[Node]]
@@ -132,7 +139,7 @@ class Axes:
                 node, like, lambda x: jax.lax.broadcast_in_dim(x, view.shape_of(access), places)
             )
         elif view.lacks(access) == view.lacks(Access.ROW_SUMS) and self._takes_rows(view):
-            level = _before_reshapes(node).level
+            level = _level_without_reshapes(_before_reshapes(node))
             if found := self._in_rows(node, view, tuple(spec), level):
                 return found
         return self._graph.broadcast(_before_reshapes(node), view, access, tuple(spec))
