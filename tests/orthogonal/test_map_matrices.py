@@ -222,7 +222,7 @@ def test_in_a_shard_map_it_takes_each_devices_block(spec, check_vma):
 
 def test_an_export_from_a_mesh_needs_no_function_of_this_process():
     placed = put(make_mesh(AxisType.Auto), arguments(), P("data"))
-    exported = jax.export.export(jax.jit(ours))(*placed)
+    exported = jax.export.export(jax.jit(ours), platforms=["cpu"])(*placed)
     assert "jax_mta" not in "".join(x for x in exported.mlir_module().split() if "@" in x)
     assert_close(exported.call(*placed), loop(*arguments()), 1e-5)
 
