@@ -28,8 +28,8 @@ def _ppo(ours: bool, rounds: int) -> Run:
 
 
 def _pinn(ours: bool, steps: int) -> Run:
-    tx = pinn.optimizers(steps, jax_mta.soap if ours else soap_reference.soap)["SOAP"]
-    sizes = pinn.DEFAULTS
+    sizes, soap = pinn.DEFAULTS, jax_mta.soap if ours else soap_reference.soap
+    tx = pinn.optimizers(steps, sizes["width"], soap)["SOAP"]
     train = pinn.trainer(tx, steps, sizes["points"])
     return lambda seed: train(pinn.initial(seed, sizes["width"], sizes["blocks"]))[-1][1]
 

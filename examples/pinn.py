@@ -89,8 +89,9 @@ def error(params: Params) -> jax.Array:
     return jnp.linalg.norm(found - np.float32(u)) / float(np.linalg.norm(u))
 
 
-def optimizers(steps: int, soap: Callable[..., Any] = jax_mta.soap) -> dict[str, Any]:
-    schedule = optax.warmup_cosine_decay_schedule(0.0, 1e-3, steps // 10, steps)
+def optimizers(steps: int, width: int, soap: Callable[..., Any] = jax_mta.soap) -> dict[str, Any]:
+    rate = 1e-3 * 256 / width  # A narrower layer needs larger steps to change its output as much.
+    schedule = optax.warmup_cosine_decay_schedule(0.0, rate, steps // 10, steps)
     return {
         "Adam": jax_mta.adam(schedule),
         "SOAP": soap(schedule, b1=0.9, b2=0.99, precondition_frequency=2),
@@ -137,7 +138,7 @@ def main() -> None:
 
     figure = Figure(layout="constrained")
     axes = figure.add_subplot(xlabel="seconds", ylabel="relative error", yscale="log")
-    for name, tx in optimizers(options.steps).items():
+    for name, tx in optimizers(options.steps, options.width).items():
         params = initial(options.seed, options.width, options.blocks)
         curve = trainer(tx, options.steps, options.points)(params)
         print(f"{name}: error {curve[-1][1]:.2e} after {curve[-1][0]:.1f} s", flush=True)

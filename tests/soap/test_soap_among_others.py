@@ -144,10 +144,10 @@ def test_in_a_shard_map(check_vma):
 
 @pytest.mark.long
 def test_the_example_does_better_with_soap(tmp_path):
-    sizes = "--width=16", "--blocks=1", "--points=256", "--steps=1500"
+    sizes = "--width=32", "--blocks=1", "--points=256"  # As its help suggests for a CPU.
     done = run_python(
         ROOT / "examples/pinn.py", *sizes, "--plot", tmp_path / "out.png", XLA_FLAGS=""
     )
     assert done.returncode == 0, done.stderr
     adam, soap = map(float, re.findall(r"error (\S+)", done.stdout))
-    assert soap < min(adam, 0.3) and (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert soap < min(adam, 0.1) and (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
