@@ -45,15 +45,14 @@ def restarted(moments: Sequence[jax.Array]) -> list[jax.Array]:
 
     Its block's scale would leave no precision for the others, and a code cannot say "infinite".
     """
-    # Comparisons and work on bits limit this kernel on a GPU, which adds floats in other units.
-    fits = functools.reduce(jnp.add, (jnp.abs(x).astype(np.float32) for x in moments)) < 2.0**127
+    fits = functools.reduce(jnp.logical_and, (jnp.abs(x) < 2.0**127 for x in moments))
     return [sharding.where(fits, x, jnp.zeros_like(x)) for x in moments]
 
 
 def encode(values: jax.Array, dtype: np.dtype, noise: Noise | NoNoise) -> Quantized:
     """Takes finite values. A step of a thousandth would never reach the next code without noise."""
     is_signed, bits = dtype == np.int8, bits_of(values)
-    magnitude = bits_of(jnp.abs(values)) if is_signed else bits
+    magnitude = bits & np.uint32(2**31 - 1) if is_signed else bits
     rounded = ((magnitude + noise.draw(_DROPPED_BITS)) >> _DROPPED_BITS).astype(np.int32)
     largest = intrinsics.block_max.bind(rounded)[0]
     scales = jnp.maximum((largest >> 3) - (np.iinfo(dtype).max >> 3), 0)
