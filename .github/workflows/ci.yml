@@ -53,7 +53,7 @@ jobs:
       - run: python -m jax_mta
       - run: >-
           python -m pytest -q -n auto --dist worksteal -m 'not long'
-          tests/explain tests/fuse/test_finished_trace.py tests/launch/test_auto_meshes.py
+          tests/explain tests/fuse/test_{fallbacks,finished_trace,layer_norms}.py tests/launch/test_auto_meshes.py
 
   wheels:
     runs-on: ubuntu-24.04

@@ -20,13 +20,11 @@ from support import (
     make_step,
     our_calls,
     random_tree,
-    run_python,
 )
 from test_steps import LOGS, averaged, divided, plain, under_cond, undone, whole
 from whole_steps import SHAPES, applied, batch, donating, initial, leaf_work, model_loss, run
 
 import jax_mta
-from jax_mta._fuse.steps import hook, rewriting
 
 BATCHES = [batch(1), batch(2)]
 
@@ -177,60 +175,6 @@ def test_gradients_that_are_accumulated_in_refs():
         assert (found.calls, found.xla_bytes) == (2, 0)
 
 
-LAYERS = {"w": (3, 40, 30), "gain": (3, 200), "embedding": (50, 40)}
-
-
-@pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit], ids=str)
-def test_the_norms_of_each_layer_of_a_stack_join_the_pass(axis_type):
-    def step(tx, params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        params = optax.apply_updates(params, updates)
-        by_layer = jax.vmap(lambda layer: jnp.sqrt(jnp.sum(layer**2)))
-        logs = [[by_layer(t["w"]), by_layer(t["gain"])] for t in (grads, updates, params)]
-        return params, state, logs, optax.tree.norm(updates)
-
-    tx, trees = chain(jax_mta), [random_tree(seed, LAYERS) for seed in (0, 1)]
-    if axis_type:
-        mesh = jax.make_mesh((3, 2), ("l", "x"), (axis_type,) * 2, devices=jax.devices("cpu")[:6])
-        specs = {"w": P("l", "x"), "gain": P("l"), "embedding": P("x")}
-        trees = jax.device_put(
-            trees, [{k: jax.NamedSharding(mesh, v) for k, v in specs.items()}] * 2
-        )
-    with jax.set_mesh(mesh if axis_type else None):
-        arguments = trees[0], tx.init(trees[0]), trees[1]
-        ours = by_kernel(lambda: jax.jit(functools.partial(step, tx))(*arguments))
-        assert_close(ours, jax.jit(functools.partial(step, chain(optax)))(*arguments), 2e-6)
-        donated = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
-        found = jax_mta.explain(donated, *arguments)
-    assert (found.xla_bytes, found.copied_bytes) == (0, 0)
-    if not axis_type:
-        assert found.bytes_moved == 32 * sum(leaf.size for leaf in trees[0].values())
-
-
-def test_a_factor_for_each_layer_and_a_statistic_over_the_layers():
-    def clip(grads, params):
-        norms = jnp.sqrt(jnp.sum(grads**2, (1, 2), keepdims=True))
-        return jnp.where(norms > norms.mean(), grads / norms, grads) * (norms > 1e-3)
-
-    def step(library):
-        tx = optax.chain(optax.stateless(clip), library.sgd(0.1, 0.9))
-        params, grads = random_tree(0, (4, 9, 8)), random_tree(1, (4, 9, 8))
-        return jax.jit(make_step(tx))(params, tx.init(params), grads.at[0].set(0))
-
-    assert_close(by_kernel(lambda: step(jax_mta)), step(optax))
-
-
-def test_a_guard_of_one_member_does_not_skip_a_sum_that_all_share():
-    def step(tx, params, grads, flags):
-        new, _ = make_step(tx)(params, tx.init(params), grads)
-        shared = jnp.sum(grads**2, (1, 2)).mean() + jnp.sum(abs(grads))
-        return jnp.where(flags[:, None, None], new / shared, params)
-
-    arguments = *(random_tree(seed, (3, 9, 8)) for seed in (0, 1)), jnp.array([True, False, True])
-    ours = by_kernel(lambda: jax.jit(functools.partial(step, jax_mta.sgd(0.1)))(*arguments))
-    assert_close(ours, step(optax.sgd(0.1), *arguments))
-
-
 @pytest.mark.parametrize("place", ["jit", "cond", "shard_map"])
 def test_no_array_outlives_its_step(place):
     def live_bytes(library):
@@ -243,94 +187,6 @@ def test_no_array_outlives_its_step(place):
         return sum(x.nbytes for x in jax.live_arrays()) - before
 
     assert live_bytes(jax_mta) <= live_bytes(optax)
-
-
-@pytest.mark.parametrize("guard", [undone, averaged, divided])
-def test_without_a_compiler_a_leaf_with_other_work_is_xlas(guard, built_in_only):
-    def step(library):
-        tx = optax.chain(library.clip_by_global_norm(1.0), library.adamw(0.01, eps=1e-4))
-        return donating(whole(functools.partial(guard, apply=functools.partial(plain, tx=tx))))
-
-    state = initial(chain(optax))
-    assert_close(run(step(jax_mta), state, BATCHES), run(step(optax), state, BATCHES), 1e-5)
-    ours, theirs = (step(library).lower(state, batch()).compile() for library in (jax_mta, optax))
-    assert set(our_calls(ours.as_text())) <= {"sum_squares"}
-    assert array_work(ours).count("copy") <= array_work(theirs).count("copy")
-
-
-def test_without_a_compiler_a_cond_stays_with_the_built_in_kernels_in_it(built_in_only):
-    tx = optax.chain(jax_mta.clip_by_global_norm(1.0), jax_mta.adamw(0.01, eps=1e-4))
-    step = donating(functools.partial(under_cond, apply=functools.partial(plain, tx=tx)))
-    compiled = step.lower(initial(tx), initial()["params"]).compile()
-    assert our_calls(compiled.as_text()) == ["sum_squares", "adam"]
-    assert "conditional" in array_work(compiled)
-
-
-def test_without_a_compiler_the_other_leaves_and_the_logs_keep_built_in_kernels(built_in_only):
-    def step(library):
-        tx = optax.chain(library.clip_by_global_norm(1.0), library.adam(0.01, eps=1e-4))
-
-        def apply(state, grads):
-            updates, opt = tx.update(grads, state["opt"])
-            params = optax.apply_updates(state["params"], updates)
-            average = state["average"] | {"b1": state["average"]["b1"] + params["b1"]}
-            return {"params": params, "opt": opt, "average": average}, optax.tree.norm(params)
-
-        return donating(whole(apply))
-
-    state = initial(chain(optax, "adam"))
-    assert_close(run(step(jax_mta), state, BATCHES), run(step(optax), state, BATCHES), 1e-5)
-    routes = jax_mta.explain(step(jax_mta), state, batch()).routes
-    assert [route.leaves for route in routes if not route.kernel] == [("['b1']",)]
-    assert {route.op for route in routes if route.kernel} == {"sum_squares", "adam"}
-
-
-def test_the_swap_does_not_warn_of_a_missing_compiler_but_explain_tells(monkeypatch, tmp_path):
-    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
-    with jax.default_device(jax.devices("cpu")[0]):
-        step, state = donating(everything(chain(jax_mta))), initial(chain(optax))
-        expected = run(donating(everything(chain(optax))), state, BATCHES)
-        assert_close(run(step, state, BATCHES), expected, 1e-5)
-        assert "Install g++" in jax_mta.explain(step, state, batch()).advice[0]
-
-
-WAYS = {
-    "swap": lambda: everything(chain(jax_mta)),
-    "fuse": lambda: everything(jax_mta.fuse(chain(optax))),
-    "decorator": lambda: jax_mta.fuse(everything(chain(optax))),
-}
-
-
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("fault", ["it raises", "it is never called"])
-def test_a_hook_that_fails_costs_no_value(fault, way, monkeypatch):
-    from jax._src.interpreters import mlir
-
-    if fault == "it raises":
-        monkeypatch.setattr(rewriting, "rewrite", None)
-    else:
-        monkeypatch.setattr(mlir, "lower_jaxpr_to_module", mlir.lower_jaxpr_to_module.__wrapped__)
-        monkeypatch.setattr(hook, "_lowerings", 0)
-        monkeypatch.setattr(hook, "_is_called", functools.cache(hook._is_called.__wrapped__))
-    state, step = initial(chain(optax)), donating(WAYS[way]())
-    with pytest.warns(jax_mta.PerformanceWarning, match="reference") as caught:
-        actual = run(step, state, BATCHES)
-    assert len(caught) <= 2 and not our_calls(step.lower(state, batch()).as_text())
-    assert_close(actual, run(donating(everything(chain(optax))), state, BATCHES), 1e-5)
-
-
-def test_a_jax_without_the_hooks_function_still_imports_and_trains():
-    program = """
-from jax._src.interpreters import mlir
-original = mlir.lower_jaxpr_to_module
-mlir.lower_jaxpr_to_module = lambda name, jaxpr, renamed=None: None
-import jax, jax_mta
-mlir.lower_jaxpr_to_module = original
-tx, x = jax_mta.sgd(0.5), jax.numpy.ones(2)
-print(jax.jit(lambda x: x + tx.update(x, tx.init(x))[0])(x))
-"""
-    done = run_python("-c", program)
-    assert done.stdout == "[0.5 0.5]\n" and done.stderr.count("has not rewritten") == 1
 
 
 @hypothesis.settings(max_examples=12)
