@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -5,6 +6,7 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
+import sampling
 
 from jax_mta._base import reporting
 from jax_mta._native import hosts
@@ -14,6 +16,8 @@ pytest.register_assert_rewrite(
     "auto_steps", "meshes", "muon_steps", "soap_steps", "support", "whole_steps"
 )
 
+# Tracing makes millions of small objects, which the collector would otherwise walk again and again.
+gc.set_threshold(100_000, 20, 100)
 # Workers and subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # One cache of generated kernels for the whole run, apart from the user's.
@@ -42,7 +46,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
+    sampling.mark_the_rest_as_long(items)
     # The longest first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: not item.get_closest_marker("optax"))
 

@@ -30,6 +30,21 @@ jobs:
           echo /opt/tools/lib/python3.11/site-packages/nvidia/cu13/bin >>"$GITHUB_PATH"
       - run: .ci/run
 
+  # The cases that `make test` leaves out, for which the job above has no time.
+  sampled:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    env:
+      JAX_MTA_CUDA: "off"
+      JAX_MTA_HIP: "off"
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-all ARGS='-m sampled'
+
   # We rest on two private interfaces of JAX, so this gives notice before a release changes them.
   nightly:
     runs-on: ubuntu-24.04

@@ -57,6 +57,7 @@ def test_bytes_per_element(name, per_element):
     assert explanation.advice == ()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["auto", "4k"])
 @pytest.mark.parametrize("donate", [(0, 1), ()], ids=["donated", "undonated"])
 def test_calls_and_launches_are_those_that_run(mode, donate, kernel_args):

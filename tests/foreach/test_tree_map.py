@@ -239,6 +239,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_expressions_over_random_trees(seed):
     rng = random.Random(seed)

@@ -87,6 +87,7 @@ def compiled_step(tx, params, step=None):
     return jax.jit(step, donate_argnums=(0, 1)).lower(params, tx.init(params), params).compile()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", STOCK)
 def test_stock_optimizers_need_no_code_of_their_own(name):
     params = random_tree(0, SHAPES)
@@ -176,6 +177,7 @@ shapes = st.lists(sides, min_size=2, max_size=4).filter(lambda x: np.prod(x) < 3
 uses = st.tuples(st.sampled_from(sorted(REDUCTIONS)), st.sets(st.integers(0, 3), min_size=1))
 
 
+@pytest.mark.long
 @given(st.lists(shapes, min_size=1, max_size=4), uses, uses, st.sampled_from(["f4", "bfloat16"]))
 def test_random_shapes_and_axes(shapes, first, second, dtype):
     def function(x, y):
@@ -227,6 +229,7 @@ WRAPPED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("wrap", WRAPPED.values(), ids=WRAPPED)
 @pytest.mark.parametrize("name", ["adafactor", "centralize"])
 def test_within_a_wrapper(name, wrap):
@@ -248,6 +251,7 @@ def test_under_vmap(name):
     assert_close(by_kernel(lambda: run(fuse(STOCK[name]))), run(STOCK[name]), 1e-4)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [
@@ -307,6 +311,7 @@ def test_the_number_of_threads_changes_no_bit():
     assert one.stdout == two.stdout != "", one.stderr
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "axis_type"),
     [

@@ -92,6 +92,7 @@ def start(tx, place=""):
     return stacked(initial(tx)) if "vmap" in place else initial(tx)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("wrap", ["swap", "fuse"])
 def test_a_step_that_a_library_owns_takes_two_passes(wrap, place):

@@ -84,6 +84,7 @@ ONE_PASS = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(("tx", "calls"), ONE_PASS.values(), ids=ONE_PASS)
 def test_only_kernels_touch_the_arrays(tx, calls):
     assert_one_pass(compile_step(fuse(tx)), calls)

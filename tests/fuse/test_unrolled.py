@@ -37,6 +37,7 @@ def test_updates_in_a_row_make_programs_of_a_bounded_size():
     assert 3 < our_calls(ours.lower(*arguments).as_text()).count("generated") < 48
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("ours", "stock"),
     [(jax_mta.adamw(SCHEDULE), ADAMW), (jax_mta.fuse(ADAFACTOR), ADAFACTOR)],

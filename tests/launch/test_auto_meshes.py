@@ -49,6 +49,7 @@ from jax_mta._launch.partitioning import partitioner
 MESH = make_mesh(AxisType.Auto)
 
 
+@pytest.mark.sampled
 @every_shape_of_step
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_kernel_runs_on_each_shard(make, layout):
@@ -58,6 +59,7 @@ def test_the_kernel_runs_on_each_shard(make, layout):
         assert array_work(ours[1]) == []
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("case", CASES)
 def test_a_whole_step(case):
     assert_trains_as_optax(case, ["swap", "decorator", *["fuse"] * ("context" in CASES[case])])
@@ -194,6 +196,7 @@ def test_list_operations(function, all_reduces):
     assert list(collectives(compiled).elements()) == ["all-reduce"] * all_reduces
 
 
+@pytest.mark.sampled
 @every_shape_of_step
 @pytest.mark.parametrize("spec", [P("data"), P("data", "model"), P(None, "data")], ids=str)
 def test_vmap(make, spec):

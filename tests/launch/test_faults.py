@@ -26,6 +26,7 @@ from support import (
 import jax_mta
 
 
+@pytest.mark.sampled(2)
 @every_layout_of_arrays
 def test_empty_leaves_among_others(make):
     params, grads = (random_tree(seed, [(3, 5), (7,)]) for seed in (0, 1))
@@ -48,6 +49,7 @@ def test_nothing_to_do_launches_nothing(make, tree):
     assert jax_mta.launch_counts() == before
 
 
+@pytest.mark.sampled(4)
 @every_op
 def test_sizes_around_vectors_and_chunks(make):
     shapes = [(size,) for size in (1, 3, 5, 63, 65, 257, 2047, 2049, 8193, 300_001)]
@@ -59,6 +61,7 @@ def test_sizes_around_vectors_and_chunks(make):
         np.testing.assert_allclose(leaf, expected, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.sampled(2)
 @every_layout_of_arrays
 def test_more_leaves_than_one_call_takes(make):
     shapes = [(2, 5)] * 130
@@ -67,6 +70,7 @@ def test_more_leaves_than_one_call_takes(make):
     assert_close(ours, oracle_step(make, params, grads))
 
 
+@pytest.mark.sampled
 @every_op
 @pytest.mark.parametrize("order", [1, -1])
 def test_each_leaf_is_read_as_its_own_type(make, order):
@@ -96,6 +100,7 @@ def test_a_step_that_optax_skips_changes_nothing(make):
     assert_close(resumed, oracle_step(make, params, random_tree(1))[0])
 
 
+@pytest.mark.sampled
 @every_layout_of_arrays
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("sharing", ["own", "crossed", "moment", "twice"])

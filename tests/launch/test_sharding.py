@@ -51,6 +51,7 @@ def told(tx, mesh, layout, given_grads=True):
     return jax_mta.with_shardings(tx, of_moments, **options) if mesh.auto_axes else tx
 
 
+@pytest.mark.sampled
 @every_shape_of_step
 @every_axis_type
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -62,6 +63,7 @@ def test_the_kernel_runs_on_each_shard(make, axis_type, layout, devices):
         assert array_work(ours[1]) == []
 
 
+@pytest.mark.sampled(3)
 @every_op
 def test_every_op_on_a_mesh(make):
     mesh = make_mesh(AxisType.Explicit)
@@ -93,6 +95,7 @@ def test_check_clip_and_logged_norm_are_one_all_reduce_and_all_devices_skip(axis
     assert our_calls(compiled.as_text()) == ["sum_squares", "adam"]
 
 
+@pytest.mark.sampled
 @every_shape_of_step
 @every_axis_type
 @pytest.mark.parametrize("context", [True, False], ids=["set_mesh", "no context"])
@@ -104,6 +107,7 @@ def test_a_mesh_of_one_needs_no_shardings(make, axis_type, context):
     assert_close(ours, oracle_step(make, random_tree(0, SHAPES), random_tree(1, SHAPES)))
 
 
+@pytest.mark.sampled
 @every_shape_of_step
 @every_axis_type
 def test_eager_steps_take_the_kernel(make, axis_type):
@@ -115,6 +119,7 @@ def test_eager_steps_take_the_kernel(make, axis_type):
     assert ours[0][0].sharding.is_equivalent_to(arguments[0][0].sharding, 2)
 
 
+@pytest.mark.sampled
 @every_shape_of_step
 @every_axis_type
 @pytest.mark.parametrize("placed", ["params", "grads", "one leaf"])
@@ -192,6 +197,7 @@ def test_bad_shardings(shardings, message):
         run_sharded(tx, make_mesh(AxisType.Auto), "fsdp")
 
 
+@pytest.mark.sampled
 @every_shape_of_step
 @pytest.mark.parametrize("mapper", ["shard_map", "unchecked", "pmap"])
 def test_inside_a_manual_map(make, mapper, devices):
@@ -284,6 +290,7 @@ def test_a_nan_on_one_device_reaches_every_maximum():
     assert all(np.isnan(s.data) for s in by_kernel(lambda: foreach.max(sharded)).addressable_shards)
 
 
+@pytest.mark.sampled
 @every_shape_of_step
 @every_axis_type
 def test_state_offloaded_to_the_host(make, axis_type, devices):

@@ -40,6 +40,7 @@ def test_scan(make):
     assert_close(by_kernel(lambda: run(jax_mta)), run(optax))
 
 
+@pytest.mark.sampled
 @every_shape_of_step
 @pytest.mark.parametrize("wrapper", ["cond", "while_loop", "remat"])
 def test_control_flow(make, wrapper):
@@ -80,6 +81,7 @@ def test_strict_promotion():
         assert_close(first_step(tx, *trees), expected, 0)
 
 
+@pytest.mark.sampled(3)
 @every_op
 def test_vmap_over_gradients_takes_a_norm_for_each_member(make):
     # Only a built-in call moves the batch's axis to the front.
@@ -168,6 +170,7 @@ def test_checkify(make):
     assert "not finite" in checked(params, grads | {"gain": jnp.float32(jnp.nan)})[0].get()
 
 
+@pytest.mark.sampled(3)
 @every_op
 def test_grad_through_two_steps(make):
     def run(library):

@@ -114,6 +114,7 @@ def scalars_and_arrays(op):
     return int(scalars), arrays.count("tensor<4xf32>")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("op", OP_BY_MOMENTS.values())
 def test_steps_with_a_table_just_under_full_and_over_agree_with_one_leaf(op, kernel_args):
     generator, (scalars, arrays) = np.random.default_rng(0), scalars_and_arrays(op)
@@ -138,6 +139,7 @@ def test_steps_with_a_table_just_under_full_and_over_agree_with_one_leaf(op, ker
         assert_same_bits(step(leaves[:count]), expected[:size])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("op", ACCUMULATORS)
 def test_accumulators_with_a_table_just_under_full_and_over(op, kernel_args):
     scalars, others, result = ACCUMULATORS[op]
@@ -150,6 +152,7 @@ def test_accumulators_with_a_table_just_under_full_and_over(op, kernel_args):
         assert_same_bits(actual, list(map(result, leaves)))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("op", SUMS)
 def test_sums_with_a_table_just_under_full_and_over(op, kernel_args):
     scalars, arrays, first_sum = SUMS[op]

@@ -146,6 +146,7 @@ print(Backend("rocm", "hip", module).device_problem(Mock()))
 """
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("order", "name", "version", "expected"),
     [

@@ -164,6 +164,7 @@ def test_a_wrapper_that_hands_updates_on_is_one_pass(name):
     assert_one_pass(compile_step(make(jax_mta)), calls, in_order=False)
 
 
+@pytest.mark.sampled(4)
 @every_op
 def test_optaxs_tools_for_state(make):
     params, grads = random_tree(0), random_tree(1)

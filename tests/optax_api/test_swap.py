@@ -122,6 +122,7 @@ def test_a_fused_clip_does_not_ask_for_params(library):
     assert_close(actual, optax.clip_by_global_norm(1.0).update(grads, clip.init(grads)))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", OPS)
 def test_weakly_typed_parameters_trace_no_more_often_than_with_optax(name):
     def traces(library):

@@ -115,6 +115,7 @@ def explained(step, tx, shapes=SHAPES):
     return jax_mta.explain(jax.jit(step, donate_argnums=(0, 1)), params, tx.init(params), params)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("decorates", [False, True], ids=["fuse(tx)", "decorator"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_equal_leaves_go_on_stacks(name, decorates):
@@ -237,6 +238,7 @@ def test_a_mesh_shares_them_out_with_no_collective_in_the_iteration(axis_type, s
     assert_close(compiled(*placed), alone(*values), 1e-4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["kron", "kron with one cond", "scion"])
 def test_state_of_other_shapes_on_a_mesh(name):
     tx = OPTIMIZERS[name]

@@ -27,6 +27,7 @@ def direction(grad, **options):
         return jax.jit(tx.update)(grad, tx.init(grad))[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("preset", ["standard", "polar_express"])
 @pytest.mark.parametrize("aspect", [(1, 4), (4, 1), (1, 1)], ids=["wide", "tall", "square"])
 def test_f16_is_at_most_half_as_far_from_f64_as_bf16(aspect, preset):
@@ -54,6 +55,7 @@ def test_so_it_is_with_the_kernels_rounding(shape, preset, monkeypatch):
     assert (distances["float16"] <= distances["bf16"] / 2).all()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("preconditioning", ["frobenius", "spectral", "aol", "schatten"])
 @pytest.mark.parametrize("preset", ["standard", "polar_express"])
 def test_f16_is_finite_for_any_finite_gradient(preset, preconditioning):

@@ -77,6 +77,7 @@ def assert_spread(make, mesh, shapes, specs, state_specs=None, share=1 / 8, wrap
     return compiled
 
 
+@pytest.mark.sampled
 @every_axis_type
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_device_takes_one_matrix(layout, axis_type):
@@ -159,6 +160,7 @@ def in_a_scan(step):
     )[0]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("layout", "wrap"),
     [

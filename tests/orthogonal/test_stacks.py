@@ -112,6 +112,7 @@ def test_logged_norms_under_the_decorator(shapes, numbers):
     assert "generated" in our_calls(step.lower(params, ours.init(params), grads).as_text())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{}, {"adaptive": True}, {"preconditioning": "spectral"}])
 @pytest.mark.parametrize(
     "guard", [lambda tx: jax_mta.apply_if_finite(tx, 5), jax_mta.with_loss_scaling]
@@ -134,6 +135,7 @@ def test_a_stack_is_bounded_even_within_a_leaf(monkeypatch):
     assert_close(by_kernel(lambda: history(ours, shapes)), history(theirs, shapes), 1e-4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "make", [clip_muon, WRAPPERS["accumulation"]], ids=["clip", "accumulation"]
 )

@@ -24,6 +24,7 @@ def by_optax(tree, **options):
     return tx.update(tree, tx.init(tree))[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [
@@ -73,6 +74,7 @@ def leaf_by_leaf(rate):
     return optax.chain(optax.trace(0.9, nesterov=True), link)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "tx",
     [

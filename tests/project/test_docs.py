@@ -20,6 +20,8 @@ def python_in(page):
     return "\n".join(start + blocks_in(page))
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.docs
 @pytest.mark.parametrize("page", [*filter(blocks_in, PAGES)], ids=lambda page: page.name)
 def test_python_in_the_docs_runs(page):
     settings = dict(re.findall(r"`(JAX_NUM_CPU_DEVICES)=(\d+)`", page.read_text()))

@@ -19,6 +19,7 @@ from benchmarks.transformer import Transformer
 EXAMPLE = ROOT / "examples/train_lm.py"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_example_learns_the_same_with_both_libraries(optimizer):
     sizes = "--steps=30", "--layers=1", "--width=32", "--context=16"
@@ -113,6 +114,7 @@ def run_case(case, contender):
     return params, state, logged
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:.*without params:jax_mta.PerformanceWarning")
 @pytest.mark.parametrize("case", REAL_CASES, ids=lambda case: case.name)
 def test_a_real_steps_contenders_agree_with_optax(case):

@@ -29,6 +29,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_in_a_wrapper(name):
     ours = WRAPPERS[name](jax_mta, jax_mta.soap(0.1, weight_decay=0.1))
@@ -102,6 +103,7 @@ def test_nnx_trains_and_no_matrix_takes_a_parameters_metadata():
 LAYERS = {f"w{number}": (8, 16) for number in range(8)} | {"square": (8, 8), "b": (8,)}
 
 
+@pytest.mark.sampled
 @every_axis_type
 @pytest.mark.parametrize("spec", [P(), P("data")], ids=["data parallel", "fsdp"])
 def test_on_a_mesh_each_device_refreshes_its_share(axis_type, spec):

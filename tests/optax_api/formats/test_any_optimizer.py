@@ -71,6 +71,7 @@ def kernels_ran(run):
     return result
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("make", CHAINS.values(), ids=CHAINS)
 def test_every_link_sees_the_master(make):
     start = optax.tree.scale(2**-6, random_tree(0, SHAPES, BF16))
@@ -94,6 +95,7 @@ def test_moments_that_are_not_like_the_parameters_stay_in_f32():
     assert_close(jax_mta.decompress_state(*trained), f32_run(chain, start), 1e-5)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", [*FACTORIES, "muon"])
 def test_every_built_in_takes_the_options(name):
     extras = {"sgd": {"momentum": 0.9}, "lars": {"trust_coefficient": 0.5}}.get(name, {})

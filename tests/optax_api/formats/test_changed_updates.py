@@ -37,6 +37,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("option", ["master_weights", "stochastic_rounding"])
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_of_the_masters_updates_is_refused_and_the_cure_is_not(name, option):

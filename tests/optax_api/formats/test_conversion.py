@@ -56,6 +56,7 @@ def assert_within(actual, expected, relative):
         np.testing.assert_allclose(a, e, relative, relative * 2**-11 * np.abs(e).max())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("is_fused", [False, True], ids=["built-in", "fused"])
 @pytest.mark.parametrize(
     ("options", "dtype", "of_params", "of_moments"), FORMATS.values(), ids=FORMATS

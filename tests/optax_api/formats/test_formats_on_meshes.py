@@ -45,6 +45,7 @@ def two_steps(tx, mesh, specs=None, state_specs=None, shapes=SHAPES, dtype=jnp.b
         return step(*step(params, state, grads), grads), compiled
 
 
+@pytest.mark.sampled
 @every_axis_type
 @pytest.mark.parametrize("mode", MODES)
 def test_shards_have_the_bits_of_one_device(mode, axis_type, devices):
@@ -97,6 +98,7 @@ def test_rounding_on_shards_of_unequal_size():
     assert_same_bits(by_kernel(lambda: jax.jit(step)(*arguments)), expected)
 
 
+@pytest.mark.sampled
 @every_axis_type
 @pytest.mark.parametrize("mode", MODES)
 def test_zero_1(mode, axis_type):

@@ -41,6 +41,7 @@ class Packing:
         return lambda *arguments, **options: make(*arguments, **options, packed=True)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", OPS)
 def test_the_same_values_in_as_many_passes(name):
     params = random_tree(0, SHAPES, {"kernel": "f4", "bias": jnp.bfloat16, "three": "f4"})
@@ -56,6 +57,7 @@ def test_the_same_values_in_as_many_passes(name):
     assert_one_pass(compile_step(tx), calls.get(name, ["sum_squares", "generated"]))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "name", ["adabelief", "adan", "hand-built", "lamb", "adafactor", "novograd", "sam", "lbfgs"]
 )

@@ -161,6 +161,7 @@ def test_the_update_lands_on_the_kernels_parameter_however_it_is_added(mode):
         assert_same_bits(updates, optax.tree.sub(*optax.tree.cast((expected[0], params), F32)))
 
 
+@pytest.mark.sampled
 @every_mode
 @pytest.mark.parametrize("packed", [False, True])
 def test_one_pass_with_clipping_and_skipping(options, packed):

@@ -53,6 +53,7 @@ def last_step(tx, dtype, gradient, steps=5000):
     return np.float32(updates[-1]), state
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", WITH_A_COUNT | WITHOUT)
 @pytest.mark.parametrize(
     ("dtype", "gradient"), [(BF16, "steady"), (BF16, "falling"), (F16, "falling"), (F16, "small")]

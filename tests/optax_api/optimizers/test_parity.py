@@ -103,6 +103,7 @@ def test_f32_and_f64_leaves_in_one_tree(make):
         assert_close(ours, first_step(make(optax), *trees))
 
 
+@pytest.mark.sampled
 @every_optimizer
 @pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["jitted", "eager"])
 def test_training_loop(make, wrap):
@@ -219,6 +220,7 @@ def test_python_scalars_and_numpy_arrays_as_leaves(make):
     assert_close(make_step(tx, jax_mta.apply_updates)(params, warm_state(tx, params), grads), ours)
 
 
+@pytest.mark.sampled
 @every_optimizer
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_half_types_are_no_further_from_f64_than_optax(make, dtype):

@@ -131,6 +131,7 @@ def test_the_built_ins_need_no_compiler_and_no_scratch(monkeypatch, tmp_path):
     assert_one_pass(compile_step(unclipped), ["accumulate", *calls[1:]])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("grad_dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @needs_new_optax

@@ -141,6 +141,7 @@ def test_unscaling_by_hand_joins_the_step(norm):
     assert_close(ours[:2], oracle_step(clip_adamw, params, grads))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("make", INNER.values(), ids=INNER)
 @pytest.mark.parametrize("size", [1.0, 1e-3], ids=["clipped", "not clipped"])
 def test_gradients_are_unscaled_exactly_once(make, size):
@@ -173,6 +174,7 @@ def test_a_tight_clip_works_at_the_largest_scale():
     np.testing.assert_allclose(params, -0.5e-6, rtol=1e-6)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["adam", "lamb", "lars"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_grad_through_a_skipped_step(name, order):
