@@ -30,8 +30,8 @@ jobs:
           echo /opt/tools/lib/python3.11/site-packages/nvidia/cu13/bin >>"$GITHUB_PATH"
       - run: .ci/run
 
-  # The cases that `make test` leaves out, for which the job above has no time.
-  sampled:
+  # The long tests for which the job above has no time.
+  long:
     if: github.event_name == 'schedule'
     runs-on: ubuntu-24.04
     timeout-minutes: 45
@@ -43,7 +43,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make test-all ARGS='-m sampled'
+      - run: make test-all ARGS="-m 'long and not (build or optax or distributed or docs or libraries)'"
 
   # We rest on two private interfaces of JAX, so this gives notice before a release changes them.
   nightly:
@@ -67,7 +67,7 @@ jobs:
       - run: pip install --no-deps ./build/jax
       - run: python -m jax_mta
       - run: >-
-          python -m pytest -q -n auto --dist worksteal -m 'not long'
+          python -m pytest -q -n auto --dist worksteal
           tests/explain tests/fuse/test_{fallbacks,finished_trace,layer_norms}.py tests/launch/test_auto_meshes.py
 
   wheels:
